@@ -1,0 +1,130 @@
+"""Puts quantised tensors into their device's layout, and takes them out again."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor
+
+from fp4kit import reference
+from fp4kit.dispatch.platforms import Platform, platform_of
+from fp4kit.formats import Format
+from fp4kit.kernels.fragment.reach import survey
+from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
+from fp4kit.packed import Packed, Reach, as_matrices
+
+
+def _has_data(packed: Packed) -> bool:
+    return math.prod(packed.shape) > 0 and packed.device.type != "meta"
+
+
+def quantize(
+    x: Tensor, format: Format, rule: str, global_scale: Tensor | None, platform: Platform | None = None
+) -> Packed:
+    platform = platform or platform_of(x.device)
+    shape = tuple(x.shape)
+    matrices = x.reshape(as_matrices(shape))
+    packed = Packed.empty(format, platform.layout, shape, global_scale, x.device)
+    with platform.current():
+        if format.has_global_scale and global_scale is None:
+            if _has_data(packed):
+                peaks = platform.converters.matrix_peaks(matrices)
+            else:
+                peaks = x.new_zeros(len(matrices), dtype=torch.float32)
+            per_matrix = (*shape[:-2], 1, 1) if len(shape) > 2 else ()
+            packed.global_scale = reference.global_scale_for(peaks, rule).view(per_matrix)
+        if _has_data(packed):
+            platform.converters.quantize(matrices, packed, rule)
+        return _sealed(packed, platform)
+
+
+def from_portable(codes: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None) -> Packed:
+    platform = platform_of(codes.device)
+    shape = (*codes.shape[:-1], codes.shape[-1] * 2)
+    packed = Packed(format, PORTABLE, shape, codes.contiguous(), scales.contiguous(), global_scale)
+    with platform.current():
+        return _sealed(_in_layout(packed, platform.layout), platform)
+
+
+def to_portable(packed: Packed) -> Packed:
+    return _in_layout(packed, PORTABLE)
+
+
+def _in_layout(packed: Packed, layout: Layout) -> Packed:
+    if packed.layout is layout:
+        return packed
+    out = Packed.empty(packed.format, layout, packed.shape, packed.global_scale, packed.device)
+    if _has_data(packed):
+        platform = platform_of(packed.device)
+        with platform.current():
+            platform.converters.repack(packed, out)
+    return out
+
+
+def _sealed(packed: Packed, platform: Platform) -> Packed:
+    """Checks the global scale and finds the reach, for the price of one read from the device."""
+    if not _has_data(packed):
+        return packed
+    facts: dict[str, Tensor] = {}
+    if packed.global_scale is not None:
+        facts["least"], facts["greatest"] = packed.global_scale.aminmax()
+    if packed.layout is FRAGMENT:
+        packed.row_exponents, facts["reach"] = survey(
+            packed.format, *platform.converters.scale_ranges(packed)
+        )
+    if not facts:
+        return packed
+
+    values = dict(zip(facts, torch.stack([fact.float() for fact in facts.values()]).tolist(), strict=True))
+    packed.reach = Reach(int(values.pop("reach", Reach.NEITHER)))
+    for value in values.values():
+        if not 0 < value < math.inf:
+            raise ValueError(f"global_scale must be positive and finite in fp32, got {value}")
+    return packed
+
+
+def _fence(packed: Packed) -> None:
+    """Kernels read weights before they wait for the launch ahead, which so must not be the writer."""
+    if packed.layout is FRAGMENT:
+        packed.codes.new_zeros(1)
+
+
+def copy(packed: Packed, device: torch.device) -> Packed:
+    """A copy that shares nothing, on any device."""
+    if device != packed.device:
+        source = to_portable(packed)
+        global_scale = None if source.global_scale is None else source.global_scale.to(device)
+        return from_portable(source.codes.to(device), source.scales.to(device), source.format, global_scale)
+    result = dataclasses.replace(packed)
+    for name, part in packed.tensors.items():
+        setattr(result, name, part.clone())
+    _fence(result)
+    return result
+
+
+def copy_into(target: Packed, source: Packed) -> None:
+    """Overwrites in place wherever shapes allow, so that a captured graph sees the new values."""
+    if source.device != target.device:
+        source = copy(source, target.device)
+    for name, part in source.tensors.items():
+        held = getattr(target, name)
+        if torch.broadcast_shapes(held.shape, part.shape) == held.shape:
+            held.copy_(part)
+        else:
+            setattr(target, name, part.clone())
+    target.reach = source.reach
+    _fence(target)
+
+
+def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None)) -> Tensor:
+    """The values, or a band of their columns that starts at a multiple of 64."""
+    matrices, n, k = as_matrices(packed.shape)
+    first, stop, _ = columns.indices(k)
+    out = torch.empty((*packed.shape[:-1], stop - first), dtype=dtype, device=packed.device)
+    if _has_data(packed):
+        platform = platform_of(packed.device)
+        with platform.current():
+            platform.converters.dequantize(packed, out.view(matrices, n, stop - first), first)
+    return out

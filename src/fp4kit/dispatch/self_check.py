@@ -1,0 +1,55 @@
+"""Runs a family against the reference, on hardware or a Triton that the test suite has not seen."""
+
+from __future__ import annotations
+
+import itertools
+
+import torch
+
+from fp4kit import reference
+from fp4kit.dispatch import packing, product
+from fp4kit.dispatch.platforms import Platform
+from fp4kit.formats import FORMATS, Format
+
+# Ragged in both directions, and long enough for every pipeline to wrap round.
+N, K = 200, 2208
+ROW_COUNTS = (3, 150)
+TOLERANCES = {torch.bfloat16: 2e-3, torch.float16: 5e-4}
+
+
+def find_fault(platform: Platform) -> str | None:
+    """What went wrong, or None."""
+    try:
+        with torch.no_grad(), platform.current():
+            return next(filter(None, (_fault_with(format, platform) for format in FORMATS.values())), None)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # A compiler can fail in any way it likes.
+        lines = str(error).strip().splitlines() or [""]
+        return f"{type(error).__name__}: {lines[-1]}"
+
+
+def _fault_with(format: Format, platform: Platform) -> str | None:
+    generator = torch.Generator("cpu").manual_seed(0)
+
+    def normal(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
+
+    weight, rule = normal(N, K), format.activation_rule
+    w = packing.quantize(weight.to(platform.device), format, rule, None, platform)
+    global_scale = None if w.global_scale is None else w.global_scale.cpu()
+    codes, scales = reference.quantize(weight, format, rule, global_scale)
+    stored = w.layout.from_portable(codes, scales, format)
+    if not (torch.equal(w.codes.cpu(), stored[0]) and torch.equal(w.scales.cpu(), stored[1])):
+        return f"{format} quantised to the wrong bytes"
+
+    weight = reference.dequantize(codes, scales, format, global_scale)
+    for (dtype, tolerance), m in itertools.product(TOLERANCES.items(), ROW_COUNTS):
+        x = normal(m, K).to(dtype)
+        y = torch.empty((m, N), dtype=dtype, device=platform.device)
+        product.plan(platform, format, w.reach, m, N, K, dtype).run(x.to(y.device), None, w, None, y)
+        exact = reference.linear(x, weight)
+        error = float((y.cpu() - exact).norm() / exact.norm())
+        if not error < tolerance:
+            return f"{format} times {m} rows of {dtype} was off by {error:.1e}"
+    return None

@@ -1,0 +1,35 @@
+"""The facts about a GPU that launch settings depend on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    # "sm_90" or "gfx950"; "interpreter" stands for Triton's interpreter on the CPU.
+    architecture: str
+    multiprocessors: int
+    # The most that one block may use, in bytes.
+    shared_memory: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> Card:
+        facts = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            architecture, shared = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
+        else:
+            architecture, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
+        return cls(facts.name, architecture, facts.multi_processor_count, shared)
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability times ten, and 0 for anything else."""
+        return int(self.architecture[3:]) if self.architecture.startswith("sm_") else 0
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability == 90

@@ -1,0 +1,30 @@
+"""The product, with one tile of the weight expanded at a time."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp4kit import reference
+from fp4kit.kernels.cpu.tiling import TileViews, tiles
+from fp4kit.packed import Packed
+
+
+def linear(x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor) -> None:
+    n, k = w.shape
+    rows = x.float()
+    views = TileViews(w)
+    for tile in tiles(1, n, 0, k):
+        codes, scales, global_scale = views[tile]
+        weights = reference.dequantize(codes[0], scales[0], w.format, None)
+        if tile.columns.start == 0:
+            total = rows.new_zeros((len(rows), len(weights)))
+        # In place, which also keeps autocast from narrowing the operands.
+        total.addmm_(rows[:, tile.columns], weights.T)
+        if tile.columns.stop < k:
+            continue
+        if global_scale is not None:
+            total *= global_scale[0].T
+        if x_scales is not None:
+            total *= x_scales[:, None]
+        out[:, tile.rows] = total if bias is None else torch.add(total, bias[tile.rows])

@@ -1,0 +1,144 @@
+"""`fp4kit.reference.scale_rules` in Triton, where the reasons are given.
+
+A fixed rule gives the reference's bytes because every division here rounds correctly, and no
+product feeds a sum that the compiler could fuse with it.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from fp4kit import formats
+from fp4kit.kernels import codecs
+from fp4kit.kernels.codecs import E2M1_MAX
+from fp4kit.reference import scale_rules
+
+E4M3_ONE_BYTE = tl.constexpr(formats.E4M3_ONE_BYTE)
+E8M0_MAX_FINITE_BYTE = tl.constexpr(formats.E8M0_MAX_FINITE_BYTE)
+E4M3_LAST_UNHALVABLE_BYTE = tl.constexpr(scale_rules.E4M3_LAST_UNHALVABLE_BYTE)
+SEARCH_LEAST_PEAK = tl.constexpr(scale_rules.SEARCH_LEAST_PEAK)
+
+
+@triton.constexpr_function
+def _mantissa_carry(rule: str) -> int:
+    return scale_rules.MANTISSA_CARRY[rule]
+
+
+@triton.jit
+def _power_of_two(peak: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    exponent = (codecs.bits_of(peak) + _mantissa_carry(RULE)) >> 23
+    return tl.minimum(tl.maximum(exponent - 2, 0), E8M0_MAX_FINITE_BYTE)
+
+
+@triton.jit
+def _fitting(peak: tl.tensor, TOP: tl.constexpr, global_scale: tl.tensor) -> tl.tensor:
+    return codecs.encode_e4m3(tl.div_rn(peak, TOP * global_scale))
+
+
+@triton.jit
+def _in_units_of(magnitudes: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.div_rn(magnitudes, scale), 2.0**32)
+
+
+@triton.jit
+def _squared_error(values: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    # The reciprocal can only misround a tie, where both neighbours have the same error.
+    miss = codecs.round_to_e2m1(values * (1.0 / scale)) * scale - values
+    return tl.sum(miss * miss, 2, keep_dims=True)
+
+
+@triton.jit
+def _better_of(
+    magnitudes: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    global_scale: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    unit = codecs.decode_scale(first, FORMAT)
+    values = _in_units_of(magnitudes, unit * global_scale)
+    first_error = _squared_error(values, 1.0)
+    second_error = _squared_error(values, tl.div_rn(codecs.decode_scale(second, FORMAT), unit))
+    return tl.where(second_error < first_error, second, first)
+
+
+@triton.jit
+def _search(
+    magnitudes: tl.tensor,
+    peak: tl.tensor,
+    largest: tl.tensor,
+    global_scale: tl.tensor,
+    FORMAT: tl.constexpr,
+) -> tl.tensor:
+    SMALLEST: tl.constexpr = 0 if FORMAT.scale_type == "e8m0" else 1
+    unit = codecs.decode_scale(largest, FORMAT)
+    values = _in_units_of(magnitudes, unit * global_scale)
+    peak = _in_units_of(peak, unit * global_scale)
+    best = largest
+    candidate = largest
+    scale = tl.full(peak.shape, 1.0, tl.float32)
+    least_error = tl.full(peak.shape, codecs.FP32_MAX, tl.float32)
+    promising = tl.full(peak.shape, 1, tl.int32)
+    while tl.max(promising) > 0:
+        error = _squared_error(values, scale)
+        best = tl.where(error < least_error, candidate, best)
+        least_error = tl.minimum(error, least_error)
+
+        has_next = candidate > SMALLEST
+        candidate -= has_next.to(tl.int32)
+        scale = tl.div_rn(codecs.decode_scale(candidate, FORMAT), unit)
+        clipped = tl.maximum(peak - E2M1_MAX * scale, 0.0)
+        promising = (has_next & (clipped * clipped < least_error)).to(tl.int32)
+    return best
+
+
+@triton.jit
+def _choose_scales(
+    magnitudes: tl.tensor,
+    peak: tl.tensor,
+    global_scale: tl.tensor,
+    FORMAT: tl.constexpr,
+    RULE: tl.constexpr,
+) -> tl.tensor:
+    if FORMAT.scale_type == "e8m0":
+        if RULE == "search":
+            scales = _search(magnitudes, peak, _power_of_two(peak, "even"), global_scale, FORMAT)
+        else:
+            scales = _power_of_two(peak, RULE)
+    else:
+        if RULE == "search":
+            largest = _fitting(peak, SEARCH_LEAST_PEAK, global_scale)
+            largest = tl.maximum(largest, E4M3_LAST_UNHALVABLE_BYTE)
+            scales = _search(magnitudes, peak, largest, global_scale, FORMAT)
+        elif RULE == "four_over_six":
+            six, four = _fitting(peak, E2M1_MAX, global_scale), _fitting(peak, 4.0, global_scale)
+            scales = _better_of(magnitudes, six, four, global_scale, FORMAT)
+        else:
+            scales = _fitting(peak, E2M1_MAX, global_scale)
+        scales = tl.where(peak == 0, E4M3_ONE_BYTE, scales)
+    return scales
+
+
+@triton.jit
+def quantize_tile(x: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
+    """fp32 [rows, columns] under global scales [rows] to codes and scale bytes."""
+    ROWS: tl.constexpr = x.shape[0]
+    COLUMNS: tl.constexpr = x.shape[1]
+    BLOCKS: tl.constexpr = COLUMNS // FORMAT.block_size
+    blocks = x.reshape(ROWS, BLOCKS, FORMAT.block_size)
+    global_scale = row_scales[:, None, None]
+
+    peak_bits = tl.max(codecs.magnitude_bits(blocks), 2, keep_dims=True)
+    finite = peak_bits < codecs.FP32_INFINITY_BITS
+    blocks = tl.where(finite, blocks, 0.0)
+    peak = tl.where(finite, codecs.from_bits(peak_bits), 0.0)
+
+    scales = _choose_scales(tl.abs(blocks), peak, global_scale, FORMAT, RULE)
+    if FORMAT.scale_type == "e8m0":
+        # The reciprocal of a power of two is exact.
+        ratios = blocks * codecs.decode_scale(254 - scales, FORMAT)
+    else:
+        ratios = tl.div_rn(blocks, codecs.decode_scale(scales, FORMAT) * global_scale)
+    scales = tl.where(finite, scales, FORMAT.nan_scale_byte)
+    return codecs.encode_e2m1(ratios).reshape(ROWS, COLUMNS), scales.reshape(ROWS, BLOCKS)

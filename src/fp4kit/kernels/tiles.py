@@ -1,0 +1,156 @@
+"""`fp4kit.layouts` in Triton: reads and writes one tile in any layout.
+
+A tile is int32 codes [ROWS, COLUMNS] and int32 scale bytes [ROWS, COLUMNS / block]. It starts on a
+strip and a chunk, and reads as zero bytes past the edge of its matrix.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def locate(n: tl.tensor, k: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    """This program's matrix, first row and first column. Only a grid's first axis passes 65,535."""
+    across, down = tl.cdiv(k, COLUMNS), tl.cdiv(n, ROWS)
+    band = tl.program_id(0) // across
+    return (band // down).to(tl.int64), band % down * ROWS, tl.program_id(0) % across * COLUMNS
+
+
+@triton.jit
+def _portable_offsets(
+    at: tl.tuple, n: tl.tensor, k: tl.tensor, ROWS: tl.constexpr, BYTES: tl.constexpr, PER: tl.constexpr
+) -> tl.tuple:
+    """Offsets and mask [ROWS, BYTES] in a tensor with one byte for every PER columns."""
+    matrix, first_row, first_column = at
+    rows = first_row + tl.arange(0, ROWS)[:, None]
+    # K is a multiple of 16; saying so lets the loads be wide.
+    row_bytes = k // 16 * 8 if PER == 2 else k // PER
+    columns = tl.multiple_of(first_column // PER, 64 // PER) + tl.arange(0, BYTES)[None, :]
+    return (matrix * n + rows) * row_bytes + columns, (rows < n) & (columns < row_bytes)
+
+
+@triton.jit
+def _fragment_offsets(
+    at: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    STRIPS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    WORDS: tl.constexpr,
+) -> tl.tuple:
+    """Offsets and mask [STRIPS, CHUNKS, WORDS] in a tensor with WORDS words for each chunk."""
+    matrix, first_row, first_column = at
+    strip_count, chunk_count = tl.cdiv(n, 16), tl.cdiv(k, 64)
+    strips = first_row // 16 + tl.arange(0, STRIPS)[:, None, None]
+    chunks = first_column // 64 + tl.arange(0, CHUNKS)[None, :, None]
+    offsets = ((matrix * strip_count + strips) * chunk_count + chunks) * WORDS
+    return offsets + tl.arange(0, WORDS)[None, None, :], (strips < strip_count) & (chunks < chunk_count)
+
+
+@triton.jit
+def _rotate_right(word: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    word = word.to(tl.uint32, bitcast=True)
+    return (word >> BITS | word << (32 - BITS)).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def _read_pair(placed: tl.tensor) -> tl.tensor:
+    """Appends an axis with the codes at bits 15 and 8..6 of each half."""
+    both = (placed >> 6 & 0x00070007) | (placed >> 12 & 0x00080008)
+    return tl.join(both & 0xF, both >> 16)
+
+
+@triton.jit
+def _place_pair(both: tl.tensor) -> tl.tensor:
+    """Moves the codes at the bottom of each half to its bits 15 and 8..6."""
+    return (both & 0x00070007) << 6 | (both & 0x00080008) << 12
+
+
+@triton.jit
+def _unpack_words(words: tl.tensor) -> tl.tensor:
+    """Appends three axes: element, row half, column half."""
+    left = tl.join(_read_pair(words), _read_pair(_rotate_right(words, 3)))
+    right = tl.join(_read_pair(_rotate_right(words, 6)), _read_pair((words & 0x001B001B) * 0x4108))
+    return tl.join(left, right)
+
+
+@triton.jit
+def _pack_words(codes: tl.tensor) -> tl.tensor:
+    """Removes the last three axes: row half, column half, element."""
+    even, odd = tl.split(codes)
+    left, right = tl.split(even | odd << 16)
+    pair0, pair1 = tl.split(left)
+    pair2, pair3 = tl.split(right)
+    rotated = _rotate_right(_place_pair(pair1), 29) | _rotate_right(_place_pair(pair2), 26)
+    return _place_pair(pair0) | rotated | (pair3 & 0x00030003) << 3 | (pair3 >> 2 & 0x00030003)
+
+
+@triton.jit
+def load_tile(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    at: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    BLOCKS: tl.constexpr = COLUMNS // FORMAT.block_size
+    if LAYOUT == "portable":
+        offsets, inside = _portable_offsets(at, n, k, ROWS, COLUMNS // 2, 2)
+        pairs = tl.load(codes_ptr + offsets, inside, other=0).to(tl.int32)
+        codes = tl.join(pairs & 0xF, pairs >> 4)
+        offsets, inside = _portable_offsets(at, n, k, ROWS, BLOCKS, FORMAT.block_size)
+        scales = tl.load(scales_ptr + offsets, inside, other=0).to(tl.int32)
+    else:
+        STRIPS: tl.constexpr = ROWS // 16
+        CHUNKS: tl.constexpr = COLUMNS // 64
+        SCALE_WORDS: tl.constexpr = 32 // FORMAT.block_size
+        offsets, inside = _fragment_offsets(at, n, k, STRIPS, CHUNKS, 128)
+        words = tl.load(codes_ptr + offsets, inside, other=0).reshape(STRIPS, CHUNKS, 8, 4, 4)
+        codes = _unpack_words(words).permute(0, 6, 2, 1, 4, 7, 3, 5)
+        offsets, inside = _fragment_offsets(at, n, k, STRIPS, CHUNKS, 8 * SCALE_WORDS)
+        words = tl.load(scales_ptr + offsets, inside, other=0).reshape(STRIPS, CHUNKS, 8, SCALE_WORDS)
+        scales = tl.join(tl.join(words, words >> 8), tl.join(words >> 16, words >> 24)) & 0xFF
+        scales = scales.permute(0, 5, 2, 1, 3, 4)
+    return codes.reshape(ROWS, COLUMNS), scales.reshape(ROWS, BLOCKS)
+
+
+@triton.jit
+def store_tile(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    at: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> None:
+    """Whatever the tile holds past the edge of the matrix becomes padding, so must be zero."""
+    ROWS: tl.constexpr = codes.shape[0]
+    COLUMNS: tl.constexpr = codes.shape[1]
+    if LAYOUT == "portable":
+        even, odd = tl.split(codes.reshape(ROWS, COLUMNS // 2, 2))
+        offsets, inside = _portable_offsets(at, n, k, ROWS, COLUMNS // 2, 2)
+        tl.store(codes_ptr + offsets, (even | odd << 4).to(tl.uint8), inside)
+        offsets, inside = _portable_offsets(at, n, k, ROWS, scales.shape[1], FORMAT.block_size)
+        tl.store(scales_ptr + offsets, scales.to(tl.uint8), inside)
+    else:
+        STRIPS: tl.constexpr = ROWS // 16
+        CHUNKS: tl.constexpr = COLUMNS // 64
+        SCALE_WORDS: tl.constexpr = 32 // FORMAT.block_size
+        codes = codes.reshape(STRIPS, 2, 8, CHUNKS, 4, 2, 4, 2).permute(0, 3, 2, 6, 4, 1, 5, 7)
+        offsets, inside = _fragment_offsets(at, n, k, STRIPS, CHUNKS, 128)
+        tl.store(codes_ptr + offsets, _pack_words(codes).reshape(STRIPS, CHUNKS, 128), inside)
+        scales = scales.reshape(STRIPS, 2, 8, CHUNKS, SCALE_WORDS, 2).permute(0, 3, 2, 4, 1, 5)
+        first, second = tl.split(scales)
+        upper, lower = tl.split(first | second << 8)
+        words = (upper | lower << 16).reshape(STRIPS, CHUNKS, 8 * SCALE_WORDS)
+        offsets, inside = _fragment_offsets(at, n, k, STRIPS, CHUNKS, 8 * SCALE_WORDS)
+        tl.store(scales_ptr + offsets, words, inside)

@@ -1,0 +1,107 @@
+"""The operators that autograd and torch.compile see. They take a weight as `tensor.operands` gives it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4kit import dispatch
+from fp4kit.formats import FORMATS
+from fp4kit.packed import Packed
+from fp4kit.tensor import from_operands
+
+# The backward pass expands about this many weights at a time.
+CPU_BAND_ELEMENTS = 1 << 20
+GPU_BAND_ELEMENTS = 1 << 24
+
+_WEIGHT_SCHEMA = (
+    "Tensor codes, Tensor scales, Tensor? global_scale, Tensor? row_exponents, "
+    "str format, str layout, SymInt[] shape, int reach"
+)
+_WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 4, 8
+_library = torch.library.Library("fp4kit", "DEF")
+
+
+def _define(name: str, schema: str, body: Callable[..., Tensor], shape: Callable[..., Any]) -> Any:
+    """`body` and `shape` take the weight as one record, then `schema`, whose last is the result's dtype."""
+
+    def real(*args: Any) -> Tensor:
+        return body(from_operands(*args[:_WEIGHT_ARGUMENTS]), *args[_WEIGHT_ARGUMENTS:])
+
+    def fake(*args: Any) -> Tensor:
+        w = from_operands(*args[:_WEIGHT_ARGUMENTS])
+        return w.codes.new_empty(shape(w, *args[_WEIGHT_ARGUMENTS:]), dtype=args[-1])
+
+    _library.define(f"{name}({_WEIGHT_SCHEMA}, {schema}) -> Tensor")
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp4kit::{name}", fake, lib=_library)
+    return getattr(torch.ops.fp4kit, name).default
+
+
+def _linear(
+    w: Packed,
+    x: Tensor,
+    bias: Tensor | None,
+    activations: str | None,
+    input_scale: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    format = None if activations is None else FORMATS[activations]
+    return dispatch.linear(x, w, bias, format, input_scale, dtype)
+
+
+def _input_gradient(w: Packed, dy: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dy @ w`, one band of columns at a time, so that each sum is a single dense product."""
+    n, k = w.shape
+    dx = dy.new_empty((len(dy), k), dtype=dtype)
+    # Many CPUs have no fast 16-bit product.
+    dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
+    width = max(1, (CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS) // max(n, 1) // 64) * 64
+    with torch.autocast(dy.device.type, enabled=False):
+        for first in range(0, k, width):
+            columns = slice(first, first + width)
+            dx[:, columns] = dy @ dispatch.dequantize(w, dy.dtype, columns)
+    return dx
+
+
+dequantize = _define("dequantize", "ScalarType dtype", dispatch.dequantize, lambda w, dtype: w.shape)
+linear = _define(
+    "linear",
+    "Tensor x, Tensor? bias, str? activations, Tensor? input_scale, ScalarType dtype",
+    _linear,
+    lambda w, x, *_: (x.shape[0], w.shape[0]),
+)
+input_gradient = _define(
+    "input_gradient",
+    "Tensor dy, ScalarType dtype",
+    _input_gradient,
+    lambda w, dy, dtype: (dy.shape[0], w.shape[1]),
+)
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:_WEIGHT_TENSORS])
+    ctx.constants = inputs[_WEIGHT_TENSORS:_WEIGHT_ARGUMENTS]
+    ctx.dtypes = [getattr(value, "dtype", None) for value in inputs[_WEIGHT_ARGUMENTS:]]
+
+
+def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    wants_x, wants_bias = ctx.needs_input_grad[_WEIGHT_ARGUMENTS : _WEIGHT_ARGUMENTS + 2]
+    x_dtype, bias_dtype = ctx.dtypes[:2]
+    dx = input_gradient(*ctx.saved_tensors, *ctx.constants, dy, x_dtype) if wants_x else None
+    dbias = dy.sum(0, dtype=torch.float32).to(bias_dtype) if wants_bias else None
+    return *[None] * _WEIGHT_ARGUMENTS, dx, dbias, None, None, None
+
+
+def _input_gradient_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
+    ddy = linear(*ctx.saved_tensors, *ctx.constants, ddx, None, None, None, ctx.dtypes[0])
+    return *[None] * _WEIGHT_ARGUMENTS, ddy, None
+
+
+torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight, lib=_library)
+torch.library.register_autograd(
+    input_gradient, _input_gradient_backward, setup_context=_save_weight, lib=_library
+)

@@ -1,0 +1,142 @@
+"""`linear` and `explain`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from fp4kit import checks, dispatch, formats
+from fp4kit.dispatch import Explanation
+from fp4kit.formats import Format, format_named
+from fp4kit.ops import library
+from fp4kit.tensor import FP4Tensor, operands
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def linear(
+    x: Tensor,
+    w: FP4Tensor,
+    bias: Tensor | None = None,
+    *,
+    activations: str | None = None,
+    input_scale: float | Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`x @ w.T + bias` with the weight staying packed, summed in fp32 and rounded once.
+
+    Args:
+        x: [..., K] in bf16, fp16 or fp32, with any strides.
+        w: [N, K], on x's device.
+        bias: [N], in any of x's possible dtypes.
+        activations: "mxfp4" or "nvfp4" quantises x too. None leaves it as it is.
+        input_scale: a fixed global scale for "nvfp4" activations, in place of one for each row.
+        out_dtype: the result's dtype. By default it is x's, or autocast's where that is on.
+
+    Gradients flow to x and bias, straight through the quantisation of x.
+    """
+    n, k, activation_format = _check_operands(x, w, activations)
+    if bias is not None:
+        _check_bias(bias, n, x)
+    if input_scale is not None:
+        input_scale = _checked_input_scale(input_scale, activation_format, x)
+    if (dtype := _compute_dtype(x)) is not x.dtype:
+        x = x.to(dtype)
+    if out_dtype is None:
+        out_dtype = dtype
+    else:
+        checks.float_dtype(out_dtype, "out_dtype")
+
+    is_matrix = x.dim() == 2
+    rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
+    if _torch_must_see(rows, bias):
+        y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)
+    else:
+        y = dispatch.linear(rows, w._packed, bias, activation_format, input_scale, out_dtype)
+    return y if is_matrix else y.view(*x.shape[:-1], n)
+
+
+def explain(x: Tensor, w: FP4Tensor, *, activations: str | None = None) -> Explanation:
+    """What `linear` would run for these arguments: its `.backend`, `.kernel` and `.reason`."""
+    _, _, activation_format = _check_operands(x, w, activations)
+    return dispatch.explain(math.prod(x.shape[:-1]), _compute_dtype(x), w._packed, activation_format)
+
+
+def _torch_must_see(x: Tensor, bias: Tensor | None) -> bool:
+    """The dispatcher costs more than a small product, so only autograd and tracers go through it."""
+    return (
+        torch.compiler.is_compiling()
+        or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
+        or type(x) not in _PLAIN_TYPES
+        or x.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def _compute_dtype(x: Tensor) -> torch.dtype:
+    kind = "cuda" if x.is_cuda else x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return x.dtype
+
+
+def _check_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, int, Format | None]:
+    if not isinstance(w, FP4Tensor):
+        raise TypeError(f"w must be an FP4Tensor from fp4kit.quantize, got {type(w).__name__}")
+    if isinstance(x, FP4Tensor):
+        raise TypeError(
+            "x must not be an FP4Tensor; pass it unquantised, with activations='mxfp4' or 'nvfp4'"
+        )
+    checks.dense_tensor(x, "x")
+    checks.float_dtype(x.dtype, "x's dtype")
+    w_shape, x_shape = w._shape, x.shape
+    if len(w_shape) != 2:
+        raise ValueError(f"w must be a matrix [N, K], got shape {list(w_shape)}")
+    n, k = w_shape
+    if not x_shape or x_shape[-1] != k:
+        raise ValueError(f"x must have shape [..., {k}] to match w {list(w_shape)}, got {list(x_shape)}")
+    if x.numel() > checks.MAX_EXTENT * k:
+        raise ValueError(f"x must have at most 2^30 rows, got shape {list(x_shape)}")
+    if x.device != w._codes.device:
+        raise ValueError(f"x is on {x.device}, but w is on {w._codes.device}")
+    if activations is None:
+        return n, k, None
+    activation_format = format_named(activations, "activations, if given,")
+    checks.whole_blocks(k, activation_format)
+    return n, k, activation_format
+
+
+def _check_bias(bias: Tensor, n: int, x: Tensor) -> None:
+    checks.dense_tensor(bias, "bias")
+    if isinstance(bias, FP4Tensor):
+        raise TypeError("bias must not be an FP4Tensor; call .dequantize() first")
+    checks.float_dtype(bias.dtype, "bias's dtype")
+    if bias.shape != (n,):
+        raise ValueError(f"bias must have shape [{n}], got {list(bias.shape)}")
+    if bias.device != x.device:
+        raise ValueError(f"x is on {x.device}, but bias is on {bias.device}")
+
+
+def _checked_input_scale(scale: float | Tensor, activations: Format | None, x: Tensor) -> Tensor:
+    if activations is None or not activations.has_global_scale:
+        given = None if activations is None else activations.name
+        raise ValueError(f"input_scale needs activations='nvfp4', got activations={given!r}")
+    if isinstance(scale, Tensor):
+        if scale.numel() != 1:
+            raise ValueError(f"input_scale must have one element, got shape {list(scale.shape)}")
+        if not scale.is_cpu and scale.device != x.device:
+            raise ValueError(f"x is on {x.device}, but input_scale is on {scale.device}")
+        # Looking at the value would cost a sync, or break the graph.
+        if not scale.is_cpu or torch.compiler.is_compiling():
+            return scale.detach().reshape(()).to(x.device, torch.float32)
+        scale = scale.item()
+    if not isinstance(scale, (float, int, numbers.Real)):
+        raise TypeError(f"input_scale must be a number or a tensor, got {type(scale).__name__}")
+    if not formats.FP32_MIN_NORMAL <= scale <= formats.FP32_MAX:
+        raise ValueError(f"input_scale must be a positive, normal fp32 number, got {scale}")
+    return torch.full((), scale, dtype=torch.float32, device=x.device)

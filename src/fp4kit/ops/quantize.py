@@ -1,0 +1,39 @@
+"""`quantize`."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from fp4kit import checks, dispatch
+from fp4kit.formats import format_named
+from fp4kit.tensor import FP4Tensor
+
+
+def quantize(
+    x: Tensor,
+    format: str = "nvfp4",
+    *,
+    scale_rule: str = "search",
+    global_scale: float | Tensor | None = None,
+) -> FP4Tensor:
+    """Quantises x [..., N, K] in blocks along K, ready for the fastest kernels on its device.
+
+    Args:
+        x: bf16, fp16 or fp32, with any strides. K must be a multiple of the block size.
+        format: "nvfp4" (blocks of 16) or "mxfp4" (blocks of 32).
+        scale_rule: "search" takes each block's scale of least squared error. MXFP4 also has
+            "floor", "even", "ceil" and "rceil"; NVFP4 has "absmax" and "four_over_six".
+        global_scale: NVFP4's positive multiplier, which broadcasts to [..., N, 1]. By default each
+            matrix gets its own, from its largest finite magnitude.
+    """
+    checks.dense_tensor(x, "x")
+    if isinstance(x, FP4Tensor):
+        raise TypeError(f"x is already {x.format}; call .dequantize() first to quantise it again")
+    checks.float_dtype(x.dtype, "x's dtype")
+    spec = format_named(format)
+    if scale_rule not in spec.scale_rules:
+        rules = ", ".join(map(repr, spec.scale_rules))
+        raise ValueError(f"scale_rule for {format} must be one of {rules}, got {scale_rule!r}")
+    checks.quantisable_shape(tuple(x.shape), spec)
+    multiplier = checks.global_scale(global_scale, spec, tuple(x.shape), x.device)
+    return FP4Tensor(dispatch.quantize(x.detach(), spec, scale_rule, multiplier), x.dtype)

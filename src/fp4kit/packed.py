@@ -1,0 +1,72 @@
+"""The parts of a quantised tensor, kept together as kernels take them."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4kit.formats import Format
+from fp4kit.layouts import Layout
+
+
+class Reach(enum.IntEnum):
+    """The 16-bit types that hold all of a tensor's weights exactly, as the fast kernels decode them."""
+
+    NEITHER = 0
+    BF16 = 1
+    BF16_AND_FP16 = 2
+
+
+@dataclass(slots=True, eq=False)
+class Packed:
+    format: Format
+    layout: Layout
+    shape: tuple[int, ...]
+    codes: Tensor
+    scales: Tensor
+    # fp32: one element, one for each matrix, or one for each row. None for MXFP4.
+    global_scale: Tensor | None
+    # uint8: each row's largest scale byte among its non-zero blocks. Only MXFP4 fragments have it.
+    row_exponents: Tensor | None = None
+    reach: Reach = Reach.NEITHER
+
+    @classmethod
+    def empty(
+        cls,
+        format: Format,
+        layout: Layout,
+        shape: tuple[int, ...],
+        global_scale: Tensor | None,
+        device: torch.device,
+    ) -> Packed:
+        codes, scales = (
+            torch.empty(storage_shape, dtype=layout.storage_dtype, device=device)
+            for storage_shape in layout.storage_shapes(shape, format)
+        )
+        return cls(format, layout, shape, codes, scales, global_scale)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        names = ("codes", "scales", "global_scale", "row_exponents")
+        return {name: part for name in names if (part := getattr(self, name)) is not None}
+
+
+def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """A shape as (matrices, N, K). A vector is one row."""
+    *batch, n, k = (1, *shape)
+    return math.prod(batch), n, k
+
+
+def row_scales(global_scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
+    """A global scale spread to [matrices, N]."""
+    if global_scale is None:
+        return None
+    return global_scale.expand(*shape[:-1], 1).reshape(as_matrices(shape)[:2])

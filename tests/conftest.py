@@ -1,0 +1,139 @@
+"""The back ends that the conformance suite runs over, and dirty memory for every test."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    # Triton reads this when it is imported.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
+
+from fp4kit.dispatch import platforms  # noqa: E402
+from fp4kit.kernels.card import Card  # noqa: E402
+from fp4kit.layouts import FRAGMENT  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+CPU = torch.device("cpu")
+INTERPRETER = Card("Triton's interpreter", "interpreter", 1, 0)
+
+
+class FragmentLayoutPlatform(platforms.Platform):
+    """Keeps weights as fragments whatever the family, as a GPU does for those that fall back."""
+
+    layout = FRAGMENT
+
+
+@dataclass
+class Backend:
+    name: str
+    device: torch.device
+
+    @property
+    def is_interpreted(self):
+        return self.name.startswith("interpreter")
+
+
+def pytest_configure(config):
+    if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+def use_backend(name, monkeypatch):
+    if name == "cpu":
+        return Backend(name, CPU)
+    if name.startswith("interpreter"):
+        if not INTERPRETING:
+            pytest.skip("needs Triton with TRITON_INTERPRET=1")
+        kind = FragmentLayoutPlatform if name == "interpreter-fragment" else platforms.Platform
+        monkeypatch.setitem(platforms._platforms, CPU, kind(CPU, "general", "under test", INTERPRETER))
+        return Backend(name, CPU)
+
+    if not HAS_GPU or INTERPRETING:
+        pytest.skip("needs a GPU")
+    device = torch.device("cuda", torch.cuda.current_device())
+    if name == "gpu-general":
+        platform = platforms.Platform(device, "general", "under test", Card.of(device))
+        monkeypatch.setitem(platforms._platforms, device, platform)
+    elif platforms.platform_of(device).family != "fragment":
+        pytest.skip(platforms.platform_of(device).reason)
+    return Backend(name, device)
+
+
+@pytest.fixture(params=["cpu", "interpreter-portable", "interpreter-fragment", "gpu-general", "gpu-fragment"])
+def backend(request, monkeypatch):
+    return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", "gpu-fragment"])
+def device(request, monkeypatch):
+    """Each real device, with the back end that it gets by itself."""
+    return use_backend(request.param, monkeypatch).device
+
+
+@pytest.fixture(params=["gpu-general", "gpu-fragment"])
+def gpu(request, monkeypatch):
+    return use_backend(request.param, monkeypatch).device
+
+
+@pytest.fixture(params=["gpu-fragment"])
+def fragment_gpu(request, monkeypatch):
+    return use_backend(request.param, monkeypatch).device
+
+
+@pytest.fixture(params=["mxfp4", "nvfp4"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def dirty_memory(monkeypatch):
+    """Fresh tensors start as all ones, which is NaN in every float type and as a scale byte."""
+
+    def soiled(allocate):
+        def allocate_dirty(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            if type(tensor) is torch.Tensor and not tensor.is_meta and not torch.compiler.is_compiling():
+                tensor.untyped_storage().fill_(0xFF)
+            return tensor
+
+        return allocate_dirty
+
+    torch.manual_seed(0)
+    monkeypatch.setattr(platforms, "_warned", set())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "empty", soiled(torch.empty))
+        patch.setattr(torch.Tensor, "new_empty", soiled(torch.Tensor.new_empty))
+        yield patch
+
+
+@pytest.fixture
+def clean_memory(dirty_memory):
+    """For tests that trace or count what a call does."""
+    dirty_memory.undo()
+
+
+@pytest.fixture(scope="session")
+def golden():
+    """Loads a file of vectors that other libraries wrote."""
+    if not os.environ.get("FP4KIT_GOLDEN_DIR"):
+        pytest.skip("FP4KIT_GOLDEN_DIR is not set")
+    from safetensors.torch import load_file
+
+    folder = Path(os.environ["FP4KIT_GOLDEN_DIR"]) / "formats" / "vectors"
+    return lambda name: load_file(folder / f"{name}.safetensors")

@@ -1,0 +1,93 @@
+"""Right answers from ml_dtypes and fp64, sharing no code with fp4kit."""
+
+import ml_dtypes
+import numpy as np
+import torch
+
+BLOCK = {"mxfp4": 32, "nvfp4": 16}
+RULES = [
+    *[("mxfp4", rule) for rule in ("floor", "even", "ceil", "rceil", "search")],
+    *[("nvfp4", rule) for rule in ("absmax", "four_over_six", "search")],
+]
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+L2_BOUND = {torch.bfloat16: 2e-3, torch.float16: 5e-4, torch.float32: 1e-4}
+
+
+def _table(size, dtype):
+    return torch.from_numpy(np.arange(size, dtype=np.uint8).view(dtype).astype(np.float32))
+
+
+ELEMENTS = _table(16, ml_dtypes.float4_e2m1fn)
+SCALES = {"mxfp4": _table(256, ml_dtypes.float8_e8m0fnu), "nvfp4": _table(256, ml_dtypes.float8_e4m3fn)}
+
+
+def cast(values, dtype):
+    return torch.from_numpy(values.float().numpy().astype(dtype).astype(np.float32))
+
+
+def nearest_element(values):
+    return cast(values.clamp(-6, 6), ml_dtypes.float4_e2m1fn)
+
+
+def nibbles(codes):
+    return torch.stack((codes % 16, codes // 16), -1).flatten(-2)
+
+
+def without_minus_zero(codes):
+    codes = nibbles(codes.cpu())
+    return codes.masked_fill(codes == 8, 0)
+
+
+def decode(codes, scales, format, global_scale=None):
+    """fp32 values, on the device of the bytes."""
+    factors = SCALES[format].to(scales.device)[scales.long()]
+    if global_scale is not None:
+        factors = factors * global_scale
+    return ELEMENTS.to(codes.device)[nibbles(codes).long()] * factors.repeat_interleave(BLOCK[format], -1)
+
+
+def values_of(w):
+    return decode(w.codes, w.scales, w.format, w.global_scale)
+
+
+def rounded_activations(x, format, input_scale=None):
+    """What finite x means once quantised, in fp32."""
+    blocks = x.cpu().float().unflatten(-1, (-1, BLOCK[format]))
+    peak = blocks.abs().amax(-1, keepdim=True)
+    if format == "mxfp4":
+        mantissa, exponent = torch.frexp(peak)
+        scale = torch.exp2((exponent - 3 + (mantissa >= 0.875)).clamp(min=-127).double()).float()
+    else:
+        outer = peak.amax(-2, keepdim=True) / 2688 if input_scale is None else torch.tensor(input_scale)
+        outer = outer.masked_fill(outer == 0, 1)
+        scale = cast((peak / (6 * outer)).clamp(2**-9, 448), ml_dtypes.float8_e4m3fn) * outer
+    return (nearest_element(blocks / scale) * scale).flatten(-2).to(x.device)
+
+
+def assert_product(y, x, weight, bias=None):
+    """Holds y to the documented bounds, element by element and, given enough elements, in L2."""
+    x, weight = x.double(), weight.double()
+    bias = x.new_zeros(()) if bias is None else bias.double()
+    exact = x @ weight.T + bias
+    assert y.shape == exact.shape
+    info = torch.finfo(y.dtype)
+    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24)
+    summing = c * (x.abs() @ weight.abs().T + bias.abs())
+    half_ulp = torch.exp2((exact.abs() + summing).clamp(min=info.tiny).log2().floor()) * info.eps / 2
+    error = y.double() - exact
+    wrong = ~(error.abs() <= half_ulp + summing)
+    assert not wrong.any(), (
+        f"{int(wrong.sum())} of {y.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}"
+    )
+    if y.numel() >= 2000:
+        assert error.norm() <= L2_BOUND[y.dtype] * exact.norm()
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def varied(*shape):
+    """Normal values whose size changes from block to block, so that a misplaced scale shows."""
+    *rows, k = shape
+    return torch.randn(shape) * torch.exp2(torch.randint(-3, 2, (*rows, k // 16))).repeat_interleave(16, -1)
