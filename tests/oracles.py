@@ -85,9 +85,3 @@ def assert_product(y, x, weight, bias=None):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
-
-
-def varied(*shape):
-    """Normal values whose size changes from block to block, so that a misplaced scale shows."""
-    *rows, k = shape
-    return torch.randn(shape) * torch.exp2(torch.randint(-3, 2, (*rows, k // 16))).repeat_interleave(16, -1)

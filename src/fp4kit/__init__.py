@@ -1,9 +1,8 @@
 """MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch."""
 
+from fp4kit._version import __version__
 from fp4kit.dispatch import Explanation, SlowPathWarning
 from fp4kit.ops import explain, linear, quantize
 from fp4kit.tensor import FP4Tensor
 
-__version__ = "0.1.0"
-
-__all__ = ["Explanation", "FP4Tensor", "SlowPathWarning", "explain", "linear", "quantize"]
+__all__ = ["Explanation", "FP4Tensor", "SlowPathWarning", "__version__", "explain", "linear", "quantize"]

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 import fp4kit
 from fp4kit import FP4Tensor
 from tests import oracles
-from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, rounded_activations, values_of, varied
+from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, rounded_activations, values_of
+from tests.samples import rows, varied, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -26,19 +27,6 @@ AWKWARD_SHAPES = [
     (65, 24, 416),
     (130, 33, 64),
 ]
-
-
-def weight(n, k, format, device):
-    """Packed from random bytes, so that it does not rest on the quantiser."""
-    codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device=device)
-    low, high = (120, 126) if format == "mxfp4" else (0x28, 0x50)
-    scales = torch.randint(low, high, (n, k // BLOCK[format]), dtype=torch.uint8, device=device)
-    global_scale = 0.037 if format == "nvfp4" else None
-    return FP4Tensor.from_packed(codes, scales, format, global_scale=global_scale)
-
-
-def rows(m, k, dtype, device):
-    return varied(m, k).to(device, dtype)
 
 
 def in_batches(x, w, backend):

@@ -11,7 +11,8 @@ import fp4kit
 from fp4kit import FP4Tensor, reference
 from fp4kit.formats import FORMATS
 from tests import oracles
-from tests.oracles import BLOCK, DTYPES, RULES, assert_same, values_of, varied, without_minus_zero
+from tests.oracles import BLOCK, DTYPES, RULES, assert_same, values_of, without_minus_zero
+from tests.samples import varied
 
 FIXED_RULES = [pair for pair in RULES if pair[1] not in ("search", "four_over_six")]
 PEERS = {

@@ -70,8 +70,10 @@ def explain(m: int, dtype: torch.dtype, w: Packed, activations: Format | None) -
     platform = platform_of(w.device)
     if m == 0 or 0 in w.shape:
         return Explanation(platform.family, "none", "the product is empty")
-    operand_dtype = dtype if activations is None else torch.bfloat16
-    return plan(platform, w.format, w.reach, m, *w.shape, operand_dtype).explanation
+    if activations is None:
+        return plan(platform, w.format, w.reach, m, *w.shape, dtype).explanation
+    product = plan(platform, w.format, w.reach, m, *w.shape, torch.bfloat16).explanation
+    return Explanation(product.backend, f"round x to {activations}, then {product.kernel}", product.reason)
 
 
 def linear(

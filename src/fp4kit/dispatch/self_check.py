@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
-
 import torch
 
 from fp4kit import reference
 from fp4kit.dispatch import packing, product
 from fp4kit.dispatch.platforms import Platform
-from fp4kit.formats import FORMATS, Format
+from fp4kit.formats import MXFP4, NVFP4, Format
 
 # Ragged in both directions, and long enough for every pipeline to wrap round.
-N, K = 200, 2208
-ROW_COUNTS = (3, 150)
+N, K = 1000, 2208
 TOLERANCES = {torch.bfloat16: 2e-3, torch.float16: 5e-4}
+# Each costs a compile. Between them, every decoder and both main loops of each format run.
+PRODUCTS = {
+    MXFP4: ((3, torch.float16), (300, torch.bfloat16)),
+    NVFP4: ((3, torch.bfloat16), (300, torch.float16)),
+}
 
 
 def find_fault(platform: Platform) -> str | None:
     """What went wrong, or None."""
     try:
         with torch.no_grad(), platform.current():
-            return next(filter(None, (_fault_with(format, platform) for format in FORMATS.values())), None)
+            return next(filter(None, (_fault_with(format, platform) for format in PRODUCTS)), None)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A compiler can fail in any way it likes.
@@ -44,12 +46,12 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
         return f"{format} quantised to the wrong bytes"
 
     weight = reference.dequantize(codes, scales, format, global_scale)
-    for (dtype, tolerance), m in itertools.product(TOLERANCES.items(), ROW_COUNTS):
+    for m, dtype in PRODUCTS[format]:
         x = normal(m, K).to(dtype)
         y = torch.empty((m, N), dtype=dtype, device=platform.device)
         product.plan(platform, format, w.reach, m, N, K, dtype).run(x.to(y.device), None, w, None, y)
         exact = reference.linear(x, weight)
         error = float((y.cpu() - exact).norm() / exact.norm())
-        if not error < tolerance:
+        if not error < TOLERANCES[dtype]:
             return f"{format} times {m} rows of {dtype} was off by {error:.1e}"
     return None

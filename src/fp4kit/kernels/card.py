@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -18,7 +19,7 @@ class Card:
 
     @classmethod
     def of(cls, device: torch.device) -> Card:
-        facts = torch.cuda.get_device_properties(device)
+        facts: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             architecture, shared = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
         else:

@@ -11,6 +11,9 @@ import triton.language as tl
 
 from fp4kit import formats
 
+# Launch options. Triton 3.10 changes this default, and 3.9 warns about it.
+OPTIONS = {"enable_fp_fusion": True}
+
 E2M1_MAX = tl.constexpr(formats.E2M1_MAX)
 E4M3_MAX = tl.constexpr(formats.E4M3_MAX)
 E4M3_MIN = tl.constexpr(formats.E4M3_MIN)

@@ -33,7 +33,7 @@ def _power_of_two(peak: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _fitting(peak: tl.tensor, TOP: tl.constexpr, global_scale: tl.tensor) -> tl.tensor:
-    return codecs.encode_e4m3(tl.div_rn(peak, TOP * global_scale))
+    return codecs.encode_e4m3(tl.div_rn(peak, global_scale * TOP))
 
 
 @triton.jit
@@ -65,31 +65,23 @@ def _better_of(
 
 @triton.jit
 def _search(
-    magnitudes: tl.tensor,
-    peak: tl.tensor,
-    largest: tl.tensor,
-    global_scale: tl.tensor,
-    FORMAT: tl.constexpr,
+    magnitudes: tl.tensor, largest: tl.tensor, global_scale: tl.tensor, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    SMALLEST: tl.constexpr = 0 if FORMAT.scale_type == "e8m0" else 1
+    """Tries a fixed number of scales, from `largest` down, so that the lanes of a warp stay in step.
+
+    Doubling a scale costs each other element at most a quarter of its square. That is less than the
+    peak gains, once the peak is past 8 scales in a block of 16, or 9 in a block of 32. From 3.5
+    scales to there is two E8M0 bytes, or twelve E4M3 bytes, or all fifteen unhalvable ones.
+    """
+    CANDIDATES: tl.constexpr = 2 if FORMAT.scale_type == "e8m0" else E4M3_LAST_UNHALVABLE_BYTE
     unit = codecs.decode_scale(largest, FORMAT)
     values = _in_units_of(magnitudes, unit * global_scale)
-    peak = _in_units_of(peak, unit * global_scale)
-    best = largest
-    candidate = largest
-    scale = tl.full(peak.shape, 1.0, tl.float32)
-    least_error = tl.full(peak.shape, codecs.FP32_MAX, tl.float32)
-    promising = tl.full(peak.shape, 1, tl.int32)
-    while tl.max(promising) > 0:
-        error = _squared_error(values, scale)
+    best, least_error = largest, _squared_error(values, 1.0)
+    for step in range(1, CANDIDATES):
+        candidate = tl.maximum(largest - step, 0)
+        error = _squared_error(values, tl.div_rn(codecs.decode_scale(candidate, FORMAT), unit))
         best = tl.where(error < least_error, candidate, best)
         least_error = tl.minimum(error, least_error)
-
-        has_next = candidate > SMALLEST
-        candidate -= has_next.to(tl.int32)
-        scale = tl.div_rn(codecs.decode_scale(candidate, FORMAT), unit)
-        clipped = tl.maximum(peak - E2M1_MAX * scale, 0.0)
-        promising = (has_next & (clipped * clipped < least_error)).to(tl.int32)
     return best
 
 
@@ -103,14 +95,14 @@ def _choose_scales(
 ) -> tl.tensor:
     if FORMAT.scale_type == "e8m0":
         if RULE == "search":
-            scales = _search(magnitudes, peak, _power_of_two(peak, "even"), global_scale, FORMAT)
+            scales = _search(magnitudes, _power_of_two(peak, "even"), global_scale, FORMAT)
         else:
             scales = _power_of_two(peak, RULE)
     else:
         if RULE == "search":
             largest = _fitting(peak, SEARCH_LEAST_PEAK, global_scale)
             largest = tl.maximum(largest, E4M3_LAST_UNHALVABLE_BYTE)
-            scales = _search(magnitudes, peak, largest, global_scale, FORMAT)
+            scales = _search(magnitudes, largest, global_scale, FORMAT)
         elif RULE == "four_over_six":
             six, four = _fitting(peak, E2M1_MAX, global_scale), _fitting(peak, 4.0, global_scale)
             scales = _better_of(magnitudes, six, four, global_scale, FORMAT)

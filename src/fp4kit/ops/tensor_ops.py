@@ -56,7 +56,17 @@ def _set_data(target: Tensor, source: Tensor) -> None:
     target._packed = source._packed
 
 
-FP4Tensor._function_handlers.update({F.linear: _linear, Tensor.data.__set__: _set_data})  # type: ignore[attr-defined]
+def _refuse_export(*args: Any, **kwargs: Any) -> None:
+    raise unsupported("conversion to a list or to NumPy")
+
+
+FP4Tensor._function_handlers.update(
+    {
+        F.linear: _linear,
+        Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+        **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), _refuse_export),
+    }
+)
 FP4Tensor._dispatch_handlers.update(
     {
         aten.alias.default: _alias,

@@ -74,7 +74,7 @@ def round_activations_kernel(
     while tile < tl.cdiv(k, COLUMNS):
         columns = tile * COLUMNS + tl.arange(0, COLUMNS)
         x = _load_columns(row_ptrs, live, columns, strides[1], k)
-        codes, scales = quantize_tile(x, row_scales, FORMAT, FORMAT.activation_rule)
+        codes, scales = quantize_tile(x, row_scales, FORMAT, tl.constexpr(FORMAT.activation_rule))
         values = codecs.narrow(codecs.apply_scales(codes, codecs.decode_scale(scales, FORMAT)), tl.bfloat16)
         inside = live[:, None] & (columns < k)[None, :]
         tl.store(values_ptr + rows[:, None] * k + columns[None, :], values, inside)
@@ -88,6 +88,17 @@ def round_activations(x: Tensor, format: Format, input_scale: Tensor | None) -> 
     columns = 512 if k <= 1024 else TILE_ELEMENTS
     rows = TILE_ELEMENTS // columns
     round_activations_kernel[(triton.cdiv(m, rows),)](
-        x, x.stride(), input_scale, values, row_scales, m, k, format, rows, columns, num_warps=8
+        x,
+        x.stride(),
+        input_scale,
+        values,
+        row_scales,
+        m,
+        k,
+        format,
+        rows,
+        columns,
+        num_warps=8,
+        **codecs.OPTIONS,
     )
     return values, row_scales

@@ -61,7 +61,7 @@ def quantize_kernel(
 def matrix_peaks(x: Tensor) -> Tensor:
     """The largest finite magnitude in each of the matrices [matrices, N, K]."""
     peak_bits = x.new_zeros(len(x), dtype=torch.int32)
-    peak_kernel[grid_over(*x.shape)](x, x.stride(), peak_bits, *x.shape[1:])
+    peak_kernel[grid_over(*x.shape)](x, x.stride(), peak_bits, *x.shape[1:], **codecs.OPTIONS)
     return peak_bits.view(torch.float32)
 
 
@@ -77,4 +77,5 @@ def quantize(x: Tensor, out: Packed, rule: str) -> None:
         out.format,
         out.layout.name,
         rule,
+        **codecs.OPTIONS,
     )

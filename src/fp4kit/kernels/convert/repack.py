@@ -104,6 +104,7 @@ def repack(packed: Packed, out: Packed) -> None:
         packed.format,
         packed.layout.name,
         out.layout.name,
+        **codecs.OPTIONS,
     )
 
 
@@ -122,6 +123,7 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
         packed.format,
         packed.layout.name,
         torch.finfo(out.dtype).max,
+        **codecs.OPTIONS,
     )
 
 
@@ -130,6 +132,14 @@ def scale_ranges(packed: Packed) -> tuple[Tensor, Tensor]:
     matrices, n, k = as_matrices(packed.shape)
     lowest, highest = (packed.codes.new_empty(matrices * n, dtype=torch.uint8) for _ in range(2))
     scale_range_kernel[grid_over(matrices, n, 1)](
-        packed.codes, packed.scales, lowest, highest, n, k, packed.format, packed.layout.name
+        packed.codes,
+        packed.scales,
+        lowest,
+        highest,
+        n,
+        k,
+        packed.format,
+        packed.layout.name,
+        **codecs.OPTIONS,
     )
     return lowest, highest

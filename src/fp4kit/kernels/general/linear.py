@@ -86,4 +86,5 @@ def linear(
         settings.block_n,
         settings.block_k,
         settings.operands,
+        **codecs.OPTIONS,
     )

@@ -31,6 +31,7 @@ def choose(m: int, dtype: torch.dtype, card: Card) -> Settings:
     else:
         operands = "ieee"
     # Few rows need many blocks to keep memory busy; many rows need reuse.
-    if m <= 16:
-        return Settings(16, 16, 128, operands)
-    return Settings(32, 32, 64, operands) if operands == "ieee" else Settings(64, 64, 64, operands)
+    if operands == "ieee":
+        # Without matrix units, each thread holds whole rows of both operands in registers.
+        return Settings(16, 16, 64, operands)
+    return Settings(16, 16, 128, operands) if m <= 16 else Settings(64, 64, 64, operands)

@@ -1,0 +1,1 @@
+"""Quantises, multiplies, checks the result and times it against the dense product."""

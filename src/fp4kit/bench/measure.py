@@ -1,0 +1,132 @@
+"""Measures one case."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp4kit import reference
+from fp4kit.bench import timing
+from fp4kit.bench.cases import Case
+from fp4kit.formats import FORMATS
+from fp4kit.ops import explain, linear, quantize
+from fp4kit.tensor import FP4Tensor
+
+# Given x, the weight and how many copies of it to make, another library's calls by contender.
+Peer = Callable[[Tensor, FP4Tensor, int], Mapping[str, Sequence[Callable[[], Tensor]]]]
+
+CHECKED_ROWS = 64
+# A result passes if it is no further from the exact one than rounding that is, plus this.
+SUMMING_ERROR = 1e-4
+# Peers may round their weights or partial sums to 16 bits.
+PEER_ERROR = 1e-2
+
+
+@dataclass(frozen=True)
+class Options:
+    device: torch.device
+    dtype: torch.dtype = torch.bfloat16
+    activations: str | None = None
+    separated: bool = False
+
+
+@dataclass(frozen=True)
+class Result:
+    group: str
+    name: str | None
+    m: int
+    n: int
+    k: int
+    format: str
+    kernel: str
+    time_us: float
+    spread: float
+    dense_us: float
+    speedup: float
+    # The weight, x and the output, each moved once.
+    gb_per_s: float
+    weight_bytes: int
+    dense_bytes: int
+    # Relative L2 distances from the fp64 product of the dequantised operands, and of the originals.
+    error: float
+    quantisation_error: float
+    correct: bool
+    peer_us: dict[str, float] = field(default_factory=dict)
+
+
+def _relative_error(y: Tensor, exact: Tensor) -> float:
+    return float((y.double() - exact).norm() / exact.norm().clamp(min=1e-300))
+
+
+def _exact(x: Tensor, weight: Tensor, activations: str | None) -> Tensor:
+    format = None if activations is None else FORMATS[activations]
+    bands = weight.split(max(1, (1 << 24) // weight.shape[1]))
+    return torch.cat([reference.linear(x, band, activations=format) for band in bands], dim=1)
+
+
+def _operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
+    generator = torch.Generator(options.device).manual_seed(0)
+    normal = functools.partial(torch.randn, generator=generator, device=options.device, dtype=options.dtype)
+    if case.read is None:
+        return normal(case.m, case.k), normal(case.n, case.k).mul_(0.02)
+    weight = case.read().to(options.device, options.dtype)
+    if not weight.isfinite().all():
+        raise ValueError(f"{case.name} has values that are not finite in {options.dtype}")
+    return normal(case.m, case.k), weight
+
+
+def measure(case: Case, format: str, options: Options, peer: Peer | None = None) -> Result:
+    device, activations = options.device, options.activations
+    x, dense = _operands(case, options)
+    w = quantize(dense, format)
+
+    rows = torch.linspace(0, case.m - 1, min(case.m, CHECKED_ROWS), dtype=torch.float64).long().to(device)
+    exact = _exact(x[rows], w.dequantize(torch.float32), activations)
+    y = linear(x, w, activations=activations)
+    error = _relative_error(y[rows], exact)
+
+    copies = timing.copies_needed(w.nbytes, device)
+    ours = [functools.partial(linear, x, copy, activations=activations) for copy in _copies(w, copies)]
+    dense_copies = _copies(dense, timing.copies_needed(dense.nbytes, device))
+    peers = {} if peer is None else peer(x, w, copies)
+    for name, calls in peers.items():
+        if not (peer_error := _relative_error(calls[0]()[rows], exact)) < PEER_ERROR:
+            raise RuntimeError(f"{name} is off by {peer_error:.1e} at M, N, K = {case.m}, {case.n}, {case.k}")
+    contenders: dict[str, Sequence[timing.Call]] = {
+        "fp4kit": ours,
+        "dense": [functools.partial(F.linear, x, copy) for copy in dense_copies],
+        **peers,
+    }
+    times = timing.time_all(contenders, device, options.separated)
+
+    time_us = times["fp4kit"].microseconds
+    return Result(
+        group=case.group,
+        name=case.name,
+        m=case.m,
+        n=case.n,
+        k=case.k,
+        format=format,
+        kernel=explain(x, w, activations=activations).kernel,
+        time_us=time_us,
+        spread=times["fp4kit"].spread,
+        dense_us=times["dense"].microseconds,
+        speedup=times["dense"].microseconds / time_us,
+        gb_per_s=(w.nbytes + x.nbytes + y.nbytes) / time_us / 1e3,
+        weight_bytes=w.nbytes,
+        dense_bytes=dense.nbytes,
+        error=error,
+        quantisation_error=_relative_error(y[rows], _exact(x[rows], dense, None)),
+        correct=error <= _relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR,
+        peer_us={name: times[name].microseconds for name in peers},
+    )
+
+
+def _copies(weight: Any, count: int) -> list[Any]:
+    return [weight, *(weight.clone() for _ in range(count - 1))]

@@ -1,0 +1,140 @@
+"""Results as a table, as JSON and as a chart."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import io
+import json
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from fp4kit.bench.measure import Options, Result
+from fp4kit.environment import describe
+
+SHORT_DTYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
+
+
+def by_group(results: Sequence[Result], figure: Callable[[Result], float]) -> dict[str, dict[str, float]]:
+    """The geometric mean of a figure, for each format and group."""
+    figures: dict[str, dict[str, list[float]]] = {}
+    for result in results:
+        figures.setdefault(result.format, {}).setdefault(result.group, []).append(figure(result))
+    return {
+        format: {group: statistics.geometric_mean(values) for group, values in groups.items()}
+        for format, groups in figures.items()
+    }
+
+
+def printable(text: str) -> Text:
+    """Text from outside, with no markup or escape sequence left active."""
+    return Text(
+        "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+    )
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+
+
+def table(results: Sequence[Result], options: Options) -> Table:
+    dense = SHORT_DTYPES[str(options.dtype)]
+    grid = Table(
+        box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, padding=(0, 0, 0, 1)
+    )
+    is_named = any(result.name for result in results)
+    if is_named:
+        grid.add_column("tensor", overflow="fold")
+    grid.add_column("format", no_wrap=True)
+    for heading in (
+        "M",
+        "N",
+        "K",
+        "µs",
+        f"{dense}\nµs",
+        "speed-\nup",
+        "GB/s",
+        "weight\nMB",
+        "error",
+        "4-bit\nloss",
+    ):
+        grid.add_column(heading, justify="right", no_wrap=True)
+    for result in results:
+        grid.add_row(
+            *([printable(result.name or "")] if is_named else []),
+            result.format,
+            *map(str, (result.m, result.n, result.k)),
+            _figure(result.time_us),
+            _figure(result.dense_us),
+            f"{result.speedup:.2f}x",
+            _figure(result.gb_per_s),
+            _figure(result.weight_bytes / 1e6),
+            Text(f"{result.error:.1e}", style="" if result.correct else "bold red"),
+            f"{result.quantisation_error:.3f}",
+        )
+    return grid
+
+
+def summary(results: Sequence[Result], options: Options) -> str:
+    dense = SHORT_DTYPES[str(options.dtype)]
+    lines = []
+    for format, groups in by_group(results, lambda result: result.speedup).items():
+        own = [result for result in results if result.format == format]
+        share = sum(result.weight_bytes for result in own) / sum(result.dense_bytes for result in own)
+        speedups = ", ".join(f"{speedup:.2f}x ({group})" for group, speedup in groups.items())
+        lines.append(f"{format}: {share:.0%} of {dense}'s memory; mean speed-up {speedups}")
+    lines.append("error: relative L2 distance from the exact product of the quantised operands")
+    lines.append("4-bit loss: the same from the product of the unquantised ones")
+    return "\n".join(lines)
+
+
+def as_json(results: Sequence[Result], options: Options) -> str:
+    document: dict[str, Any] = {
+        "date": datetime.date.today().isoformat(),
+        **describe(options.device),
+        "dtype": SHORT_DTYPES[str(options.dtype)],
+        "activations": options.activations,
+        "separated": options.separated,
+        "results": [dataclasses.asdict(result) for result in results],
+    }
+    # JSON has no NaN, which a wrong result's error may be.
+    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def chart(results: Sequence[Result], options: Options, file_type: str) -> bytes:
+    """Each group's speed-up over the dense product, with a panel for each format."""
+    from matplotlib.figure import Figure
+
+    series = {"fp4kit": by_group(results, lambda result: result.speedup)}
+    for peer in results[0].peer_us:
+        series[peer] = by_group(results, lambda result, peer=peer: result.dense_us / result.peer_us[peer])  # type: ignore[misc]
+    formats = list(series["fp4kit"])
+    dense = SHORT_DTYPES[str(options.dtype)]
+
+    figure = Figure(figsize=(6.2 * len(formats), 3.8), dpi=130, layout="constrained")
+    panels = figure.subplots(1, len(formats), sharey=True, squeeze=False)[0]
+    width = 0.84 / len(series)
+    for panel, format in zip(panels, formats, strict=True):
+        for index, (name, speedups) in enumerate(series.items()):
+            places = [
+                place + (index - (len(series) - 1) / 2) * width for place in range(len(speedups[format]))
+            ]
+            colour = "#1f6feb" if index == 0 else str(0.9 - 0.15 * index)
+            bars = panel.bar(places, list(speedups[format].values()), width, label=name, color=colour)
+            panel.bar_label(bars, fmt="%.2f", fontsize=7)
+        groups = list(series["fp4kit"][format])
+        panel.set_xticks(range(len(groups)), groups)
+        panel.axhline(1, color="black", linewidth=0.6, linestyle=":")
+        panel.set_title(format.upper())
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel(f"times as fast as {dense}")
+    panels[-1].legend(frameon=False)
+    figure.suptitle(str(describe(options.device)["device"]), fontsize=10, parse_math=False)
+    image = io.BytesIO()
+    figure.savefig(image, format=file_type)
+    return image.getvalue()

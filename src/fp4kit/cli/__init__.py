@@ -1,0 +1,23 @@
+"""The `fp4kit` command."""
+
+from __future__ import annotations
+
+import typer
+
+from fp4kit.cli.bench import bench
+from fp4kit.cli.command import Command
+from fp4kit.cli.info import info
+
+app = typer.Typer(
+    help="MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command(cls=Command)(info)
+app.command(cls=Command)(bench)
+
+
+def main() -> None:
+    app(prog_name="fp4kit")

@@ -1,0 +1,28 @@
+"""Index tensors in a given Gluon layout."""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@gluon.constexpr_function
+def _axis_layout(layout: gl.BlockedLayout, axis: int) -> gl.SliceLayout:
+    for other in reversed(range(layout.rank)):
+        layout = layout if other == axis else gl.SliceLayout(other, layout)
+    return layout
+
+
+@gluon.jit
+def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """0 to SIZE - 1 along one axis of LAYOUT, ready to broadcast along the others."""
+    values = gl.arange(0, SIZE, _axis_layout(LAYOUT, AXIS))
+    for other in gl.static_range(gl.constexpr(LAYOUT.rank)):
+        if other != AXIS:
+            values = gl.expand_dims(values, other)
+    return values
+
+
+@gluon.jit
+def indices_along(tensor: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    return indices(tensor.shape[AXIS], AXIS, gl.constexpr(tensor.type.layout))

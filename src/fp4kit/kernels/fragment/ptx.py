@@ -1,0 +1,100 @@
+"""Single instructions that Gluon has no name for. A "pair" is two 16-bit floats in an int32."""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+# Triton 3.7 renamed it.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+
+@gluon.jit
+def _execute(INSTRUCTION: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(INSTRUCTION + "; // $0", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def start_next_launch() -> None:
+    """Lets the next kernel start, up to its own wait, while this one runs."""
+    _execute("griddepcontrol.launch_dependents")
+
+
+@gluon.jit
+def wait_for_previous_launch() -> None:
+    _execute("griddepcontrol.wait")
+
+
+@gluon.constexpr_function
+def _wait_and_fence(pending: int) -> str:
+    return f"cp.async.wait_group {pending % 100}" + (
+        "" if pending >= 100 else "; fence.proxy.async.shared::cta"
+    )
+
+
+@gluon.jit
+def wait_for_copies_before_wgmma(PENDING: gl.constexpr) -> None:
+    """wgmma reads shared memory through the async proxy, so each writer must fence before the barrier.
+
+    Gluon's own wait puts its barrier first.
+    """
+    _execute(_wait_and_fence(PENDING))
+    barrier()
+
+
+@gluon.jit
+def rotate_right(word: gl.tensor, BITS: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [word, BITS], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def spread_bytes(word: gl.tensor, byte: gl.tensor) -> gl.tensor:
+    """Byte 0 or 1 of each half, zero-extended in its half."""
+    selector = 0x4240 + byte * 0x0101
+    return gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [word, selector], gl.int32, True, 1)
+
+
+@gluon.jit
+def min_of_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Small integers order as the subnormal fp16 numbers with their bits do. So also `max_of_halves`."""
+    return gl.inline_asm_elementwise("min.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def max_of_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.constexpr_function
+def _multiply(dtype: gl.dtype, result: str, a: str, b: str) -> str:
+    if dtype == gl.float16:
+        return f"mul.rn.f16x2 {result}, {a}, {b};"
+    # Ampere has no bf16 multiply, and adding minus zero changes nothing.
+    return f"{{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 {result}, {a}, {b}, zero; }}"
+
+
+@gluon.jit
+def multiply_pairs(a: gl.tensor, b: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_multiply(DTYPE, "$0", "$1", "$2"), "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.constexpr_function
+def _multiply_by_half(dtype: gl.dtype, half: int) -> str:
+    # The moves cost nothing: the multiply can read one half of a register twice.
+    return (
+        f"{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $3; mov.b32 both, {{h{half}, h{half}}};"
+        f"{_multiply(dtype, 'both', '$2', 'both')} mov.b32 {{$0, $1}}, both; }}"
+    )
+
+
+@gluon.jit
+def multiply_by_half(
+    pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr
+) -> gl.tensor:
+    """Appends an axis with the pair's two elements, each times one half of `factors`."""
+    even, odd = gl.inline_asm_elementwise(
+        _multiply_by_half(DTYPE, HALF), "=h,=h,r,r", [pair, factors], (gl.int16, gl.int16), True, 1
+    )
+    return gl.join(even, odd).to(DTYPE, bitcast=True)

@@ -1,0 +1,124 @@
+"""Compiles kernels for a GPU that is not here. It runs in a process that has the interpreter off."""
+
+import os
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+
+import torch
+
+from fp4kit.formats import FORMATS
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.general import settings as general_settings
+from fp4kit.layouts import LAYOUTS
+from fp4kit.packed import Packed
+
+KB = 1024
+CARDS = {
+    card.architecture: card
+    for card in (
+        Card("A100", "sm_80", 108, 163 * KB),
+        Card("RTX 3090", "sm_86", 82, 99 * KB),
+        Card("RTX 4090", "sm_89", 128, 99 * KB),
+        Card("H100", "sm_90", 132, 227 * KB),
+        Card("B200", "sm_100", 148, 227 * KB),
+        Card("RTX 5090", "sm_120", 170, 99 * KB),
+        Card("MI300X", "gfx942", 304, 64 * KB),
+        Card("MI355X", "gfx950", 256, 160 * KB),
+    )
+}
+
+
+@dataclass
+class Report:
+    name: str
+    shared_memory: int
+    spilled_bytes: int
+    registers: int
+    # SASS, or AMD's assembly.
+    listing: str
+    ptx: str
+
+
+def start():
+    os.environ.pop("TRITON_INTERPRET", None)
+
+
+def _report(compiled):
+    if assembly := compiled.asm.get("amdgcn"):
+        scratch, registers = (
+            int(re.search(rf"\.{key}:\s+(\d+)", assembly)[1])
+            for key in ("private_segment_fixed_size", "vgpr_count")
+        )
+        return Report(compiled.name, compiled.metadata.shared, scratch, registers, assembly, "")
+
+    from triton import knobs
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+        listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return Report(compiled.name, compiled.metadata.shared, stack, registers, listing, compiled.asm["ptx"])
+
+
+def fragment(architecture, settings, format, dtype, n, variant):
+    from fp4kit.kernels.fragment.launcher import Launcher
+
+    launcher = Launcher(settings, FORMATS[format], 64, n, 4096, dtype, CARDS[architecture])
+    return [_report(binary.compile()) for binary in launcher.binaries(variant)]
+
+
+def _compiled_by(architecture, launch):
+    """The kernels that `launch` would start, each compiled for its real arguments and not run."""
+    from unittest import mock
+
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    capability = CARDS[architecture].capability
+    target = GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", architecture, 64)
+    driver = mock.Mock(get_current_device=lambda: architecture, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    run, compiled = triton.JITFunction.run, []
+
+    def compile_only(self, *args, **kwargs):
+        compiled.append(run(self, *args, **{**kwargs, "warmup": True}))
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        launch()
+    return [_report(kernel) for kernel in compiled]
+
+
+def _weight(format, layout):
+    global_scale = torch.ones(()) if format == "nvfp4" else None
+    return Packed.empty(FORMATS[format], LAYOUTS[layout], (256, 2048), global_scale, torch.device("cpu"))
+
+
+def general(architecture, format, layout, dtype, m):
+    from fp4kit.kernels.general.linear import linear
+
+    x, out = torch.empty(m, 2048, dtype=dtype), torch.empty(m, 256, dtype=dtype)
+    settings = general_settings.choose(m, dtype, CARDS[architecture])
+    return _compiled_by(architecture, lambda: linear(settings, x, None, _weight(format, layout), out[0], out))
+
+
+def converters(architecture, format, layout, rules):
+    from fp4kit.kernels import convert
+
+    w, x = _weight(format, layout), torch.empty(1, 256, 2048, dtype=torch.bfloat16)
+
+    def launch():
+        convert.matrix_peaks(x)
+        for rule in rules:
+            convert.quantize(x, w, rule)
+        convert.dequantize(w, x, 0)
+        convert.round_activations(x[0], w.format, None)
+        if layout != "portable":
+            convert.scale_ranges(w)
+            convert.repack(w, _weight(format, "portable"))
+            convert.repack(_weight(format, "portable"), w)
+
+    return _compiled_by(architecture, launch)

@@ -1,0 +1,111 @@
+"""Compiles what dispatch can pick, for cards that are not here, and reads the machine code.
+
+The fragment kernels take M, N and K at run time, so one compile covers short and long K alike.
+"""
+
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+import torch
+
+from fp4kit.formats import FORMATS
+from fp4kit.kernels.fragment import settings
+from tests.kernels import compiler, sass
+from tests.kernels.compiler import CARDS
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.compile
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture(scope="module")
+def build():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), compiler.start) as pool:
+        yield lambda job, *args: pool.submit(job, *args).result()
+
+
+def assert_sound(report, architecture):
+    assert report.spilled_bytes == 0, report.name
+    assert report.shared_memory <= CARDS[architecture].shared_memory, report.name
+    if report.ptx:
+        assert not sass.wgmma_races(sass.parse(report.listing)), report.name
+
+
+def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant):
+    reports = build(
+        compiler.fragment,
+        architecture,
+        settings.Settings(tile, 1 + tile.may_split),
+        format,
+        dtype,
+        n,
+        variant,
+    )
+    for report in reports:
+        assert_sound(report, architecture)
+    assert reports[0].shared_memory <= tile.shared_memory(FORMATS[format])
+
+    loop = sass.mma_loop(sass.parse(reports[0].listing))
+    names = {op.name for op in loop}
+    assert ("HGMMA" if tile.uses_wgmma else "HMMA") in names
+    assert not names & {"SHFL", "STS", "STSM", "MOVM"}, "the weights left their registers"
+    assert not any(op.name == "LDGSTS" and ".128" not in op.opcode for op in loop), "a copy is narrow"
+    waits = [op.operands[1] for op in loop if op.opcode.startswith("WARPGROUP.DEPBAR")]
+    assert "0x0" not in waits, "decoding no longer overlaps the wgmma"
+
+
+each_hopper_tile = pytest.mark.parametrize("tile", settings.tiles_for(CARDS["sm_90"]), ids=str)
+
+
+@each_hopper_tile
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_hopper(build, tile, format, dtype):
+    assert_fragment_kernel(build, "sm_90", tile, format, dtype, 4096, (dtype, None, False))
+
+
+@each_hopper_tile
+@pytest.mark.parametrize(
+    ("format", "dtype", "n", "variant"),
+    [("nvfp4", BF16, 199, (FP32, FP32, True)), ("mxfp4", FP16, 4096, (FP16, FP16, False))],
+    ids=["row scales, ragged fp32 output", "bias"],
+)
+def test_hopper_with_a_longer_epilogue(build, tile, format, dtype, n, variant):
+    assert_fragment_kernel(build, "sm_90", tile, format, dtype, n, variant)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tile"),
+    [
+        (architecture, tile)
+        for architecture in ("sm_80", "sm_86", "sm_89")
+        for tile in settings.tiles_for(CARDS[architecture])
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", BF16), ("mxfp4", FP16)], ids=str)
+def test_ampere_and_ada(build, architecture, tile, format, dtype):
+    assert_fragment_kernel(build, architecture, tile, format, dtype, 4096, (dtype, dtype, False))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
+@pytest.mark.parametrize("m", [1, 4096])
+def test_general_on_hopper(build, format, dtype, m):
+    assert_sound(*build(compiler.general, "sm_90", format, "fragment", dtype, m), "sm_90")
+
+
+@pytest.mark.parametrize("architecture", [name for name in CARDS if name != "sm_90"])
+@pytest.mark.parametrize(("format", "dtype", "m"), [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)], ids=str)
+def test_general_elsewhere(build, architecture, format, dtype, m):
+    layout = "fragment" if CARDS[architecture].capability in (80, 86, 89) else "portable"
+    assert_sound(*build(compiler.general, architecture, format, layout, dtype, m), architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "layout"), [("sm_90", "fragment"), ("sm_80", "fragment"), ("gfx950", "portable")]
+)
+def test_converters(build, architecture, layout, format):
+    rules = FORMATS[format].scale_rules[:3] if architecture == "sm_90" else ["search"]
+    for report in build(compiler.converters, architecture, format, layout, rules):
+        assert_sound(report, architecture)
+        assert ".ftz" not in report.ptx, "subnormal scales would be flushed"

@@ -1,0 +1,25 @@
+"""Random operands."""
+
+import torch
+
+from fp4kit import FP4Tensor
+from tests.oracles import BLOCK
+
+
+def varied(*shape):
+    """Normal values whose size changes from block to block, so that a misplaced scale shows."""
+    *rows, k = shape
+    return torch.randn(shape) * torch.exp2(torch.randint(-3, 2, (*rows, k // 16))).repeat_interleave(16, -1)
+
+
+def weight(n, k, format, device):
+    """Packed from random bytes, so that it does not rest on the quantiser."""
+    codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device=device)
+    low, high = (120, 126) if format == "mxfp4" else (0x28, 0x50)
+    scales = torch.randint(low, high, (n, k // BLOCK[format]), dtype=torch.uint8, device=device)
+    global_scale = 0.037 if format == "nvfp4" else None
+    return FP4Tensor.from_packed(codes, scales, format, global_scale=global_scale)
+
+
+def rows(m, k, dtype, device):
+    return varied(m, k).to(device, dtype)

@@ -1,0 +1,140 @@
+"""The `fp4kit` command."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+import fp4kit
+from fp4kit.bench import cases
+from fp4kit.cli import app
+
+pytestmark = pytest.mark.usefixtures("clean_memory")
+SMALL = ("bench", "--shape", "3,40,64")
+
+
+@pytest.fixture(autouse=True)
+def in_a_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*args, status=0):
+    result = CliRunner().invoke(app, args, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def test_info_as_a_module():
+    text = subprocess.run(
+        [sys.executable, "-m", "fp4kit", "info", "--device", "cpu"],
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stdout
+    facts = dict(line.strip().split(maxsplit=1) for line in text.splitlines() if line[0] != " ")
+    assert (facts["family"], facts["torch"], facts["fp4kit"]) == (
+        "cpu",
+        torch.__version__,
+        fp4kit.__version__,
+    )
+    assert facts["why"]
+
+
+def test_the_table(device):
+    result = run(*SMALL, "--device", str(device))
+    assert sum(line.split()[1:4] == ["3", "40", "64"] for line in result.stdout.splitlines()) == 2
+    assert "2/2" in result.stderr
+
+
+@pytest.mark.parametrize("activations", [(), ("--activations", "nvfp4")])
+def test_json_on_standard_output(device, activations):
+    document = json.loads(
+        run(*SMALL, "--json", "--format", "nvfp4", "--device", str(device), *activations).stdout
+    )
+    (row,) = document["results"]
+    assert (row["m"], row["n"], row["k"], row["format"], row["correct"]) == (3, 40, 64, "nvfp4", True)
+    assert row["speedup"] == pytest.approx(row["dense_us"] / row["time_us"])
+    assert 0 < row["error"] < 3e-3 < 0.05 < row["quantisation_error"] < 0.2
+    assert row["weight_bytes"] < row["dense_bytes"] / 2
+
+
+def test_a_wrong_result_fails_the_run(monkeypatch):
+    monkeypatch.setattr(
+        "fp4kit.bench.measure.linear", lambda *args, **kwargs: fp4kit.linear(*args, **kwargs) * 1.01
+    )
+    assert "2 of 2 results are wrong" in run(*SMALL, status=1).stderr
+
+
+def test_files_are_replaced_only_when_asked(tmp_path):
+    run(*SMALL, "--json", "out.json", "--plot")
+    assert (tmp_path / "fp4kit-bench.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "out.json").write_text("mine")
+    assert "out.json exists" in run(*SMALL, "--json", "out.json", status=2).stderr
+    assert (tmp_path / "out.json").read_text() == "mine"
+    run(*SMALL, "--json", "out.json", "--overwrite")
+    assert len(json.loads((tmp_path / "out.json").read_text())["results"]) == 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fp4kit-bench.png", "out.json"]
+
+
+def test_a_real_files_matrices():
+    hostile = "[bold]a[/x]\x1b[2J"
+    tensors = {
+        hostile: torch.randn(8, 64),
+        "b": torch.randn(8, 64).half(),
+        "c": torch.randn(5, 32).bfloat16(),
+    }
+    others = {
+        "norm": torch.ones(64),
+        "ragged": torch.ones(4, 50),
+        "ids": torch.ones(4, 64, dtype=torch.int32),
+    }
+    save_file(tensors | others, "model.safetensors")
+    args = ("bench", "--weights", "model.safetensors", "--format", "mxfp4", "-m", "2")
+    assert "[bold]a[/x]\\x1b[2J" in run(*args).stdout
+    result = run(*args, "--limit", "2", "--json")
+    assert [row["name"] for row in json.loads(result.stdout)["results"]] == [hostile, "c"]
+    assert "2 of 3 matrices" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("--shape 1,2", "got '1,2'"),
+        ("--shapes [/red]", "got '[/red]'"),
+        ("--shape 0,8,32", "at least 1, got M, N, K = 0, 8, 32"),
+        ("--shape 1,8,48", "block size 32, got K = 48"),
+        ("--shape 1,999999,999999", "at most 2^31 elements"),
+        ("--format int4", "--format must be 'mxfp4' or 'nvfp4', got 'int4'"),
+        ("--activations int4", "got 'int4'"),
+        ("--dtype int8", "got 'int8'"),
+        ("--device tpu", "got 'tpu'"),
+        ("--device cuda:99", "no device 'cuda:99'"),
+        ("--rows 4", "--rows goes with --weights"),
+        ("--weights missing", "missing is not a file"),
+        ("--weights junk", "junk cannot be read as safetensors"),
+        ("--weights vectors", "none of the 1 tensors in vectors"),
+        ("--weights nan", "w has values that are not finite"),
+        ("--weights nan --shapes all", "not both"),
+        ("--json nowhere/out.json", "folder nowhere does not exist"),
+        ("--json . --overwrite", "is a folder"),
+        ("--plot chart.doc", "got chart.doc"),
+        ("--plot a.png --json a.png", "both name a.png"),
+    ],
+)
+def test_bad_arguments(tmp_path, args, message):
+    (tmp_path / "junk").write_text("not tensors at all")
+    save_file({"v": torch.ones(64)}, "vectors")
+    save_file({"w": torch.full((4, 64), torch.nan)}, "nan")
+    assert message in run("bench", *args.split(), status=2).stderr
+
+
+def test_the_full_set_has_every_group():
+    groups = [case.group for case in cases.named("all", torch.device("cpu"))]
+    assert {group: groups.count(group) for group in groups} == {
+        "contest": 6,
+        **{f"M = {m}": 4 for m in (1, 16, 64, 256, 4096)},
+    }
