@@ -163,6 +163,10 @@ class FP4Tensor(Tensor):
         parts = inner["_codes"], inner["_scales"], inner.get("_global_scale"), inner.get("_row_exponents")
         return FP4Tensor(from_operands(*parts, *constants[1:]), constants[0], size)
 
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(name, part.shape) for name, part in self._packed.tensors.items()]
+        return repr((self._constants, self.shape, self.device, self.requires_grad, parts))
+
     # torch.compile finds the parts as attributes of the tensor itself.
     _codes = property(lambda self: self._packed.codes)
     _scales = property(lambda self: self._packed.scales)

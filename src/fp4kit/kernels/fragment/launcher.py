@@ -22,6 +22,13 @@ from fp4kit.packed import Packed
 Variant = tuple[torch.dtype, torch.dtype | None, bool]
 
 
+class _TrustedDescriptor(TensorDescriptor):
+    """Skips Triton's checks, which take as long as the launch."""
+
+    def __post_init__(self) -> None:
+        pass
+
+
 class Launcher:
     """One problem's launch, with everything that does not depend on the tensors worked out once."""
 
@@ -93,7 +100,7 @@ class Launcher:
             ]
 
         row_stride, column_stride = x.stride()
-        if column_stride != 1 or row_stride % 16 or x.data_ptr() % 16:
+        if column_stride != 1 or row_stride % 16 or row_stride < self._sizes[2] or x.data_ptr() % 16:
             # Asynchronous copies move 16 aligned bytes.
             x = x.clone(memory_format=torch.contiguous_format)
             row_stride = x.shape[1]
@@ -104,7 +111,7 @@ class Launcher:
         launches[0](
             self._blocks,
             splits,
-            self._describe(x) if self._tile.nofence == 2 else x.data_ptr(),
+            _TrustedDescriptor(x, x.shape, (row_stride, 1), None, None) if self._tile.nofence == 2 else x.data_ptr(),
             row_stride,
             None if x_scales is None else x_scales.data_ptr(),
             w.codes.data_ptr(),
