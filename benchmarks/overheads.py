@@ -76,14 +76,14 @@ def first_calls(m: int) -> dict[str, float]:
 
 def compiles(n: int, k: int) -> int:
     """How many kernels are built as M goes from 1 to 4096."""
-    from fp4kit.kernels import binary
+    from fp4kit.kernels import driver
 
     w, x = fp4kit.quantize(normal(n, k)), normal(4096, k)
     fp4kit.dispatch.product.plan.cache_clear()
-    binary.load.cache_clear()
+    driver.load.cache_clear()
     for m in (*range(1, 513), *range(520, 4097, 24)):
         fp4kit.linear(x[:m], w)
-    return binary.load.cache_info().misses
+    return driver.load.cache_info().misses
 
 
 def quantising() -> dict[str, dict[str, float]]:

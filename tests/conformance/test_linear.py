@@ -155,10 +155,11 @@ def test_extreme_magnitudes(backend, format, w_size, x_size):
 @pytest.mark.parametrize("activations", ["mxfp4", "nvfp4"])
 @pytest.mark.parametrize("m", [3, 40])
 def test_quantised_activations(backend, format, activations, dtype, m):
-    w, x = weight(56, 160, format, backend.device), rows(m, 160, dtype, backend.device)
+    w, x = weight(120, 160, format, backend.device), rows(m, 160, dtype, backend.device)
     x[1] = 0
-    x[2] *= 100
-    bias = torch.randn(56, device=backend.device)
+    # Enough large rows that the L2 error is still a mean over thousands of outputs.
+    x[2::2] *= 100
+    bias = torch.randn(120, device=backend.device)
     y = fp4kit.linear(x, w, bias, activations=activations)
     assert y.dtype == dtype
     assert_product(y, rounded_activations(x, activations), values_of(w), bias)

@@ -8,6 +8,7 @@ import torch
 
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment import settings
+from fp4kit.kernels.fragment.tile import MAX_SPLITS
 from tests.kernels.compiler import CARDS
 from tests.oracles import BLOCK, assert_product, values_of
 from tests.samples import rows, weight
@@ -36,10 +37,14 @@ def multiply(tile, splits, x, w):
 @pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp4", torch.float16)], ids=str)
 def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
     """Less than a tile, and more than one group of them; K from one block to more than a lap of the ring."""
-    for m, n in ((1, 1), (max(1, tile.block_m - 1), tile.block_n - 1), (9 * tile.block_m + 1, 2 * tile.block_n + 7)):
+    for m, n in (
+        (1, 1),
+        (max(1, tile.block_m - 1), tile.block_n - 1),
+        (9 * tile.block_m + 1, 2 * tile.block_n + 7),
+    ):
         for k in (BLOCK[format], 192, 64 * tile.slices * (tile.stages + 2) + BLOCK[format]):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, dtype, fragment_gpu)
-            for splits in (1, 3, settings.MAX_SPLITS) if tile.may_split else (1,):
+            for splits in (1, 3, MAX_SPLITS) if tile.may_split else (1,):
                 assert_product(multiply(tile, splits, x, w), x, values_of(w))
 
 

@@ -1,6 +1,7 @@
 """What only a real GPU shows: graphs, streams, syncs, memory, and offsets past 32 bits."""
 
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -174,3 +175,14 @@ def test_more_matrices_than_a_grids_second_axis_holds(gpu, format):
     rule = "even" if format == "mxfp4" else "absmax"
     w = fp4kit.quantize(dense.to(gpu), format, scale_rule=rule)
     assert_same(w.dequantize(), fp4kit.quantize(dense, format, scale_rule=rule).dequantize())
+
+
+@pytest.mark.parametrize("m", [1, 200])
+def test_new_threads_share_a_shape(gpu, format, m):
+    """Each starts with no CUDA context, and all fill in the same launch."""
+    w, xs = weight(512, 4096, format, gpu), [rows(m, 4096, BF16, gpu) for _ in range(4)]
+    expected = [fp4kit.linear(x.clone(), w) for x in xs]
+    with ThreadPoolExecutor(len(xs)) as pool:
+        results = list(pool.map(lambda x: [fp4kit.linear(x, w) for _ in range(100)], xs))
+    for ys, wanted in zip(results, expected, strict=True):
+        assert all(torch.equal(y, wanted) for y in ys)

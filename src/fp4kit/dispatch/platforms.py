@@ -75,6 +75,15 @@ def _detect(device: torch.device) -> Platform:
     return choose_platform(device, Card.of(device), triton.__version__)
 
 
+def _has_cuda_bindings() -> bool:
+    """torch's CUDA wheels bring it, but a build from source may not."""
+    try:
+        importlib.import_module("cuda.bindings.driver")
+    except ImportError:
+        return False
+    return True
+
+
 def choose_platform(device: torch.device, card: Card, triton_version: str) -> Platform:
     """The fastest family that suits the card and passes its check."""
     from fp4kit.dispatch.self_check import find_fault
@@ -84,6 +93,7 @@ def choose_platform(device: torch.device, card: Card, triton_version: str) -> Pl
     else:
         families, reason = ["general"], f"{card.architecture} has no tuned kernels"
     tested = card.architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)
+    tested = tested and _has_cuda_bindings()
     for family in families:
         platform = Platform(device, family, reason, card)
         if tested or (fault := find_fault(platform)) is None:

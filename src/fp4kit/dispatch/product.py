@@ -86,13 +86,13 @@ def linear(
 ) -> Tensor:
     """x [M, K] times the weight [N, K], transposed. The arguments have been checked."""
     device = x.device
-    if x.is_cuda and device.index != torch.cuda.current_device():
+    if x.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return linear(x, w, bias, activations, input_scale, out_dtype)
 
     m, k = x.shape
     n = w.shape[0]
-    out = torch.empty(m, n, dtype=out_dtype, device=device)
+    out = x.new_empty((m, n), dtype=out_dtype)
     if m == 0 or n == 0 or k == 0:
         return out.zero_() if bias is None else out.copy_(bias)
 

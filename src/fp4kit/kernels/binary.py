@@ -1,13 +1,11 @@
-"""Compiles a Gluon kernel for a stated signature, and launches it with next to no host work.
+"""Compiles a Gluon kernel for a stated signature, with or without a GPU.
 
-Triton's own launch inspects every argument on every call, which takes longer than a small product.
-Stating the signature also lets the tests compile, without a GPU, exactly what a launch would run.
+So the tests can read exactly the machine code that a launch would run.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,14 +21,25 @@ _POINTERS = {
     torch.int32: "*i32",
     torch.uint8: "*u8",
 }
+# Triton ends every kernel's parameters with two pointers to scratch memory, which these never use.
+SCRATCH_SIZES = (8, 8)
+TENSOR_MAP_BYTES = 128
 
 
 @dataclass(frozen=True)
 class Value:
-    """An argument that is given at launch. Anything else in a signature is a compile-time constant."""
+    """An argument that is given at launch."""
 
     type: str
     multiple_of_16: bool = False
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The bytes of each parameter that it becomes."""
+        if self.type.startswith("tensordesc"):
+            # A tensor map, then the matrix's two sizes and two strides.
+            return TENSOR_MAP_BYTES, 4, 4, 8, 8
+        return (4,) if self.type == "i32" else (8,)
 
 
 def pointer(dtype: torch.dtype | None, aligned: bool = False) -> Value | None:
@@ -40,50 +49,40 @@ def pointer(dtype: torch.dtype | None, aligned: bool = False) -> Value | None:
 @dataclass(frozen=True)
 class Binary:
     kernel: Any
-    signature: tuple[object, ...]
+    # The kernel's arguments: first its values, with None for one that is left out, then its constants.
+    values: tuple[Value | None, ...]
+    constants: tuple[object, ...]
     capability: int
     warps: int
     # Programmatic dependent launch: the kernel may start early, and waits for its inputs itself.
     overlap: bool
 
     def compile(self) -> Any:
-        arguments = dict(zip(self.kernel.arg_names, self.signature, strict=True))
+        arguments = dict(zip(self.kernel.arg_names, self.values + self.constants, strict=True))
         types = {name: arg.type if isinstance(arg, Value) else "constexpr" for name, arg in arguments.items()}
         constants = {name: arg for name, arg in arguments.items() if not isinstance(arg, Value)}
         attributes = {
             (index,): [["tt.divisibility", 16]]
-            for index, arg in enumerate(self.signature)
-            if isinstance(arg, Value) and arg.multiple_of_16
+            for index, value in enumerate(self.values)
+            if value and value.multiple_of_16
         }
-        return triton.compile(
+        compiled = triton.compile(
             GluonASTSource(self.kernel, types, constants, attributes),
             target=GPUTarget("cuda", self.capability, 32),
-            options={"num_warps": self.warps, "launch_pdl": self.overlap, "enable_fp_fusion": True},
+            options={"num_warps": self.warps, "enable_fp_fusion": True},
         )
+        self._check_parameters(compiled)
+        return compiled
 
-
-@functools.cache
-def load(binary: Binary, device_index: int) -> Callable[..., None]:
-    """A function of the grid's two sizes and every argument, with pointers as integers.
-
-    It launches on the current stream. The device must be the current one, now and at each launch.
-    """
-    compiled = binary.compile()
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
-    current_stream = torch._C._cuda_getCurrentRawStream
-
-    def launch(blocks_x: int, blocks_y: int, *arguments: object, _module: object = compiled) -> None:
-        run(
-            blocks_x,
-            blocks_y,
-            1,
-            current_stream(device_index),
-            function,
-            metadata,
-            None,
-            None,
-            None,
-            *arguments,
-        )
-
-    return launch
+    def _check_parameters(self, compiled: Any) -> None:
+        """Should a new Triton lay them out differently, a launch would fault beyond recovery."""
+        if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
+            raise RuntimeError(f"Triton wants scratch memory for {compiled.name}")
+        if "ptx" in compiled.asm:
+            declared = re.findall(
+                r"^\s*\.param .*?\.[bu](\d+) .*?(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.M
+            )
+            found = [int(bits) // 8 * int(count or 1) for bits, count in declared]
+            expected = [*(size for value in self.values if value for size in value.sizes), *SCRATCH_SIZES]
+            if found != expected:
+                raise RuntimeError(f"{compiled.name} takes parameters of {found} bytes, not {expected}")

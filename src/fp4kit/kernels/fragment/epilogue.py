@@ -5,12 +5,12 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import ptx, settings, unpack
+from fp4kit.kernels.fragment import ptx, unpack
 from fp4kit.kernels.fragment.indexing import indices, indices_along
-from fp4kit.kernels.fragment.settings import Tile
+from fp4kit.kernels.fragment.tile import MAX_SPLITS, SUM_BLOCK, Tile
 
-MAX_SPLITS = gl.constexpr(settings.MAX_SPLITS)
-SUM_BLOCK = gl.constexpr(settings.SUM_BLOCK)
+PARTS = gl.constexpr(MAX_SPLITS)
+OUTPUTS = gl.constexpr(SUM_BLOCK)
 
 
 @gluon.constexpr_function
@@ -91,23 +91,19 @@ def store(out: gl.tuple, y: gl.tensor, block: gl.tuple, m: gl.tensor, TILE: gl.c
 
 @gluon.jit
 def sum_parts_kernel(
-    parts_ptr: gl.tensor,
-    part_stride: gl.tensor,
-    splits: gl.tensor,
-    out_ptr: gl.tensor,
-    size: gl.tensor,
-    OVERLAP: gl.constexpr,
+    parts_ptr: gl.tensor, splits: gl.tensor, out_ptr: gl.tensor, size: gl.tensor, OVERLAP: gl.constexpr
 ) -> None:
     """Adds the parts in order, so the bits repeat. A launch of its own needs no counters or atomics."""
-    if OVERLAP:
+    if OVERLAP == 1:
         ptx.start_next_launch()
+    if OVERLAP:
         ptx.wait_for_previous_launch()
-    offsets = gl.program_id(0) * SUM_BLOCK + gl.arange(
-        0, SUM_BLOCK, gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
+    if OVERLAP == 2:
+        ptx.start_next_launch()
+    offsets = gl.program_id(0) * OUTPUTS + gl.arange(
+        0, OUTPUTS, gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
     )
     total = gl.load(parts_ptr + offsets, offsets < size, other=0.0)
-    for split in gl.static_range(1, MAX_SPLITS):
-        total += gl.load(
-            parts_ptr + split * part_stride + offsets, (offsets < size) & (split < splits), other=0.0
-        )
+    for split in gl.static_range(1, PARTS):
+        total += gl.load(parts_ptr + split * size + offsets, (offsets < size) & (split < splits), other=0.0)
     gl.store(out_ptr + offsets, total.to(out_ptr.dtype.element_ty), offsets < size)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import epilogue, old_loop, ptx, warp_loop, warpgroup_loop, weight_ring
+from fp4kit.kernels.fragment import epilogue, ptx, warp_loop, warpgroup_loop, weight_ring
 
 # Blocks run through this many tiles of x before the next tile of the weight, so both stay in L2.
 GROUP_M = gl.constexpr(8)
@@ -81,37 +81,30 @@ def fragment_kernel(
     TILE: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    DTYPE: gl.constexpr = x_ptr.dtype if TILE.nofence == 2 else x_ptr.dtype.element_ty
+    DTYPE: gl.constexpr = x_ptr.dtype if TILE.uses_wgmma else x_ptr.dtype.element_ty
     x = Activations(x_ptr, x_stride, m, x_scales_ptr)
     weight = Weight(codes_ptr, scales_ptr, row_exponents_ptr, global_scale_ptr, global_scale_stride)
     block = _locate(m, n, k, chunks_per_split, TILE)
 
     # Weights are never written by the launch just ahead, so they can fill the ring while it ends.
-    if OVERLAP == 1:
-        ptx.start_next_launch()
     ring = weight_ring.open_ring(weight, block, n, k, FORMAT, DTYPE, TILE)
     for step in gl.static_range(gl.constexpr(TILE.steps_ahead)):
         weight_ring.fetch(ring, step, step)
     if OVERLAP:
         ptx.wait_for_previous_launch()
-    if OVERLAP == 3:
+        # Any sooner, and a whole queue of launches starts at once and crowds onto a few multiprocessors.
         ptx.start_next_launch()
 
     if TILE.uses_wgmma:
         row_terms = epilogue.load_row_terms(
             weight, bias_ptr, block, n, FORMAT, TILE, warpgroup_loop.result_layout(TILE)
         )
-        if TILE.nofence == 2:
-            sums = warpgroup_loop.multiply(x, ring, block, FORMAT, TILE)
-        else:
-            sums = old_loop.multiply(x, ring, block, FORMAT, TILE)
+        sums = warpgroup_loop.multiply(x, ring, block, FORMAT, TILE)
     else:
         row_terms = epilogue.load_row_terms(
             weight, bias_ptr, block, n, FORMAT, TILE, warp_loop.result_layout(TILE)
         )
         sums = warp_loop.multiply(x, ring, block, FORMAT, TILE)
-    if OVERLAP == 2:
-        ptx.start_next_launch()
 
     y = epilogue.finish(sums, row_terms, x, block, FORMAT, DTYPE)
     epilogue.store(Output(out_ptr, n, parts_ptr, part_stride), y, block, m, TILE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-# Triton 3.7 renamed it.
+# The second name is Triton 3.6's.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
@@ -23,23 +23,6 @@ def start_next_launch() -> None:
 @gluon.jit
 def wait_for_previous_launch() -> None:
     _execute("griddepcontrol.wait")
-
-
-@gluon.constexpr_function
-def _wait_and_fence(pending: int) -> str:
-    return f"cp.async.wait_group {pending % 100}" + (
-        "" if pending >= 100 else "; fence.proxy.async.shared::cta"
-    )
-
-
-@gluon.jit
-def wait_for_copies_before_wgmma(PENDING: gl.constexpr) -> None:
-    """wgmma reads shared memory through the async proxy, so each writer must fence before the barrier.
-
-    Gluon's own wait puts its barrier first.
-    """
-    _execute(_wait_and_fence(PENDING))
-    barrier()
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from fp4kit.kernels.fragment import unpack, weight_ring
 from fp4kit.kernels.fragment.indexing import indices
-from fp4kit.kernels.fragment.settings import Tile
+from fp4kit.kernels.fragment.tile import Tile
 from fp4kit.kernels.fragment.weight_ring import WeightRing, copy_async, copy_layout
 
 

@@ -14,10 +14,10 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from fp4kit.kernels.fragment import ptx, unpack, weight_ring
-from fp4kit.kernels.fragment.settings import Tile
+from fp4kit.kernels.fragment.tile import Tile
 from fp4kit.kernels.fragment.weight_ring import WeightRing
 
-# Triton 3.9 renamed it.
+# The second name is Triton 3.6's.
 copy_tile = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 X_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 

@@ -14,9 +14,9 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fp4kit.kernels.fragment import unpack
 from fp4kit.kernels.fragment.indexing import indices, indices_along
-from fp4kit.kernels.fragment.settings import Tile
+from fp4kit.kernels.fragment.tile import Tile
 
-# Triton 3.9 renamed it.
+# The second name is Triton 3.6's.
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 

@@ -1,0 +1,137 @@
+"""Launches a `Binary` straight through the CUDA driver.
+
+Triton's own launch inspects every argument and encodes every tensor map on each call, which takes
+longer than a small product. The device must be the current one throughout.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cuda
+
+from fp4kit.kernels.binary import SCRATCH_SIZES, TENSOR_MAP_BYTES, Binary
+
+_SUCCESS = cuda.CUresult.CUDA_SUCCESS
+
+
+def _bind_context() -> bool:
+    """A thread has no context until something in it calls the CUDA runtime. Says whether it had none."""
+    if int(cuda.cuCtxGetCurrent()[1] or 0):
+        return False
+    cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(torch.cuda.current_device())[1])
+    return True
+
+
+def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    """The function's first result, if it has one."""
+    outcome = function(*arguments)
+    if outcome[0] != _SUCCESS and _bind_context():
+        outcome = function(*arguments)
+    if outcome[0] != _SUCCESS:
+        raise RuntimeError(f"{function.__name__} failed with {outcome[0].name}")
+    return outcome[1] if len(outcome) > 1 else None
+
+
+@functools.cache
+def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int]:
+    """The kernel, and the shared memory that it needs."""
+    compiled = binary.compile()
+    module = _call(cuda.cuModuleLoadData, compiled.asm["cubin"])
+    function = _call(cuda.cuModuleGetFunction, module, compiled.name.encode())
+    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    _call(cuda.cuFuncSetAttribute, function, limit, compiled.metadata.shared)
+    _call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
+    return function, compiled.metadata.shared
+
+
+def _aligned_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
+    spacious = ctypes.create_string_buffer(size + TENSOR_MAP_BYTES)
+    return (ctypes.c_char * size).from_buffer(spacious, -ctypes.addressof(spacious) % TENSOR_MAP_BYTES)
+
+
+@functools.cache
+def _tensor_map_encoder() -> Callable[..., int]:
+    """cuda-bindings' own wrapper does not align the map, as the driver requires."""
+    address = _call(cuda.cuGetProcAddress, b"cuTensorMapEncodeTiled", 12000, 0)
+    pointer, number = ctypes.c_void_p, ctypes.c_int
+    return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(address)
+
+
+@functools.lru_cache(maxsize=4096)
+def describe_matrix(address: int, rows: int, columns: int, stride: int, tile_rows: int) -> tuple[Any, ...]:
+    """The parameters of a descriptor for swizzled tiles of 64 columns, in a matrix of 16-bit elements.
+
+    They depend on nothing else, and torch's allocator hands out the same few addresses again and again.
+    """
+    _bind_context()
+    tensor_map = _aligned_buffer(TENSOR_MAP_BYTES)
+    status = _tensor_map_encoder()(
+        tensor_map,
+        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        2,
+        address,
+        struct.pack("2Q", columns, rows),
+        struct.pack("Q", stride * 2),
+        struct.pack("2I", 64, tile_rows),
+        struct.pack("2I", 1, 1),
+        int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
+        int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+        int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+    )
+    if status:
+        raise RuntimeError(
+            f"TMA cannot read {rows} rows of {columns}, {stride} apart: {cuda.CUresult(status).name}"
+        )
+    return tensor_map.raw, rows, columns, stride, 1
+
+
+class Launch:
+    """A kernel with its grid. Calling it launches on the current stream.
+
+    It takes an integer for each of the binary's values, a zero for one that is left out, and for a
+    descriptor all that `describe_matrix` returns.
+    """
+
+    def __init__(self, binary: Binary, device_index: int, blocks_x: int, blocks_y: int = 1) -> None:
+        self._device_index = device_index
+        self._function, shared_memory = load(binary, device_index)
+        self._config = config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = blocks_x, blocks_y, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.warps, 1, 1
+        config.sharedMemBytes = shared_memory
+        if binary.overlap:
+            overlap = cuda.CUlaunchAttribute()
+            overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+
+        # Every integer gets eight bytes, of which a 32-bit parameter reads the low four.
+        layout, offsets = "<", []
+        for value in binary.values:
+            for size in value.sizes if value else (8,):
+                if value:
+                    offsets.append(struct.calcsize(layout))
+                layout += "q" if size <= 8 else f"{size}s"
+        offsets += [struct.calcsize(layout)] * len(SCRATCH_SIZES)
+        self._buffer = _aligned_buffer(struct.calcsize(layout) + 8)
+        self._fill = functools.partial(struct.Struct(layout).pack_into, self._buffer, 0)
+        self._table = (ctypes.c_void_p * len(offsets))(
+            *(ctypes.addressof(self._buffer) + at for at in offsets)
+        )
+        self._table_address = ctypes.addressof(self._table)
+        # The driver copies the buffer with the GIL released.
+        self._lock = threading.Lock()
+
+    def __call__(self, *parameters: int | bytes) -> None:
+        with self._lock:
+            self._fill(*parameters)
+            self._config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
+            _call(cuda.cuLaunchKernelEx, self._config, self._function, self._table_address, 0)
