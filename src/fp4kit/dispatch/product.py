@@ -92,7 +92,7 @@ def linear(
 
     m, k = x.shape
     n = w.shape[0]
-    out = x.new_empty((m, n), dtype=out_dtype)
+    out = torch.empty(m, n, dtype=out_dtype, device=device)
     if m == 0 or n == 0 or k == 0:
         return out.zero_() if bias is None else out.copy_(bias)
 

@@ -17,6 +17,7 @@ import torch
 from cuda.bindings import driver as cuda
 
 from fp4kit.kernels.binary import SCRATCH_SIZES, TENSOR_MAP_BYTES, Binary
+from fp4kit.kernels.card import Card
 
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
@@ -45,8 +46,10 @@ def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int]:
     compiled = binary.compile()
     module = _call(cuda.cuModuleLoadData, compiled.asm["cubin"])
     function = _call(cuda.cuModuleGetFunction, module, compiled.name.encode())
-    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    _call(cuda.cuFuncSetAttribute, function, limit, compiled.metadata.shared)
+    attributes = cuda.CUfunction_attribute
+    static = _call(cuda.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    limit = Card.of(torch.device("cuda", device_index)).shared_memory - static
+    _call(cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
     _call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
     return function, compiled.metadata.shared
 
@@ -94,19 +97,18 @@ def describe_matrix(address: int, rows: int, columns: int, stride: int, tile_row
 
 
 class Launch:
-    """A kernel with its grid. Calling it launches on the current stream.
+    """A kernel with its grid. Each block claims at least `shared_memory` bytes.
 
-    It takes an integer for each of the binary's values, a zero for one that is left out, and for a
-    descriptor all that `describe_matrix` returns.
+    A call takes the stream, then an integer for each of the binary's values: zero for one that is
+    left out, and for a descriptor all that `describe_matrix` returns.
     """
 
-    def __init__(self, binary: Binary, device_index: int, blocks_x: int, blocks_y: int = 1) -> None:
-        self._device_index = device_index
-        self._function, shared_memory = load(binary, device_index)
+    def __init__(self, binary: Binary, device_index: int, grid: tuple[int, int], shared_memory: int = 0) -> None:
+        self._function, needed = load(binary, device_index)
         self._config = config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = blocks_x, blocks_y, 1
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.warps, 1, 1
-        config.sharedMemBytes = shared_memory
+        config.sharedMemBytes = max(shared_memory, needed)
         if binary.overlap:
             overlap = cuda.CUlaunchAttribute()
             overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -130,8 +132,8 @@ class Launch:
         # The driver copies the buffer with the GIL released.
         self._lock = threading.Lock()
 
-    def __call__(self, *parameters: int | bytes) -> None:
+    def __call__(self, stream: int, *parameters: int | bytes) -> None:
         with self._lock:
             self._fill(*parameters)
-            self._config.hStream = torch._C._cuda_getCurrentRawStream(self._device_index)
+            self._config.hStream = stream
             _call(cuda.cuLaunchKernelEx, self._config, self._function, self._table_address, 0)

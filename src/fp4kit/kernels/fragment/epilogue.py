@@ -94,12 +94,9 @@ def sum_parts_kernel(
     parts_ptr: gl.tensor, splits: gl.tensor, out_ptr: gl.tensor, size: gl.tensor, OVERLAP: gl.constexpr
 ) -> None:
     """Adds the parts in order, so the bits repeat. A launch of its own needs no counters or atomics."""
-    if OVERLAP == 1:
-        ptx.start_next_launch()
     if OVERLAP:
-        ptx.wait_for_previous_launch()
-    if OVERLAP == 2:
         ptx.start_next_launch()
+        ptx.wait_for_previous_launch()
     offsets = gl.program_id(0) * OUTPUTS + gl.arange(
         0, OUTPUTS, gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
     )

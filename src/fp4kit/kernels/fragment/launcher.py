@@ -20,7 +20,6 @@ from fp4kit.packed import Packed
 
 # The output's dtype, the bias's if there is one, and whether x has row scales.
 Variant = tuple[torch.dtype, torch.dtype | None, bool]
-SUM_ORDER = 0
 
 
 class Launcher:
@@ -34,6 +33,7 @@ class Launcher:
         chunks_per_split = -(-chunks // settings.splits)
         self._splits = -(-chunks // chunks_per_split)
         self._sizes = m, n, k, chunks_per_split
+        self._shared_memory = settings.shared_memory
         self._launches: dict[Variant, list[Launch]] = {}
 
     def _x_value(self) -> Value | None:
@@ -73,22 +73,25 @@ class Launcher:
         if self._splits > 1:
             sum_values = parts, Value("i32"), out, multiple_of_n
             binaries.append(
-                Binary(sum_parts_kernel, sum_values, (overlap and 1 + SUM_ORDER,), capability, 4, overlap)
+                Binary(sum_parts_kernel, sum_values, (overlap,), capability, 4, overlap)
             )
         return binaries
 
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
         m, n, _, _ = self._sizes
-        grids = (self._tile.blocks(m, n), self._splits), (-(-m * n // SUM_BLOCK), 1)
-        binaries = self.binaries(variant)
-        return [Launch(binary, device_index, *grid) for binary, grid in zip(binaries, grids, strict=False)]
+        product, *sums = self.binaries(variant)
+        return [
+            Launch(product, device_index, (self._tile.blocks(m, n), self._splits), self._shared_memory),
+            *(Launch(binary, device_index, (-(-m * n // SUM_BLOCK), 1)) for binary in sums),
+        ]
 
     def __call__(
         self, x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
     ) -> None:
+        device_index = x.get_device()
         variant = out.dtype, None if bias is None else bias.dtype, x_scales is not None
         if (launches := self._launches.get(variant)) is None:
-            launches = self._launches[variant] = self._load(variant, x.get_device())
+            launches = self._launches[variant] = self._load(variant, device_index)
 
         m, n, k, chunks_per_split = self._sizes
         x_address, (row_stride, column_stride) = x.data_ptr(), x.stride()
@@ -97,32 +100,38 @@ class Launcher:
             x = x.clone(memory_format=torch.contiguous_format)
             x_address, row_stride = x.data_ptr(), k
 
-        tile, splits, global_scale, row_exponents = self._tile, self._splits, w.global_scale, w.row_exponents
-        out_address, parts_address, part_size = out.data_ptr(), 0, 0
-        if splits > 1:
-            parts = out.new_empty(splits * m * n, dtype=torch.float32)
-            parts_address, part_size = parts.data_ptr(), m * n
-        launches[0](
-            *(
-                describe_matrix(x_address, m, k, row_stride, tile.block_m)
-                if tile.uses_wgmma
-                else (x_address,)
-            ),
-            row_stride,
-            0 if x_scales is None else x_scales.data_ptr(),
-            w.codes.data_ptr(),
-            w.scales.data_ptr(),
-            0 if row_exponents is None else row_exponents.data_ptr(),
-            0 if global_scale is None else global_scale.data_ptr(),
-            global_scale is not None and global_scale.numel() > 1,
-            0 if bias is None else bias.data_ptr(),
-            out_address,
-            parts_address,
-            part_size,
-            m,
-            n,
-            k,
-            chunks_per_split,
+        x_parameters = (
+            describe_matrix(x_address, m, k, row_stride, self._tile.block_m)
+            if self._tile.uses_wgmma
+            else (x_address,)
         )
-        if splits > 1:
-            launches[1](parts_address, splits, out_address, part_size)
+        global_scale, row_exponents, out_address = w.global_scale, w.row_exponents, out.data_ptr()
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        # From torch's allocator like any tensor, at a fraction of a tensor's host time.
+        part_size = m * n if self._splits > 1 else 0
+        parts = part_size and torch._C._cuda_cudaCachingAllocator_raw_alloc(self._splits * part_size * 4, stream)
+        try:
+            launches[0](
+                stream,
+                *x_parameters,
+                row_stride,
+                0 if x_scales is None else x_scales.data_ptr(),
+                w.codes.data_ptr(),
+                w.scales.data_ptr(),
+                0 if row_exponents is None else row_exponents.data_ptr(),
+                0 if global_scale is None else global_scale.data_ptr(),
+                global_scale is not None and global_scale.numel() > 1,
+                0 if bias is None else bias.data_ptr(),
+                out_address,
+                parts,
+                part_size,
+                m,
+                n,
+                k,
+                chunks_per_split,
+            )
+            if parts:
+                launches[1](stream, parts, self._splits, out_address, part_size)
+        finally:
+            if parts:
+                torch._C._cuda_cudaCachingAllocator_raw_delete(parts)

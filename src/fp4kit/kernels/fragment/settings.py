@@ -13,6 +13,7 @@ from fp4kit.kernels.fragment.tile import Tile
 class Settings:
     tile: Tile
     splits: int = 1
+    shared_memory: int = 0
 
     def __str__(self) -> str:
         return f"{self.tile}, K in {self.splits} parts" if self.splits > 1 else str(self.tile)
