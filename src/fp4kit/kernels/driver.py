@@ -49,7 +49,9 @@ def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int]:
     attributes = cuda.CUfunction_attribute
     static = _call(cuda.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
     limit = Card.of(torch.device("cuda", device_index)).shared_memory - static
-    _call(cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
+    _call(
+        cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit
+    )
     _call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
     return function, compiled.metadata.shared
 
@@ -103,7 +105,9 @@ class Launch:
     left out, and for a descriptor all that `describe_matrix` returns.
     """
 
-    def __init__(self, binary: Binary, device_index: int, grid: tuple[int, int], shared_memory: int = 0) -> None:
+    def __init__(
+        self, binary: Binary, device_index: int, grid: tuple[int, int], shared_memory: int = 0
+    ) -> None:
         self._function, needed = load(binary, device_index)
         self._config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1

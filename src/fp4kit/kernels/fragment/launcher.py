@@ -72,9 +72,7 @@ class Launcher:
         ]
         if self._splits > 1:
             sum_values = parts, Value("i32"), out, multiple_of_n
-            binaries.append(
-                Binary(sum_parts_kernel, sum_values, (overlap,), capability, 4, overlap)
-            )
+            binaries.append(Binary(sum_parts_kernel, sum_values, (overlap,), capability, 4, overlap))
         return binaries
 
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
@@ -109,7 +107,9 @@ class Launcher:
         stream = torch._C._cuda_getCurrentRawStream(device_index)
         # From torch's allocator like any tensor, at a fraction of a tensor's host time.
         part_size = m * n if self._splits > 1 else 0
-        parts = part_size and torch._C._cuda_cudaCachingAllocator_raw_alloc(self._splits * part_size * 4, stream)
+        parts = part_size and torch._C._cuda_cudaCachingAllocator_raw_alloc(
+            self._splits * part_size * 4, stream
+        )
         try:
             launches[0](
                 stream,
