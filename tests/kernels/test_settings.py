@@ -26,7 +26,9 @@ def test_any_shape_gets_legal_settings(card, format, m, n, blocks):
     assert choice.tile in settings.tiles_for(card)
     assert max(choice.shared_memory, choice.tile.shared_memory(format)) <= card.shared_memory
     assert 1 <= choice.splits <= min(MAX_SPLITS, -(-k // 64))
-    assert choice.splits == 1 or (choice.tile.may_split and choice.splits * m * n * 4 < 64e6)
+    assert choice.splits == 1 or (
+        choice.tile.may_split and choice.splits * m * n * 4 <= 4 * card.multiprocessors * 256 * 128 * 4
+    )
 
 
 @each_card

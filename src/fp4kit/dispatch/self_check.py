@@ -12,10 +12,10 @@ from fp4kit.formats import MXFP4, NVFP4, Format
 # Ragged in both directions, and long enough for every pipeline to wrap round.
 N, K = 1000, 2208
 TOLERANCES = {torch.bfloat16: 2e-3, torch.float16: 5e-4}
-# Each costs a compile. Between them, every decoder and both main loops of each format run.
+# Each costs a compile. Between them, every decoder, both main loops and a split K run.
 PRODUCTS = {
     MXFP4: ((3, torch.float16), (300, torch.bfloat16)),
-    NVFP4: ((3, torch.bfloat16), (300, torch.float16)),
+    NVFP4: ((3, torch.bfloat16), (100, torch.float16)),
 }
 
 

@@ -56,6 +56,7 @@ class Binary:
     warps: int
     # Programmatic dependent launch: the kernel may start early, and waits for its inputs itself.
     overlap: bool
+    registers: int | None = None
 
     def compile(self) -> Any:
         arguments = dict(zip(self.kernel.arg_names, self.values + self.constants, strict=True))
@@ -69,7 +70,7 @@ class Binary:
         compiled = triton.compile(
             GluonASTSource(self.kernel, types, constants, attributes),
             target=GPUTarget("cuda", self.capability, 32),
-            options={"num_warps": self.warps, "enable_fp_fusion": True},
+            options={"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True},
         )
         self._check_parameters(compiled)
         return compiled

@@ -67,17 +67,28 @@ def finish(
 
 
 @gluon.jit
-def _store_as_laid_out(base: gl.tensor, y: gl.tensor, block: gl.tuple, m: gl.tensor, n: gl.tensor) -> None:
-    ns = block.first_n + indices_along(y, 0)
-    ms = block.first_m + indices_along(y, 1)
-    gl.store(base + (ms.to(gl.int64) * n + ns), y, (ns < n) & (ms < m))
+def _store_as_laid_out(
+    base: gl.tensor, y: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, m: gl.tensor, n: gl.tensor
+) -> None:
+    if y.shape[1] > 64 and y.dtype == gl.float32:
+        # Every sum has an address and a mask of its own. Unless branches keep them apart, the
+        # compiler works them all out first, and spills.
+        HALF: gl.constexpr = y.shape[1] // 2
+        first, second = gl.split(y.reshape(y.shape[0], 2, HALF).permute(0, 2, 1))
+        _store_as_laid_out(base, first, first_m, first_n, m, n)
+        if first_m + HALF < m:
+            _store_as_laid_out(base, second, first_m + HALF, first_n, m, n)
+    else:
+        ns, ms = first_n + indices_along(y, 0), first_m + indices_along(y, 1)
+        gl.store(base + (ms.to(gl.int64) * n + ns), y, (ns < n) & (ms < m))
 
 
 @gluon.jit
 def store(out: gl.tuple, y: gl.tensor, block: gl.tuple, m: gl.tensor, TILE: gl.constexpr) -> None:
     if TILE.may_split and gl.num_programs(1) > 1:
         # Eight lanes of fp32 along n already fill a 32-byte sector.
-        _store_as_laid_out(out.parts + block.split * out.part_stride, y, block, m, out.columns)
+        part = out.parts + block.split * out.part_stride
+        _store_as_laid_out(part, y, block.first_m, block.first_n, m, out.columns)
     else:
         rounded = y.to(out.base.dtype.element_ty)
         if TILE.slices == 1 and rounded.dtype != gl.float32:
@@ -86,7 +97,7 @@ def store(out: gl.tuple, y: gl.tensor, block: gl.tuple, m: gl.tensor, TILE: gl.c
                 rounded.dtype, rounded.shape, gl.SwizzledSharedLayout(8, 1, 8, [0, 1]), rounded
             )
             rounded = staged.load(_store_layout(TILE))
-        _store_as_laid_out(out.base, rounded, block, m, out.columns)
+        _store_as_laid_out(out.base, rounded, block.first_m, block.first_n, m, out.columns)
 
 
 @gluon.jit

@@ -66,9 +66,11 @@ class Launcher:
             "chunks_per_split": Value("i32"),
         }
         tile, capability, overlap = self._tile, self._card.capability, self._card.is_hopper
-        constants = self._format, tile, overlap
+        product_values, constants = tuple(values.values()), (self._format, tile, overlap)
         binaries = [
-            Binary(fragment_kernel, tuple(values.values()), constants, capability, tile.warps, overlap)
+            Binary(
+                fragment_kernel, product_values, constants, capability, tile.warps, overlap, tile.registers
+            )
         ]
         if self._splits > 1:
             sum_values = parts, Value("i32"), out, multiple_of_n

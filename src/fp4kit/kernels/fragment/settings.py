@@ -35,7 +35,7 @@ ONE_ROW = {
 FEW_ROWS = {
     Tile(8, 32, warps=8, slices=8, stages=3): Cost(3, 0.59, 0.050, 0.305),
     Tile(16, 32, warps=4, slices=4, stages=4): Cost(4, 0.58, 0.079, 0.176),
-    Tile(16, 128, warps=4, slices=1, stages=4): Cost(7, 0.38, 0.107, 0.144),
+    Tile(16, 128, warps=4, slices=1, stages=4, registers=96): Cost(5, 0.38, 0.107, 0.144),
 }
 MANY_ROWS = {
     Tile(32, 128, warps=4, slices=1, stages=4): Cost(6, 0.49, 0.098, 0.199),
@@ -80,8 +80,8 @@ def _estimates(m: int, n: int, k: int, format: Format, card: Card) -> Iterator[t
         if (tile in ONE_ROW) != (m == 1):
             continue
         resident = min(cost.resident, capacity // (tile.shared_memory(format) + RESERVED_BYTES))
-        # Splitting no further than two waves also keeps the parts to a few tens of megabytes.
-        most_splits = 2 * card.multiprocessors * resident // tile.blocks(m, n) if tile.may_split else 1
+        # Four blocks keep any multiprocessor busy, and bound the parts to some tens of megabytes.
+        most_splits = 4 * card.multiprocessors // tile.blocks(m, n) if tile.may_split else 1
         for wanted in range(1, max(1, min(most_splits, MAX_SPLITS)) + 1):
             chunks_per_split = _ceil_div(chunks, wanted)
             splits = _ceil_div(chunks, chunks_per_split)

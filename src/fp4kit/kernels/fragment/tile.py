@@ -20,6 +20,8 @@ class Tile:
     slices: int
     stages: int
     uses_wgmma: bool = False
+    # Each thread's allowance. Without one, ptxas may spill a few registers to fit one more block.
+    registers: int | None = None
 
     def __str__(self) -> str:
         loop = "wgmma" if self.uses_wgmma else "mma" if self.slices == 1 else f"{self.slices}-slice decode"

@@ -47,6 +47,12 @@ def _word_layout(tile: Tile) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
+def _flat_word_layout(tile: Tile) -> gl.BlockedLayout:
+    """The same, with a chunk's last three axes as one."""
+    return gl.BlockedLayout([1, 1, 4], [1, 1, 32], [*tile.warp_grid, 1], [2, 1, 0])
+
+
+@gluon.constexpr_function
 def _scale_layout(tile: Tile, words_per_row: int) -> gl.SliceLayout:
     """[slices, strips, words], with the four lanes of a row reading the same words."""
     parent = gl.BlockedLayout([1, 1, words_per_row, 1], [1, 1, 8, 4], [*tile.warp_grid, 1, 1], [3, 2, 1, 0])
@@ -116,10 +122,7 @@ def read(
 ) -> gl.tuple:
     """The slot's words, and a pair of factors for each: both [slices, strips, 8 r, 4 c, 4 steps]."""
     LAYOUT: gl.constexpr = _word_layout(TILE)
-    FLAT: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 4], [1, 1, 32], [TILE.slices, TILE.warps // TILE.slices, 1], [2, 1, 0]
-    )
-    words = ring.words.index(slot).load(FLAT).reshape(TILE.slices, TILE.strips, 8, 4, 4)
+    words = ring.words.index(slot).load(_flat_word_layout(TILE)).reshape(TILE.slices, TILE.strips, 8, 4, 4)
     words = gl.convert_layout(words, LAYOUT, assert_trivial=True)
 
     scales = ring.scales.index(slot).load(_scale_layout(TILE, 32 // FORMAT.block_size))
