@@ -15,7 +15,8 @@ import humming_peer
 
 from fp4kit.bench import cases, report
 from fp4kit.bench.measure import Options, Result
-from fp4kit.cli import bench, files
+from fp4kit.cli import files
+from fp4kit.cli.bench import run, show
 from fp4kit.environment import find_device
 from fp4kit.formats import FORMATS
 
@@ -43,7 +44,7 @@ def main() -> None:
     chosen = [case for text in args.shapes for case in cases.named(text, options.device)]
     chosen = [case for case in chosen if case.m <= (args.max_rows or case.m)]
     tuned = args.tuned and json.loads(args.tuned.read_bytes())
-    results = bench.run(
+    results = run(
         chosen, list(FORMATS), options, functools.partial(humming_peer.contenders, tuned=tuned)
     )
     for times in (result.peer_us for result in results if tuned):
@@ -54,7 +55,7 @@ def main() -> None:
         files.write(args.json, report.as_json(results, options).encode(), args.overwrite)
     if args.plot:
         files.write(args.plot, report.chart(results, options, "png"), args.overwrite)
-    bench.show(results, options)
+    show(results, options)
     for peer in results[0].peer_us:
         for format, groups in report.by_group(results, functools.partial(lead_over, peer)).items():
             print(
