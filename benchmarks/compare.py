@@ -1,7 +1,7 @@
 """Times fp4kit against cuBLAS and Humming in one run, and prints each group's geometric means.
 
 pip install humming-kernels==0.1.21.post1
-python benchmarks/compare.py --json results.json --plot results.png
+python benchmarks/compare.py --tuned benchmarks/humming-tuned.json --json results.json --plot results.png
 """
 
 from __future__ import annotations
@@ -44,9 +44,7 @@ def main() -> None:
     chosen = [case for text in args.shapes for case in cases.named(text, options.device)]
     chosen = [case for case in chosen if case.m <= (args.max_rows or case.m)]
     tuned = args.tuned and json.loads(args.tuned.read_bytes())
-    results = run(
-        chosen, list(FORMATS), options, functools.partial(humming_peer.contenders, tuned=tuned)
-    )
+    results = run(chosen, list(FORMATS), options, functools.partial(humming_peer.contenders, tuned=tuned))
     for times in (result.peer_us for result in results if tuned):
         # Anyone tuning Humming would keep its default where that is faster.
         times[humming_peer.TUNED] = min(times.values())

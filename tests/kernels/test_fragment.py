@@ -50,7 +50,7 @@ def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
 
 def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
     """Races show when blocks share a multiprocessor and K is long."""
-    m, n, k = 4 * tile.block_m, 100 * tile.block_n, 8192
+    m, n, k = 4 * tile.block_m - 3, 100 * tile.block_n, 8192
     w, x = weight(n, k, format, fragment_gpu), rows(m, k, torch.bfloat16, fragment_gpu)
     for splits in (1, 2) if tile.may_split else (1,):
         first = multiply(tile, splits, x, w)

@@ -23,21 +23,21 @@ _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
 
 def _bind_context() -> bool:
-    """A thread has no context until something in it calls the CUDA runtime. Says whether it had none."""
+    """A thread has no context until something in it calls the CUDA runtime. Says whether it got one now."""
     if int(cuda.cuCtxGetCurrent()[1] or 0):
         return False
-    cuda.cuCtxSetCurrent(cuda.cuDevicePrimaryCtxRetain(torch.cuda.current_device())[1])
-    return True
+    status, context = cuda.cuDevicePrimaryCtxRetain(torch.cuda.current_device())
+    return status == _SUCCESS and cuda.cuCtxSetCurrent(context)[0] == _SUCCESS
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
     """The function's first result, if it has one."""
     outcome = function(*arguments)
-    if outcome[0] != _SUCCESS and _bind_context():
-        outcome = function(*arguments)
-    if outcome[0] != _SUCCESS:
-        raise RuntimeError(f"{function.__name__} failed with {outcome[0].name}")
-    return outcome[1] if len(outcome) > 1 else None
+    if outcome[0] == _SUCCESS:
+        return outcome[1] if len(outcome) > 1 else None
+    if _bind_context():
+        return _call(function, *arguments)
+    raise RuntimeError(f"{function.__name__} failed with {outcome[0].name}")
 
 
 @functools.cache

@@ -56,6 +56,10 @@ def _locate(
     first_chunk = gl.program_id(1) * chunks_per_split
     column_count = gl.minimum(k - first_chunk * 64, chunks_per_split * 64)
     first_m, first_n = (group * GROUP_M + place % height) * TILE.block_m, place // height * TILE.block_n
+    if TILE.uses_wgmma:
+        # TMA is slow to fill rows past the edge, so the last tile moves back over its neighbour.
+        # Both then write the same bits to the rows they share.
+        first_m = gl.maximum(gl.minimum(first_m, m - TILE.block_m), 0)
     return Block(first_m, first_n, gl.program_id(1), first_chunk, gl.cdiv(column_count, 64), column_count)
 
 
