@@ -70,7 +70,7 @@ def finish(
 def _store_as_laid_out(
     base: gl.tensor, y: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, m: gl.tensor, n: gl.tensor
 ) -> None:
-    if y.shape[1] > 64 and y.dtype == gl.float32:
+    if y.shape[1] > 32:
         # Every sum has an address and a mask of its own. Unless branches keep them apart, the
         # compiler works them all out first, and spills.
         HALF: gl.constexpr = y.shape[1] // 2
