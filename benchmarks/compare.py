@@ -9,13 +9,14 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import os
 from pathlib import Path
 
 import humming_peer
 
+from fp4kit import files
 from fp4kit.bench import cases, report
 from fp4kit.bench.measure import Options, Result
-from fp4kit.cli import files
 from fp4kit.cli.bench import run, show
 from fp4kit.environment import find_device
 from fp4kit.formats import FORMATS
@@ -40,6 +41,8 @@ def main() -> None:
     for path in filter(None, (args.json, args.plot)):
         files.check_writable(path, args.overwrite)
 
+    # fp4kit runs with its default settings, whatever has been tuned on this machine.
+    os.environ["FP4KIT_CACHE_DIR"] = os.devnull
     options = Options(find_device("cuda"), separated=args.separated)
     chosen = [case for text in args.shapes for case in cases.named(text, options.device)]
     chosen = [case for case in chosen if case.m <= (args.max_rows or case.m)]

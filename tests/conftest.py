@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,7 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
-from fp4kit.dispatch import platforms  # noqa: E402
+from fp4kit.dispatch import platforms, product, tuned  # noqa: E402
 from fp4kit.kernels.card import Card  # noqa: E402
 from fp4kit.layouts import FRAGMENT  # noqa: E402
 
@@ -120,6 +121,21 @@ def dirty_memory(monkeypatch):
         patch.setattr(torch, "empty", soiled(torch.empty))
         patch.setattr(torch.Tensor, "new_empty", soiled(torch.Tensor.new_empty))
         yield patch
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """No test sees the user's tuning file, or another test's."""
+    folder = tmp_path_factory.getbasetemp() / f"cache-{uuid.uuid4().hex}"
+    monkeypatch.setenv("FP4KIT_CACHE_DIR", str(folder))
+    yield folder
+    forget_tuning()
+
+
+def forget_tuning():
+    """As a new process would."""
+    tuned.entries.cache_clear()
+    product.plan.cache_clear()
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The device and the versions in use, for `fp4kit info` and for benchmark records."""
+"""The device and the versions in use, for `fp4kit info`, benchmark records and the tuning file."""
 
 from __future__ import annotations
 
@@ -32,12 +32,12 @@ def _triton_version() -> str | None:
     return str(triton.__version__)
 
 
+def versions() -> dict[str, str | None]:
+    """Those that a kernel's speed depends on."""
+    return {"fp4kit": __version__, "torch": str(torch.__version__), "triton": _triton_version()}
+
+
 def describe(device: torch.device) -> dict[str, str | None]:
     on_cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else on_cpu,
-        "fp4kit": __version__,
-        "python": platform.python_version(),
-        "torch": str(torch.__version__),
-        "triton": _triton_version(),
-    }
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else on_cpu
+    return {"device": name, "python": platform.python_version(), **versions()}

@@ -10,6 +10,7 @@ import torch
 
 from fp4kit.formats import FORMATS
 from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
 from fp4kit.layouts import LAYOUTS
 from fp4kit.packed import Packed
@@ -65,9 +66,7 @@ def _report(compiled):
 
 
 def fragment(architecture, settings, format, dtype, n, variant):
-    from fp4kit.kernels.fragment.launcher import Launcher
-
-    launcher = Launcher(settings, FORMATS[format], 64, n, 4096, dtype, CARDS[architecture])
+    launcher = settings.launcher(Problem(FORMATS[format], dtype, 64, n, 4096), CARDS[architecture])
     return [_report(binary.compile()) for binary in launcher.binaries(variant)]
 
 

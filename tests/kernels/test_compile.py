@@ -4,13 +4,16 @@ The fragment kernels take M, N and K at run time, so one compile covers short an
 """
 
 import multiprocessing
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
 from fp4kit.formats import FORMATS
-from fp4kit.kernels.fragment import settings
+from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
+from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import CARDS
 
@@ -33,57 +36,59 @@ def assert_sound(report, architecture):
 
 
 def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant):
-    reports = build(
-        compiler.fragment,
-        architecture,
-        settings.Settings(tile, 1 + tile.may_split),
-        format,
-        dtype,
-        n,
-        variant,
+    is_pipeline = isinstance(tile, PipelineTile)
+    settings = (
+        PipelineSettings(tile, 132, CARDS[architecture].shared_memory)
+        if is_pipeline
+        else WarpSettings(tile, 1 + tile.may_split)
     )
+    reports = build(compiler.fragment, architecture, settings, format, dtype, n, variant)
     for report in reports:
         assert_sound(report, architecture)
-    assert reports[0].shared_memory <= tile.shared_memory(FORMATS[format])
+    assert reports[0].registers <= tile.registers
 
     loop = sass.mma_loop(sass.parse(reports[0].listing))
-    names = {op.name for op in loop}
-    assert ("HGMMA" if tile.uses_wgmma else "HMMA") in names
-    assert not names & {"SHFL", "STS", "STSM", "MOVM"}, "the weights left their registers"
-    assert not any(op.name == "LDGSTS" and ".128" not in op.opcode for op in loop), "a copy is narrow"
-    waits = [op.operands[1] for op in loop if op.opcode.startswith("WARPGROUP.DEPBAR")]
-    assert "0x0" not in waits, "decoding no longer overlaps the wgmma"
+    counts = Counter(op.name for op in loop)
+    operands = counts["HGMMA"] if is_pipeline else counts["HMMA"] // (tile.block_m // 8)
+    assert operands > 0
+    # NVFP4 shuffles one pair of factors for each operand.
+    assert counts["SHFL"] <= operands * (format == "nvfp4"), "the weights left their registers"
+    assert not counts.keys() & {"STS", "STSM", "MOVM"}, "the weights left their registers"
+    assert ("BAR" in counts) == (not is_pipeline and tile.may_split), "warps wait for each other"
+    if is_pipeline:
+        waits = {op.operands[1] for op in loop if op.opcode.startswith("WARPGROUP.DEPBAR")}
+        assert waits == {"0x2"}, "decoding no longer overlaps the wgmma"
+    else:
+        assert reports[0].shared_memory <= tile.shared_memory(FORMATS[format])
+        assert all(".128" in op.opcode for op in loop if op.name == "LDGSTS"), "a copy is narrow"
 
 
-each_hopper_tile = pytest.mark.parametrize("tile", settings.tiles_for(CARDS["sm_90"]), ids=str)
-
-
-@each_hopper_tile
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_hopper(build, tile, format, dtype):
-    assert_fragment_kernel(build, "sm_90", tile, format, dtype, 4096, (dtype, None, False))
-
-
-@each_hopper_tile
+@pytest.mark.parametrize("tile", heuristic.tiles_for(CARDS["sm_90"]), ids=str)
 @pytest.mark.parametrize(
     ("format", "dtype", "n", "variant"),
-    [("nvfp4", BF16, 199, (FP32, FP32, True)), ("mxfp4", FP16, 4096, (FP16, FP16, False))],
-    ids=["row scales, ragged fp32 output", "bias"],
+    [
+        ("mxfp4", BF16, 4096, (BF16, None, False)),
+        ("nvfp4", FP16, 4096, (FP16, None, False)),
+        ("mxfp4", FP16, 4096, (FP16, FP16, False)),
+        ("nvfp4", BF16, 199, (FP32, FP32, True)),
+    ],
+    ids=[
+        "mxfp4 bf16",
+        "nvfp4 fp16",
+        "mxfp4 fp16 with bias",
+        "nvfp4 bf16 with row scales and ragged fp32 output",
+    ],
 )
-def test_hopper_with_a_longer_epilogue(build, tile, format, dtype, n, variant):
+def test_hopper(build, tile, format, dtype, n, variant):
     assert_fragment_kernel(build, "sm_90", tile, format, dtype, n, variant)
 
 
+@pytest.mark.parametrize("tile", heuristic.tiles_for(CARDS["sm_80"]), ids=str)
 @pytest.mark.parametrize(
-    ("architecture", "tile"),
-    [
-        (architecture, tile)
-        for architecture in ("sm_80", "sm_86", "sm_89")
-        for tile in settings.tiles_for(CARDS[architecture])
-    ],
+    ("architecture", "format", "dtype"),
+    [("sm_80", "nvfp4", BF16), ("sm_80", "mxfp4", FP16), ("sm_86", "mxfp4", BF16), ("sm_89", "nvfp4", FP16)],
     ids=str,
 )
-@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", BF16), ("mxfp4", FP16)], ids=str)
 def test_ampere_and_ada(build, architecture, tile, format, dtype):
     assert_fragment_kernel(build, architecture, tile, format, dtype, 4096, (dtype, dtype, False))
 

@@ -1,4 +1,4 @@
-"""Runs every launch setting, whether or not `choose` would pick it for these shapes.
+"""Runs every tile in every way of dealing out its work, whether or not `choose` would pick that.
 
 A Hopper card runs the tiles of Ampere and Ada too.
 """
@@ -7,52 +7,81 @@ import pytest
 import torch
 
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.fragment import settings
-from fp4kit.kernels.fragment.tile import MAX_SPLITS
-from tests.kernels.compiler import CARDS
+from fp4kit.kernels.fragment.pipeline import choices as pipeline
+from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
+from fp4kit.kernels.fragment.warp import choices as warp
+from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS, WarpTile
 from tests.oracles import BLOCK, assert_product, values_of
 from tests.samples import rows, weight
 
-TILES = dict.fromkeys(tile for name in ("sm_90", "sm_89") for tile in settings.tiles_for(CARDS[name]))
 
-
-@pytest.fixture(params=TILES, ids=str)
+@pytest.fixture(params=[*warp.TILES, *pipeline.TILES], ids=str)
 def tile(request, fragment_gpu):
-    if request.param not in settings.tiles_for(CARDS["sm_89"]) and not Card.of(fragment_gpu).is_hopper:
+    if request.param in pipeline.TILES and not Card.of(fragment_gpu).is_hopper:
         pytest.skip("needs Hopper")
     return request.param
 
 
-def multiply(tile, splits, x, w):
-    from fp4kit.kernels.fragment.launcher import Launcher
+def ways(tile, x, w):
+    if isinstance(tile, WarpTile):
+        return [WarpSettings(tile, splits) for splits in ((1, 3, MAX_SPLITS) if tile.may_split else (1,))]
+    tiles, steps = tile.blocks(len(x), len(w)), tile.steps(x.shape[1])
+    claim = Card.of(x.device).share_of_shared_memory(tile.resident)
+    whole = [PipelineSettings(tile, blocks, claim) for blocks in {tiles, -(-tiles // 4)}]
+    streamed = [
+        PipelineSettings(tile, blocks, claim, shared)
+        for shared in {tiles, -(-tiles // 3)}
+        for blocks in (2, shared + 1, 3 * shared + 1)
+        if blocks <= shared * steps
+    ]
+    clustered = [
+        PipelineSettings(tile, tiles * size, claim, tiles, size)
+        for size in pipeline.CLUSTER_SIZES
+        if size <= steps and tile.has_inbox(size, claim)
+    ]
+    return whole + streamed + clustered
 
-    choice = settings.Settings(tile, splits)
-    out = x.new_empty(len(x), len(w))
-    Launcher(choice, w._packed.format, len(x), *w.shape, x.dtype, Card.of(x.device))(
-        x, None, w._packed, None, out
-    )
+
+def multiply(settings, x, w, bias=None):
+    problem, out = Problem(w._packed.format, x.dtype, len(x), *w.shape), x.new_empty(len(x), len(w))
+    settings.launcher(problem, Card.of(x.device))(x, None, w._packed, bias, out)
     return out
+
+
+def columns_in_a_lap(tile):
+    return 64 * (tile.slices * tile.stages if isinstance(tile, WarpTile) else tile.chunks * 16)
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp4", torch.float16)], ids=str)
 def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
     """Less than a tile, and more than one group of them; K from one block to more than a lap of the ring."""
-    for m, n in (
-        (1, 1),
-        (max(1, tile.block_m - 1), tile.block_n - 1),
-        (9 * tile.block_m + 1, 2 * tile.block_n + 7),
-    ):
-        for k in (BLOCK[format], 192, 64 * tile.slices * (tile.stages + 2) + BLOCK[format]):
+    for m, n in ((1, 1), (tile.block_m - 1, tile.block_n - 1), (9 * tile.block_m + 1, 2 * tile.block_n + 7)):
+        for k in (BLOCK[format], 192, columns_in_a_lap(tile) + 576 + BLOCK[format]):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, dtype, fragment_gpu)
-            for splits in (1, 3, MAX_SPLITS) if tile.may_split else (1,):
-                assert_product(multiply(tile, splits, x, w), x, values_of(w))
+            bias = rows(1, n, dtype, fragment_gpu)[0]
+            for settings in ways(tile, x, w):
+                assert_product(multiply(settings, x, w, bias), x, values_of(w), bias)
 
 
 def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
-    """Races show when blocks share a multiprocessor and K is long."""
-    m, n, k = 4 * tile.block_m - 3, 100 * tile.block_n, 8192
+    """Races show when blocks share a multiprocessor and K is long. Some of these grids exceed the card."""
+    m, n, k = 3 * tile.block_m - 3, 70 * tile.block_n, 8192
     w, x = weight(n, k, format, fragment_gpu), rows(m, k, torch.bfloat16, fragment_gpu)
-    for splits in (1, 2) if tile.may_split else (1,):
-        first = multiply(tile, splits, x, w)
-        assert_product(first, x, values_of(w))
-        assert all(torch.equal(multiply(tile, splits, x, w), first) for _ in range(10))
+    values = values_of(w)
+    for settings in ways(tile, x, w):
+        first = multiply(settings, x, w)
+        assert_product(first, x, values)
+        # In between, other sums go through the same scratch memory.
+        for _ in range(3):
+            multiply(settings, -x, w)
+            assert torch.equal(multiply(settings, x, w), first)
+
+
+def test_what_a_ring_held_before_does_not_leak(fragment_gpu, tile, format):
+    """Rows and chunks that a tile does not use are never filled."""
+    w = weight(264 * tile.block_n, columns_in_a_lap(tile), format, fragment_gpu)
+    nans = torch.full((tile.block_m, w.shape[1]), torch.nan, dtype=torch.bfloat16, device=fragment_gpu)
+    small, x = weight(4 * tile.block_n, 96, format, fragment_gpu), rows(3, 96, torch.bfloat16, fragment_gpu)
+    for settings in ways(tile, x, small):
+        multiply(ways(tile, nans, w)[0], nans, w)
+        assert_product(multiply(settings, x, small), x, values_of(small))

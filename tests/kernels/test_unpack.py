@@ -13,6 +13,7 @@ from fp4kit.kernels.fragment import reach
 from fp4kit.layouts import FRAGMENT
 from fp4kit.packed import Reach
 from tests import oracles
+from tests.kernels.emulation import as_python
 
 gl = pytest.importorskip("triton.experimental.gluon.language")
 TORCH_TYPES = {gl.bfloat16: torch.bfloat16, gl.float16: torch.float16}
@@ -26,6 +27,11 @@ def on_halves(operation, a, b, dtype):
     return operation(halves(a, dtype), halves(b, dtype)).contiguous().view(torch.int32).squeeze(-1)
 
 
+def rotate_right(word, bits):
+    unsigned = word.long() & 0xFFFFFFFF
+    return ((unsigned << 32 | unsigned) >> bits % 32).int()
+
+
 def multiply_by_half(pair, factors, half, dtype):
     return halves(pair, TORCH_TYPES[dtype]) * halves(factors, TORCH_TYPES[dtype])[..., half, None]
 
@@ -35,29 +41,31 @@ def unpack():
     """The module's functions as plain Python."""
     from fp4kit.kernels.fragment import unpack as module
 
-    scope = {name: value.value for name, value in vars(module).items() if isinstance(value, gl.constexpr)}
-    for name, value in vars(module).items():
-        if hasattr(value, "fn"):
-            scope[name] = types.FunctionType(value.fn.__code__, scope)
-    scope["gl"] = types.SimpleNamespace(
+    kernel_language = types.SimpleNamespace(
         bfloat16=gl.bfloat16,
         int32=torch.int32,
-        where=torch.where,
         maximum=torch.clamp_min,
         join=lambda a, b: torch.stack((a, b), -1),
     )
-    scope["ptx"] = types.SimpleNamespace(
-        rotate_right=lambda word, bits: (word >> bits & (1 << 32 - bits) - 1) | word << 32 - bits,
+    ptx = types.SimpleNamespace(
+        rotate_right=rotate_right,
         spread_bytes=lambda word, byte: word >> 8 * byte & 0x00FF00FF,
-        min_of_halves=lambda a, b: on_halves(torch.minimum, a, b, torch.float16),
-        max_of_halves=lambda a, b: on_halves(torch.maximum, a, b, torch.float16),
+        min_of_halves=lambda a, b: on_halves(torch.fmin, a, b, torch.float16),
+        abs_of_halves=lambda pair: pair & 0x7FFF7FFF,
+        select=lambda mask, where_set, elsewhere: where_set & mask | elsewhere & ~mask,
         multiply_pairs=lambda a, b, dtype: on_halves(torch.mul, a, b, TORCH_TYPES[dtype]),
+        from_lane=lambda word, lane: word[..., lane, None, :],
         multiply_by_half=multiply_by_half,
     )
-    return types.SimpleNamespace(**scope)
+    return as_python(module, gl=kernel_language, ptx=ptx)
 
 
-STEP = torch.arange(4, dtype=torch.int32)
+def decode_chunk(unpack, words, scale_words, tops, format, dtype):
+    """Words [1, strips, 8, 4, 4] and scale words [1, strips, 8, count] to weights [rows, 64]."""
+    c = torch.arange(4, dtype=torch.int32)[:, None]
+    factors = unpack.factors_of(scale_words[..., c * scale_words.shape[-1] // 4], tops, c, format, dtype)
+    operands = [unpack.operand(*pair, dtype)[0] for pair in zip(words.split(1, -1), factors, strict=True)]
+    return torch.cat(operands, 1)
 
 
 @pytest.mark.parametrize("dtype", TORCH_TYPES, ids=str)
@@ -65,8 +73,7 @@ def test_every_positive_e4m3_scale(unpack, dtype):
     codes = torch.randint(0, 256, (1024, 32), dtype=torch.uint8)
     scales = (torch.arange(4096) % 127).to(torch.uint8).view(1024, 4)
     words, scale_words = (part[:, :, 0] for part in FRAGMENT.from_portable(codes, scales, formats.NVFP4))
-    factors = unpack.e4m3_factors(scale_words.repeat_interleave(2, -1)[..., None, :], STEP % 2, dtype)
-    operand = unpack.operand(words, factors, dtype)[0]
+    operand = decode_chunk(unpack, words, scale_words, None, formats.NVFP4, dtype)
     assert torch.equal(operand.float() * 2**8, oracles.decode(codes, scales, "nvfp4"))
 
 
@@ -83,10 +90,22 @@ def test_every_pair_of_e8m0_scales_within_reach(unpack, dtype, needed):
 
     tops = unpack.top_exponent(top, dtype)
     upper, lower = tops.view(1, -1, 2, 8, 1, 1).unbind(2)
-    factors = unpack.e8m0_factors(scale_words[..., None], STEP // 2, upper | lower << 16, dtype)
-    values = unpack.operand(words, factors, dtype)[0].double() * torch.exp2(tops.double() - 128)[:, None]
+    operand = decode_chunk(unpack, words, scale_words, upper | lower << 16, formats.MXFP4, dtype)
+    values = operand.double() * torch.exp2(tops.double() - 128)[:, None]
 
     rows = zip(torch.minimum(top, other)[:, None], top[:, None], strict=True)
     in_reach = torch.tensor([reach.survey(formats.MXFP4, *row)[1] >= needed for row in rows]) & (other < 255)
     assert in_reach.sum() > 30_000
     assert torch.equal(values[in_reach], oracles.decode(codes, scales, "mxfp4").double()[in_reach])
+
+
+@pytest.mark.parametrize("dtype", TORCH_TYPES, ids=str)
+def test_any_bytes_decode_to_finite_weights(unpack, format, dtype):
+    """Past the end of K, the warp kernel multiplies zeros by whatever its ring held."""
+    format = formats.FORMATS[format]
+    words, scale_words = (
+        torch.randint(-(1 << 31), 1 << 31, shape, dtype=torch.int32)
+        for shape in ((1, 4096, 8, 4, 4), (1, 4096, 8, 32 // format.block_size))
+    )
+    upper, lower = unpack.top_exponent(torch.randint(0, 253, (2, 1, 4096, 8, 1, 1)), dtype)
+    assert decode_chunk(unpack, words, scale_words, upper | lower << 16, format, dtype).isfinite().all()

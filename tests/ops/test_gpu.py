@@ -52,10 +52,13 @@ def test_packing_syncs_at_most_once(gpu, global_scale):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format):
-    w = weight(1024, 14336, format, fragment_gpu)
+@pytest.mark.parametrize(("n", "way"), [(4096, "clusters"), (9216, "sharing")])
+def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format, n, way):
+    w = weight(n, 14336, format, fragment_gpu)
     xs = [rows(128, 14336, BF16, fragment_gpu) for _ in range(2)]
-    assert "K in" in fp4kit.explain(xs[0], w).kernel
+    card = platform_of(fragment_gpu).card
+    if card.is_hopper and card.multiprocessors == 132:
+        assert way in fp4kit.explain(xs[0], w).kernel
     expected = [fp4kit.linear(x, w) for x in xs]
     graphs = [captured(lambda x=x: [fp4kit.linear(x, w) for _ in range(20)]) for x in xs]
     streams = [torch.cuda.Stream() for _ in xs]

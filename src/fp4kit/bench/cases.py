@@ -54,8 +54,17 @@ def _by_rows(shapes: Iterable[Shape]) -> list[Case]:
     return [Case(f"M = {m}", m, n, k) for m, n, k in shapes]
 
 
-def named(text: str, device: torch.device) -> list[Case]:
-    """The cases of a shape set, or of one shape written M,N,K."""
+def _sizes(text: str) -> list[int]:
+    parts = re.split("[,x]", text)
+    return list(map(int, parts)) if all(re.fullmatch(r"\s*\d{1,18}\s*", part) for part in parts) else []
+
+
+def is_weight(text: str) -> bool:
+    return len(_sizes(text)) == 2
+
+
+def named(text: str, device: torch.device, rows: Sequence[int] = ()) -> list[Case]:
+    """The cases of a shape set, of one shape written M,N,K or, given `rows`, of a weight written N,K."""
     if text == "quick":
         weights = MODEL_WEIGHTS[:2] if device.type == "cuda" else ((2048, 2048), (4096, 4096))
         return _by_rows((m, n, k) for m in (1, 16, 64) for n, k in weights)
@@ -65,13 +74,16 @@ def named(text: str, device: torch.device) -> list[Case]:
         return _by_rows((m, n, k) for m in MODEL_ROWS for n, k in MODEL_WEIGHTS)
     if text == "all":
         return named("contest", device) + named("models", device)
-    if sizes := re.fullmatch(r"\s*(\d{1,18})\s*[,x]\s*(\d{1,18})\s*[,x]\s*(\d{1,18})\s*", text):
-        m, n, k = map(int, sizes.groups())
-        return _by_rows([(m, n, k)])
-    raise ValueError(f"a shape is {', '.join(SETS)}, or three whole numbers M,N,K, got {text!r}")
+    match _sizes(text):
+        case [m, n, k]:
+            return _by_rows([(m, n, k)])
+        case [n, k] if rows:
+            return _by_rows((m, n, k) for m in rows)
+    forms = "or three whole numbers M,N,K" + (", or two, N,K" if rows else "")
+    raise ValueError(f"a shape is {', '.join(SETS)}, {forms}, got {text!r}")
 
 
-def from_file(path: Path, rows: Sequence[int], block_size: int, limit: int) -> tuple[list[Case], int]:
+def from_file(path: Path, rows: Sequence[int], block_size: int, limit: int | None) -> tuple[list[Case], int]:
     """Up to `limit` of the file's matrices at each row count, and how many it has that would do.
 
     One matrix of each shape comes before any repeats. Only the header is read here.

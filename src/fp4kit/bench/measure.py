@@ -64,13 +64,13 @@ def _relative_error(y: Tensor, exact: Tensor) -> float:
     return float((y.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
-def _exact(x: Tensor, weight: Tensor, activations: str | None) -> Tensor:
+def exact_product(x: Tensor, weight: Tensor, activations: str | None) -> Tensor:
     format = None if activations is None else FORMATS[activations]
     bands = weight.split(max(1, (1 << 24) // weight.shape[1]))
     return torch.cat([reference.linear(x, band, activations=format) for band in bands], dim=1)
 
 
-def _operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
+def operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
     generator = torch.Generator(options.device).manual_seed(0)
     normal = functools.partial(torch.randn, generator=generator, device=options.device, dtype=options.dtype)
     if case.read is None:
@@ -83,17 +83,17 @@ def _operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
 
 def measure(case: Case, format: str, options: Options, peer: Peer | None = None) -> Result:
     device, activations = options.device, options.activations
-    x, dense = _operands(case, options)
+    x, dense = operands(case, options)
     w = quantize(dense, format)
 
     rows = torch.linspace(0, case.m - 1, min(case.m, CHECKED_ROWS), dtype=torch.float64).long().to(device)
-    exact = _exact(x[rows], w.dequantize(torch.float32), activations)
+    exact = exact_product(x[rows], w.dequantize(torch.float32), activations)
     y = linear(x, w, activations=activations)
     error = _relative_error(y[rows], exact)
 
     copies = timing.copies_needed(w.nbytes, device)
-    ours = [functools.partial(linear, x, copy, activations=activations) for copy in _copies(w, copies)]
-    dense_copies = _copies(dense, timing.copies_needed(dense.nbytes, device))
+    ours = [functools.partial(linear, x, copy, activations=activations) for copy in with_copies(w, copies)]
+    dense_copies = with_copies(dense, timing.copies_needed(dense.nbytes, device))
     peers = {} if peer is None else peer(x, w, copies)
     for name, calls in peers.items():
         if not (peer_error := _relative_error(calls[0]()[rows], exact)) < PEER_ERROR:
@@ -122,11 +122,11 @@ def measure(case: Case, format: str, options: Options, peer: Peer | None = None)
         weight_bytes=w.nbytes,
         dense_bytes=dense.nbytes,
         error=error,
-        quantisation_error=_relative_error(y[rows], _exact(x[rows], dense, None)),
+        quantisation_error=_relative_error(y[rows], exact_product(x[rows], dense, None)),
         correct=error <= _relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR,
         peer_us={name: times[name].microseconds for name in peers},
     )
 
 
-def _copies(weight: Any, count: int) -> list[Any]:
+def with_copies(weight: Any, count: int) -> list[Any]:
     return [weight, *(weight.clone() for _ in range(count - 1))]

@@ -10,11 +10,13 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
 from fp4kit.bench.measure import Options, Result
+from fp4kit.bench.trials import Outcome
 from fp4kit.environment import describe
 
 SHORT_DTYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
@@ -104,6 +106,25 @@ def as_json(results: Sequence[Result], options: Options) -> str:
     }
     # JSON has no NaN, which a wrong result's error may be.
     return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def trials_as_json(outcomes: Sequence[Outcome], device: torch.device, separated: bool) -> str:
+    results = [
+        {
+            **outcome.problem._asdict(),
+            "format": outcome.problem.format.name,
+            "dtype": SHORT_DTYPES[str(outcome.problem.dtype)],
+            "default": str(outcome.default),
+            "best": outcome.best and str(outcome.best),
+            "default_us": outcome.final.get(outcome.default),
+            "best_us": min(outcome.final.values(), default=None),
+            "screened_us": {str(settings): round(time, 2) for settings, time in outcome.screened.items()},
+            "rejected": {str(settings): fault for settings, fault in outcome.faults.items()},
+        }
+        for outcome in outcomes
+    ]
+    document = {"date": datetime.date.today().isoformat(), **describe(device), "separated": separated}
+    return json.dumps({**document, "results": results}, indent=1) + "\n"
 
 
 def chart(results: Sequence[Result], options: Options, file_type: str) -> bytes:

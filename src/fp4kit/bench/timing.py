@@ -5,11 +5,12 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
 Call = Callable[[], object]
+Name = TypeVar("Name")
 
 GRAPH_CALLS = 20
 MAX_COPIES = 2000
@@ -32,8 +33,8 @@ def copies_needed(weight_bytes: int, device: torch.device) -> int:
 
 
 def time_all(
-    contenders: Mapping[str, Sequence[Call]], device: torch.device, separated: bool = False
-) -> dict[str, Timing]:
+    contenders: Mapping[Name, Sequence[Call]], device: torch.device, separated: bool = False
+) -> dict[Name, Timing]:
     """One call's median time for each contender, which brings a call for each copy of its weight.
 
     Contenders take turns, so that a card that throttles slows them alike. `separated` puts a small
@@ -44,6 +45,11 @@ def time_all(
         rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(ROUNDS)]
         return {name: _summary([times[name] for times in rounds]) for name in clocks}
     return {name: _summary(_cpu_times(calls[0])) for name, calls in contenders.items()}
+
+
+def time_once(calls: Sequence[Call], device: torch.device, separated: bool) -> float:
+    """One round, which is enough to tell the contenders from the rest."""
+    return _graph_clock(calls, device, separated)() if device.type == "cuda" else min(_cpu_times(calls[0]))
 
 
 def _summary(microseconds: list[float]) -> Timing:

@@ -7,6 +7,7 @@ import typer
 from fp4kit.cli.bench import bench
 from fp4kit.cli.command import Command
 from fp4kit.cli.info import info
+from fp4kit.cli.tune import tune
 
 app = typer.Typer(
     help="MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch.",
@@ -17,6 +18,7 @@ app = typer.Typer(
 )
 app.command(cls=Command)(info)
 app.command(cls=Command)(bench)
+app.command(cls=Command)(tune)
 
 
 def main() -> None:

@@ -9,14 +9,13 @@ from typing import Annotated
 import torch
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from fp4kit import checks, dispatch
+from fp4kit import checks, dispatch, files
 from fp4kit.bench import cases, report
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, Peer, Result, measure
-from fp4kit.cli import files
 from fp4kit.cli.command import BARE_OPTIONS, STANDARD_OUTPUT
+from fp4kit.cli.progress import progress_bar
 from fp4kit.environment import describe, find_device
 from fp4kit.formats import FORMATS, format_named
 
@@ -125,11 +124,8 @@ def _check_outputs(json_file: Path | None, plot: Path | None, overwrite: bool) -
 
 def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | None = None) -> list[Result]:
     """Measures every case in every format, behind a progress bar."""
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     results = []
-    # A refresh from another thread would disturb the timings.
-    progress = Progress(*columns, console=Console(stderr=True), auto_refresh=False)
-    with progress, dispatch.platform_of(options.device).current():
+    with progress_bar() as progress, dispatch.platform_of(options.device).current():
         task = progress.add_task("", total=len(chosen) * len(formats))
         for format in formats:
             for case in chosen:

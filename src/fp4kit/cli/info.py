@@ -11,6 +11,7 @@ from rich.table import Table
 
 from fp4kit import dispatch
 from fp4kit.bench.report import printable
+from fp4kit.dispatch import tuned, tuning_file
 from fp4kit.environment import describe, find_device
 
 
@@ -31,6 +32,10 @@ def info(
         "torch sees no GPU, so tiles of the weight are expanded one at a time" if no_gpu else platform.reason
     )
     facts["layout"] = platform.layout.name
+    if card and platform.family == "fragment":
+        facts["tuned"] = (
+            f"{len(tuned.entries(card))} products for this card and these versions, in {tuning_file.path()}"
+        )
 
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold")

@@ -10,12 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp4kit.dispatch import tuned
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
 from fp4kit.formats import Format
 from fp4kit.kernels import cpu
+from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment import reach as fragment_reach
+from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
 from fp4kit.packed import Packed, Reach
+
+# Takes x [M, K], its row scales, the weight, the bias and the output [M, N].
+Run = Callable[[Tensor, Tensor | None, Packed, Tensor | None, Tensor], None]
 
 
 @dataclass(frozen=True)
@@ -32,8 +38,7 @@ class Explanation:
 
 class Plan(NamedTuple):
     explanation: Explanation
-    # Takes x [M, K], its row scales, the weight, the bias and the output [M, N].
-    run: Callable[[Tensor, Tensor | None, Packed, Tensor | None, Tensor], None]
+    run: Run
     is_fallback: bool
 
 
@@ -50,10 +55,12 @@ def plan(
     if platform.family == "fragment":
         obstacle = fragment_reach.obstacle(format, reach, dtype)
         if obstacle is None:
-            from fp4kit.kernels.fragment import launcher, settings
-
-            choice = settings.choose(m, n, k, format, card)
-            run = launcher.Launcher(choice, format, m, n, k, dtype, card)
+            problem = Problem(format, dtype, m, n, k)
+            if choice := tuned.settings_for(problem, card):
+                reason += ", and these settings are from the tuning file"
+            else:
+                choice = heuristic.choose(problem, card)
+            run = choice.launcher(problem, card)
             return Plan(Explanation("fragment", str(choice), reason), run, is_fallback=False)
         reason = obstacle
 

@@ -8,13 +8,17 @@ from fp4kit import reference
 from fp4kit.dispatch import packing, product
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.formats import MXFP4, NVFP4, Format
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.settings import Problem, Settings
 
 # Ragged in both directions, and long enough for every pipeline to wrap round.
 N, K = 1000, 2208
+TALLEST = 300
 TOLERANCES = {torch.bfloat16: 2e-3, torch.float16: 5e-4}
-# Each costs a compile. Between them, every decoder, both main loops and a split K run.
+# Each costs a compile. Between them, every decoder, both kernels and every way of splitting K run.
 PRODUCTS = {
-    MXFP4: ((3, torch.float16), (300, torch.bfloat16)),
+    MXFP4: ((3, torch.float16), (TALLEST, torch.bfloat16)),
     NVFP4: ((3, torch.bfloat16), (100, torch.float16)),
 }
 
@@ -27,8 +31,21 @@ def find_fault(platform: Platform) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A compiler can fail in any way it likes.
-        lines = str(error).strip().splitlines() or [""]
-        return f"{type(error).__name__}: {lines[-1]}"
+        return describe_failure(error)
+
+
+def describe_failure(error: Exception) -> str:
+    """Triton quotes the kernel's source, and puts the cause last."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1]}"
+
+
+def settings_for(problem: Problem, card: Card) -> Settings:
+    """The tallest product splits K through scratch memory, which none this small would do by choice."""
+    times = heuristic.estimates(heuristic.tiles_for(card), problem, card)
+    if problem.m == TALLEST and (splitting := [each for each in times if each.uses_scratch]):
+        return min(splitting, key=times.__getitem__)
+    return heuristic.choose(problem, card)
 
 
 def _fault_with(format: Format, platform: Platform) -> str | None:
@@ -49,7 +66,12 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
     for m, dtype in PRODUCTS[format]:
         x = normal(m, K).to(dtype)
         y = torch.empty((m, N), dtype=dtype, device=platform.device)
-        product.plan(platform, format, w.reach, m, N, K, dtype).run(x.to(y.device), None, w, None, y)
+        if platform.family == "fragment" and platform.card is not None:
+            problem = Problem(format, dtype, m, N, K)
+            run: product.Run = settings_for(problem, platform.card).launcher(problem, platform.card)
+        else:
+            run = product.plan(platform, format, w.reach, m, N, K, dtype).run
+        run(x.to(y.device), None, w, None, y)
         exact = reference.linear(x, weight)
         error = float((y.cpu() - exact).norm() / exact.norm())
         if not error < TOLERANCES[dtype]:

@@ -1,1 +1,1 @@
-"""Raw tensors in and out. Only `cpu`, `card` and the `settings` modules import without Triton."""
+"""Raw tensors in and out. `cpu`, `card` and whatever chooses launch settings import without Triton."""

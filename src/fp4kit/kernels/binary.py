@@ -5,8 +5,11 @@ So the tests can read exactly the machine code that a launch would run.
 
 from __future__ import annotations
 
+import functools
+import hashlib
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,43 +35,91 @@ class Value:
 
     type: str
     multiple_of_16: bool = False
+    is_tensor_map: bool = False
 
     @property
-    def sizes(self) -> tuple[int, ...]:
-        """The bytes of each parameter that it becomes."""
-        if self.type.startswith("tensordesc"):
-            # A tensor map, then the matrix's two sizes and two strides.
-            return TENSOR_MAP_BYTES, 4, 4, 8, 8
-        return (4,) if self.type == "i32" else (8,)
+    def size(self) -> int:
+        return TENSOR_MAP_BYTES if self.is_tensor_map else 4 if self.type == "i32" else 8
+
+    @property
+    def attributes(self) -> list[list[object]]:
+        if self.is_tensor_map:
+            return [["tt.nv_tma_desc", 1]]
+        return [["tt.divisibility", 16]] if self.multiple_of_16 else []
+
+
+# It is passed by value, among the kernel's parameters.
+TENSOR_MAP = Value("*i8", is_tensor_map=True)
 
 
 def pointer(dtype: torch.dtype | None, aligned: bool = False) -> Value | None:
     return None if dtype is None else Value(_POINTERS[dtype], aligned)
 
 
+# A value, None for one that is left out, or a named tuple of values.
+Argument = Value | tuple[Any, ...] | None
+
+
+def flatten(arguments: tuple[Any, ...]) -> list[Any]:
+    """Arguments in the order of the kernel's parameters."""
+    return [value for each in arguments for value in (flatten(each) if isinstance(each, tuple) else [each])]
+
+
+def _type(argument: Argument) -> object:
+    if isinstance(argument, tuple):
+        named_tuple: Any = type(argument)
+        return named_tuple(*map(_type, argument))
+    return "constexpr" if argument is None else argument.type
+
+
+@functools.cache
+def _source_digest() -> str:
+    package = Path(__file__).parents[1]
+    files = [package / "formats.py", *sorted((package / "kernels").rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+class _Source(GluonASTSource):
+    def hash(self) -> str:
+        """The key in Triton's cache.
+
+        Its own depends on which kernels the process compiled earlier, so processes miss each other's
+        work. It also knows a constant by `str` alone, and not by what its methods work out.
+        """
+        facts = _source_digest(), self.name, self.signature, self.attrs, self.constants
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 @dataclass(frozen=True)
 class Binary:
     kernel: Any
-    # The kernel's arguments: first its values, with None for one that is left out, then its constants.
-    values: tuple[Value | None, ...]
+    # The kernel's arguments: first those given at launch, then its constants.
+    arguments: tuple[Argument, ...]
     constants: tuple[object, ...]
     capability: int
     warps: int
     # Programmatic dependent launch: the kernel may start early, and waits for its inputs itself.
     overlap: bool
     registers: int | None = None
+    # For a kernel that lays out shared memory itself, how much at the start is left to Triton.
+    shared_memory_limit: int | None = None
+
+    @property
+    def values(self) -> list[Value | None]:
+        return flatten(self.arguments)
 
     def compile(self) -> Any:
-        arguments = dict(zip(self.kernel.arg_names, self.values + self.constants, strict=True))
-        types = {name: arg.type if isinstance(arg, Value) else "constexpr" for name, arg in arguments.items()}
-        constants = {name: arg for name, arg in arguments.items() if not isinstance(arg, Value)}
+        names, blanks = self.kernel.arg_names, (None,) * len(self.constants)
+        types = dict(zip(names, map(_type, self.arguments + blanks), strict=True))
+        given = zip(names, self.arguments + self.constants, strict=True)
+        constants = {name: argument for name, argument in given if types[name] == "constexpr"}
         attributes = {
-            (index,): [["tt.divisibility", 16]]
-            for index, value in enumerate(self.values)
-            if value and value.multiple_of_16
+            (index,): value.attributes
+            for index, value in enumerate(self.arguments)
+            if isinstance(value, Value)
         }
         compiled = triton.compile(
-            GluonASTSource(self.kernel, types, constants, attributes),
+            _Source(self.kernel, types, constants, attributes),
             target=GPUTarget("cuda", self.capability, 32),
             options={"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True},
         )
@@ -79,11 +130,16 @@ class Binary:
         """Should a new Triton lay them out differently, a launch would fault beyond recovery."""
         if compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size:
             raise RuntimeError(f"Triton wants scratch memory for {compiled.name}")
+        if compiled.metadata.shared > (self.shared_memory_limit or compiled.metadata.shared):
+            raise RuntimeError(
+                f"Triton wants {compiled.metadata.shared} bytes of shared memory for {compiled.name}, "
+                f"which leaves it {self.shared_memory_limit}"
+            )
         if "ptx" in compiled.asm:
             declared = re.findall(
                 r"^\s*\.param .*?\.[bu](\d+) .*?(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.M
             )
             found = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-            expected = [*(size for value in self.values if value for size in value.sizes), *SCRATCH_SIZES]
+            expected = [*(value.size for value in self.values if value), *SCRATCH_SIZES]
             if found != expected:
                 raise RuntimeError(f"{compiled.name} takes parameters of {found} bytes, not {expected}")

@@ -7,6 +7,10 @@ from typing import Any
 
 import torch
 
+# CUDA keeps this much of a multiprocessor's shared memory for each block, and hands the rest out in units.
+RESERVED_BYTES = 1024
+ALLOCATION_UNIT = 128
+
 
 @dataclass(frozen=True)
 class Card:
@@ -34,3 +38,16 @@ class Card:
     @property
     def is_hopper(self) -> bool:
         return self.capability == 90
+
+    def blocks_that_fit(self, shared_memory: int) -> int:
+        """On one multiprocessor, if each claims this many bytes."""
+        return (self.shared_memory + RESERVED_BYTES) // (shared_memory + RESERVED_BYTES)
+
+    def share_of_shared_memory(self, blocks: int) -> int:
+        """The most that each of this many blocks on a multiprocessor can claim."""
+        share = (self.shared_memory + RESERVED_BYTES) // blocks - RESERVED_BYTES
+        return share - share % ALLOCATION_UNIT
+
+    def least_claim_for(self, blocks: int) -> int:
+        """A claim at which no more than this many blocks fit, and that leaves the rest to other kernels."""
+        return self.share_of_shared_memory(blocks + 1) + RESERVED_BYTES

@@ -11,7 +11,7 @@ import functools
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver as cuda
@@ -41,8 +41,8 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
 
 
 @functools.cache
-def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int]:
-    """The kernel, and the shared memory that it needs."""
+def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int, int]:
+    """The kernel, and the warps and shared memory that it needs."""
     compiled = binary.compile()
     module = _call(cuda.cuModuleLoadData, compiled.asm["cubin"])
     function = _call(cuda.cuModuleGetFunction, module, compiled.name.encode())
@@ -53,7 +53,7 @@ def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int]:
         cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit
     )
     _call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
-    return function, compiled.metadata.shared
+    return function, compiled.metadata.num_warps, compiled.metadata.shared
 
 
 def _aligned_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
@@ -69,63 +69,91 @@ def _tensor_map_encoder() -> Callable[..., int]:
     return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(address)
 
 
-@functools.lru_cache(maxsize=4096)
-def describe_matrix(address: int, rows: int, columns: int, stride: int, tile_rows: int) -> tuple[Any, ...]:
-    """The parameters of a descriptor for swizzled tiles of 64 columns, in a matrix of 16-bit elements.
+class Matrix(NamedTuple):
+    element_bytes: int
+    # Rows and columns: of the whole, and of what one copy takes.
+    shape: tuple[int, int]
+    box: tuple[int, int]
+    is_swizzled: bool
 
-    They depend on nothing else, and torch's allocator hands out the same few addresses again and again.
+
+@functools.lru_cache(maxsize=16384)
+def describe_matrix(address: int, matrix: Matrix, stride: int | None = None) -> bytes:
+    """The tensor map with which TMA copies boxes of a matrix.
+
+    It depends on nothing else, and torch's allocator hands out the same few addresses again and again.
     """
     _bind_context()
+    element_bytes, shape, box, swizzled = matrix
+    stride = stride or shape[1]
+    types, swizzles = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
     tensor_map = _aligned_buffer(TENSOR_MAP_BYTES)
     status = _tensor_map_encoder()(
         tensor_map,
-        int(cuda.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16),
+        int(
+            {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 8: types.CU_TENSOR_MAP_DATA_TYPE_UINT64}[element_bytes]
+        ),
         2,
         address,
-        struct.pack("2Q", columns, rows),
-        struct.pack("Q", stride * 2),
-        struct.pack("2I", 64, tile_rows),
+        struct.pack("2Q", *reversed(shape)),
+        struct.pack("Q", stride * element_bytes),
+        struct.pack("2I", *reversed(box)),
         struct.pack("2I", 1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(cuda.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B),
+        int(swizzles.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE),
         int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )
     if status:
         raise RuntimeError(
-            f"TMA cannot read {rows} rows of {columns}, {stride} apart: {cuda.CUresult(status).name}"
+            f"TMA cannot read {shape[0]} rows of {shape[1]}, {stride} apart: {cuda.CUresult(status).name}"
         )
-    return tensor_map.raw, rows, columns, stride, 1
+    return tensor_map.raw
+
+
+def _overlapping() -> cuda.CUlaunchAttribute:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _in_clusters(size: int) -> cuda.CUlaunchAttribute:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = size, 1, 1
+    return attribute
 
 
 class Launch:
     """A kernel with its grid. Each block claims at least `shared_memory` bytes.
 
     A call takes the stream, then an integer for each of the binary's values: zero for one that is
-    left out, and for a descriptor all that `describe_matrix` returns.
+    left out, and for a tensor map what `describe_matrix` returns.
     """
 
     def __init__(
-        self, binary: Binary, device_index: int, grid: tuple[int, int], shared_memory: int = 0
+        self,
+        binary: Binary,
+        device_index: int,
+        grid: tuple[int, int],
+        shared_memory: int = 0,
+        cluster: int = 1,
     ) -> None:
-        self._function, needed = load(binary, device_index)
+        self._function, warps, needed = load(binary, device_index)
         self._config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * binary.warps, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
         config.sharedMemBytes = max(shared_memory, needed)
-        if binary.overlap:
-            overlap = cuda.CUlaunchAttribute()
-            overlap.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            overlap.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [overlap], 1
+        if attributes := [_overlapping()] * binary.overlap + [_in_clusters(cluster)] * (cluster > 1):
+            config.attrs, config.numAttrs = attributes, len(attributes)
 
         # Every integer gets eight bytes, of which a 32-bit parameter reads the low four.
         layout, offsets = "<", []
         for value in binary.values:
-            for size in value.sizes if value else (8,):
-                if value:
-                    offsets.append(struct.calcsize(layout))
-                layout += "q" if size <= 8 else f"{size}s"
+            if value:
+                offsets.append(struct.calcsize(layout))
+            layout += f"{value.size}s" if value and value.is_tensor_map else "q"
         offsets += [struct.calcsize(layout)] * len(SCRATCH_SIZES)
         self._buffer = _aligned_buffer(struct.calcsize(layout) + 8)
         self._fill = functools.partial(struct.Struct(layout).pack_into, self._buffer, 0)

@@ -72,7 +72,9 @@ def _place_pair(both: tl.tensor) -> tl.tensor:
 def _unpack_words(words: tl.tensor) -> tl.tensor:
     """Appends three axes: element, row half, column half."""
     left = tl.join(_read_pair(words), _read_pair(_rotate_right(words, 3)))
-    right = tl.join(_read_pair(_rotate_right(words, 6)), _read_pair((words & 0x001B001B) * 0x4108))
+    right = tl.join(
+        _read_pair(_rotate_right(words, 6)), _read_pair((words & 0x001B001B) * 0x6010 + 0x60206020)
+    )
     return tl.join(left, right)
 
 
@@ -84,7 +86,8 @@ def _pack_words(codes: tl.tensor) -> tl.tensor:
     pair0, pair1 = tl.split(left)
     pair2, pair3 = tl.split(right)
     rotated = _rotate_right(_place_pair(pair1), 29) | _rotate_right(_place_pair(pair2), 26)
-    return _place_pair(pair0) | rotated | (pair3 & 0x00030003) << 3 | (pair3 >> 2 & 0x00030003)
+    left_over = (pair3 & 0x00060006) << 2 | (pair3 & 0x00010001) << 1 | (pair3 >> 3 & 0x00010001)
+    return _place_pair(pair0) | rotated | left_over
 
 
 @triton.jit

@@ -18,10 +18,10 @@ A scale word holds two adjacent blocks of row r in bytes 0 and 1, and of row r +
 Within a code word, the bits are placed for the decoder. A bf16 whose bits 15 and 8..6 hold a code
 equals that code's value times 2^-126, subnormals included. Pair 0 sits right there, pairs 1 and 2
 are that pattern rotated left by 3 and by 6, and pair 3 takes the bits left over, from where one
-multiplication moves them home. With s for the sign and e, f, m for the other bits, highest first:
+multiply-add moves them home. With s for the sign and e, f, m for the other bits, highest first:
 
     bit of each half   15  14  13  12  11  10   9   8   7   6   5   4   3   2   1   0
-    holds              s0  e2  f2  m2  e1  f1  m1  e0  f0  m0  s2  f3  m3  s1  s3  e3
+    holds              s0  e2  f2  m2  e1  f1  m1  e0  f0  m0  s2  e3  f3  s1  m3  s3
 
 The even element of a pair is in the low half, apart from s1 and s2, which the rotation carries over.
 """
@@ -41,7 +41,7 @@ STRIP_ROWS = 16
 CHUNK_COLUMNS = 64
 
 # For each pair, where bits 0 to 3 of its even element sit. The odd element's are 16 further round.
-_BIT_POSITIONS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (3, 4, 0, 1))
+_BIT_POSITIONS = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (1, 3, 4, 0))
 _PLACES = [
     (pair, element, bit, (position + 16 * element) % 32)
     for pair, positions in enumerate(_BIT_POSITIONS)

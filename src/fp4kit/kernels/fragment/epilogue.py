@@ -1,37 +1,21 @@
-"""Scales a block's sums in fp32, adds the bias and stores them; and adds up the parts of a split K."""
+"""Scales a block's sums [n, m] in fp32, adds the bias and stores them."""
 
 from __future__ import annotations
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import ptx, unpack
-from fp4kit.kernels.fragment.indexing import indices, indices_along
-from fp4kit.kernels.fragment.tile import MAX_SPLITS, SUM_BLOCK, Tile
-
-PARTS = gl.constexpr(MAX_SPLITS)
-OUTPUTS = gl.constexpr(SUM_BLOCK)
-
-
-@gluon.constexpr_function
-def _store_layout(tile: Tile) -> gl.BlockedLayout:
-    """[n, m] in 16-byte vectors along n, which is the output's contiguous axis."""
-    lanes_n = min(32, tile.block_n // 8)
-    return gl.BlockedLayout([8, 1], [lanes_n, 32 // lanes_n], [1, tile.warps], [0, 1])
+from fp4kit.kernels.fragment import unpack
+from fp4kit.kernels.fragment.indexing import indices_along
+from fp4kit.kernels.fragment.operands import Activations, Weight
 
 
 @gluon.jit
 def load_row_terms(
-    weight: gl.tuple,
-    bias_ptr: gl.tensor,
-    block: gl.tuple,
-    n: gl.tensor,
-    FORMAT: gl.constexpr,
-    TILE: gl.constexpr,
-    LAYOUT: gl.constexpr,
+    weight: Weight, bias_ptr: gl.tensor, rows: gl.tensor, adds_bias: gl.tensor, FORMAT: gl.constexpr
 ) -> gl.tuple:
     """Each weight row's scale and bias, as stored. Asked for before the main loop, they cost no wait."""
-    rows = gl.minimum(block.first_n + indices(TILE.block_n, 0, LAYOUT), n - 1)
+    rows = gl.minimum(rows, weight.rows - 1)
     if FORMAT.has_global_scale:
         scale = gl.load(weight.global_scale + rows * weight.global_scale_stride)
     else:
@@ -39,15 +23,15 @@ def load_row_terms(
     if bias_ptr is None:
         return (scale,)
     else:
-        return scale, gl.load(bias_ptr + rows, block.split == 0, other=0.0)
+        return scale, gl.load(bias_ptr + rows, adds_bias, other=0.0)
 
 
 @gluon.jit
 def finish(
     sums: gl.tensor,
     row_terms: gl.tuple,
-    x: gl.tuple,
-    block: gl.tuple,
+    x: Activations,
+    first_m: gl.tensor,
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> gl.tensor:
@@ -59,59 +43,41 @@ def finish(
         top = unpack.top_exponent(row_terms[0], DTYPE)
         y = sums * gl.where(top > 1, (top - 1) << 23, (top + 1) << 21).to(gl.float32, bitcast=True)
     if x.row_scales is not None:
-        rows = block.first_m + indices_along(sums, 1)
-        y *= gl.load(x.row_scales + gl.minimum(rows, x.rows - 1))
+        y *= gl.load(x.row_scales + gl.minimum(first_m + indices_along(sums, 1), x.rows - 1))
     if len(row_terms) > 1:
         y += row_terms[1].to(gl.float32)
     return y
 
 
+@gluon.constexpr_function
+def _vector_layout(block_n: int, warps: int) -> gl.BlockedLayout:
+    """[n, m] in 16-byte vectors along n, which is the output's contiguous axis."""
+    lanes_n = min(32, block_n // 8)
+    return gl.BlockedLayout([8, 1], [lanes_n, 32 // lanes_n], [1, warps], [0, 1])
+
+
 @gluon.jit
-def _store_as_laid_out(
-    base: gl.tensor, y: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, m: gl.tensor, n: gl.tensor
+def in_vectors(y: gl.tensor) -> gl.tensor:
+    """Regroups an MMA's result for storing. In fp32, its eight lanes along n already fill a sector."""
+    if y.dtype != gl.float32:
+        # Through shared memory in one round, where convert_layout would take up to sixteen.
+        staged = gl.allocate_shared_memory(y.dtype, y.shape, gl.SwizzledSharedLayout(8, 1, 8, [0, 1]), y)
+        y = staged.load(_vector_layout(y.shape[0], gl.num_warps()))
+    return y
+
+
+@gluon.jit
+def store(
+    base: gl.tensor, y: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, end_m: gl.tensor, n: gl.tensor
 ) -> None:
     if y.shape[1] > 32:
         # Every sum has an address and a mask of its own. Unless branches keep them apart, the
         # compiler works them all out first, and spills.
         HALF: gl.constexpr = y.shape[1] // 2
         first, second = gl.split(y.reshape(y.shape[0], 2, HALF).permute(0, 2, 1))
-        _store_as_laid_out(base, first, first_m, first_n, m, n)
-        if first_m + HALF < m:
-            _store_as_laid_out(base, second, first_m + HALF, first_n, m, n)
+        store(base, first, first_m, first_n, end_m, n)
+        if first_m + HALF < end_m:
+            store(base, second, first_m + HALF, first_n, end_m, n)
     else:
         ns, ms = first_n + indices_along(y, 0), first_m + indices_along(y, 1)
-        gl.store(base + (ms.to(gl.int64) * n + ns), y, (ns < n) & (ms < m))
-
-
-@gluon.jit
-def store(out: gl.tuple, y: gl.tensor, block: gl.tuple, m: gl.tensor, TILE: gl.constexpr) -> None:
-    if TILE.may_split and gl.num_programs(1) > 1:
-        # Eight lanes of fp32 along n already fill a 32-byte sector.
-        part = out.parts + block.split * out.part_stride
-        _store_as_laid_out(part, y, block.first_m, block.first_n, m, out.columns)
-    else:
-        rounded = y.to(out.base.dtype.element_ty)
-        if TILE.slices == 1 and rounded.dtype != gl.float32:
-            # Through shared memory in one round, where convert_layout would take up to sixteen.
-            staged = gl.allocate_shared_memory(
-                rounded.dtype, rounded.shape, gl.SwizzledSharedLayout(8, 1, 8, [0, 1]), rounded
-            )
-            rounded = staged.load(_store_layout(TILE))
-        _store_as_laid_out(out.base, rounded, block.first_m, block.first_n, m, out.columns)
-
-
-@gluon.jit
-def sum_parts_kernel(
-    parts_ptr: gl.tensor, splits: gl.tensor, out_ptr: gl.tensor, size: gl.tensor, OVERLAP: gl.constexpr
-) -> None:
-    """Adds the parts in order, so the bits repeat. A launch of its own needs no counters or atomics."""
-    if OVERLAP:
-        ptx.start_next_launch()
-        ptx.wait_for_previous_launch()
-    offsets = gl.program_id(0) * OUTPUTS + gl.arange(
-        0, OUTPUTS, gl.BlockedLayout([4], [32], [gl.num_warps()], [0])
-    )
-    total = gl.load(parts_ptr + offsets, offsets < size, other=0.0)
-    for split in gl.static_range(1, PARTS):
-        total += gl.load(parts_ptr + split * size + offsets, (offsets < size) & (split < splits), other=0.0)
-    gl.store(out_ptr + offsets, total.to(out_ptr.dtype.element_ty), offsets < size)
+        gl.store(base + (ms.to(gl.int64) * n + ns), y, (ns < n) & (ms < end_m))

@@ -5,49 +5,107 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-# The second name is Triton 3.6's.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+
+@gluon.constexpr_function
+def _constraints(types: gl.tuple_type) -> str:
+    return ",".join(["=r", *("l" if type == gl.int64 else "r" for type in types.types)])
 
 
 @gluon.jit
-def _execute(INSTRUCTION: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(INSTRUCTION + "; // $0", "=r", [], gl.int32, False, 1)
+def execute(TEXT: gl.constexpr, operands: gl.tuple) -> None:
+    """Every thread runs the instructions. Their operands are integers, and count from $1."""
+    gl.inline_asm_elementwise("{ " + TEXT + "; }", _constraints(operands.type), operands, gl.int32, False, 1)
+
+
+@gluon.jit
+def evaluate(TEXT: gl.constexpr) -> gl.tensor:
+    """Runs instructions that have no operands, and returns what they leave in $0 for this thread."""
+    return gl.inline_asm_elementwise("{ " + TEXT + "; }", "=r", [], gl.int32, False, 1)
+
+
+@gluon.jit
+def thread() -> gl.tensor:
+    return evaluate("mov.u32 $0, %tid.x")
+
+
+@gluon.jit
+def sync_warp() -> None:
+    evaluate("bar.warp.sync -1")
+
+
+@gluon.jit
+def sync_block() -> None:
+    evaluate("bar.sync 0")
+
+
+@gluon.jit
+def shared_memory() -> gl.tensor:
+    return evaluate("mov.u32 $0, global_smem")
+
+
+@gluon.jit
+def load_word(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
+def load_four_words(address: gl.tensor) -> gl.tuple:
+    TEXT: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(
+        TEXT, "=r,=r,=r,=r,r", [address], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
+    )
+
+
+@gluon.jit
+def from_lane(word: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
+    """Within each four adjacent lanes."""
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, LANE], gl.int32, False, 1)
 
 
 @gluon.jit
 def start_next_launch() -> None:
     """Lets the next kernel start, up to its own wait, while this one runs."""
-    _execute("griddepcontrol.launch_dependents")
+    evaluate("griddepcontrol.launch_dependents")
 
 
 @gluon.jit
 def wait_for_previous_launch() -> None:
-    _execute("griddepcontrol.wait")
+    evaluate("griddepcontrol.wait")
 
 
 @gluon.jit
-def rotate_right(word: gl.tensor, BITS: gl.constexpr) -> gl.tensor:
+def rotate_right(word: gl.tensor, bits: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
-        "shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [word, BITS], gl.int32, True, 1
+        "shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [word, bits], gl.int32, True, 1
     )
 
 
 @gluon.jit
-def spread_bytes(word: gl.tensor, byte: gl.tensor) -> gl.tensor:
+def select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) -> gl.tensor:
+    """Bit by bit, in one instruction. Left to itself, the compiler spreads later masks over both sides."""
+    return gl.inline_asm_elementwise(
+        "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [where_set, elsewhere, MASK], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def spread_bytes(word: gl.tensor, BYTE: gl.constexpr) -> gl.tensor:
     """Byte 0 or 1 of each half, zero-extended in its half."""
-    selector = 0x4240 + byte * 0x0101
+    selector = 0x4240 + BYTE * 0x0101
     return gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [word, selector], gl.int32, True, 1)
 
 
 @gluon.jit
 def min_of_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """Small integers order as the subnormal fp16 numbers with their bits do. So also `max_of_halves`."""
+    """As fp16. Small integers order as the subnormal numbers with their bits do."""
     return gl.inline_asm_elementwise("min.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
 
 
 @gluon.jit
-def max_of_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise("max.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+def abs_of_halves(pair: gl.tensor) -> gl.tensor:
+    """It costs nothing: the next instruction takes it as a flag."""
+    return gl.inline_asm_elementwise("abs.f16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
 
 
 @gluon.constexpr_function

@@ -16,12 +16,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels.fragment import ptx, reach
+from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.operands import Weight
 
 BF16_UNSHIFTED_BYTE = gl.constexpr(reach.BF16_UNSHIFTED_BYTE)
 HALVES = gl.constexpr(0x00010001)
+FIVE_BITS = gl.constexpr(0x001F001F)
 SIGNS = gl.constexpr(0x80008000 - (1 << 32))
+SIGNS_BY_3 = gl.constexpr(0x00040004)
 BF16_CODES = gl.constexpr(0x81C081C0 - (1 << 32))
-FP16_MAGNITUDES = gl.constexpr(0x0E000E00)
+FP16_CODES = gl.constexpr(0x8E008E00 - (1 << 32))
 
 
 @gluon.jit
@@ -32,26 +36,39 @@ def top_exponent(row_exponent: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def e8m0_factors(scales: gl.tensor, byte: gl.tensor, tops: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def load_tops(weight: Weight, rows: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """MXFP4's top exponents for these rows and those eight further on, paired as factors are."""
+    if FORMAT.scale_type == "e8m0":
+        upper = top_exponent(gl.load(weight.row_exponents + gl.minimum(rows, weight.rows - 1)), DTYPE)
+        lower = top_exponent(gl.load(weight.row_exponents + gl.minimum(rows + 8, weight.rows - 1)), DTYPE)
+        return upper | lower << 16
+    else:
+        return gl.to_tensor(0)
+
+
+@gluon.jit
+def e8m0_factors(scales: gl.tensor, BYTE: gl.constexpr, tops: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """Moves each exponent so that the row's top one becomes the type's largest."""
-    # An all-zero block may have any scale byte, and must still get a finite factor.
-    exponents = ptx.min_of_halves(ptx.spread_bytes(scales, byte), tops)
+    # An all-zero block may have any scale byte. Each `min` sees that its factor is still finite.
     if DTYPE == gl.bfloat16:
+        exponents = ptx.min_of_halves(ptx.spread_bytes(scales, BYTE), tops)
         return exponents * (1 << 7) + (254 * HALVES - tops) * (1 << 7)
     else:
-        floors = ptx.max_of_halves(tops, 30 * HALVES) - 30 * HALVES
-        return ptx.max_of_halves(exponents, floors) * (1 << 10) + (30 * HALVES - tops) * (1 << 10)
+        # Exponents have five bits, so they add modulo 32, and carry into the sign.
+        shifts = (((256 + 30) * HALVES - tops) & FIVE_BITS) << 10
+        factors = (scales & (FIVE_BITS << 8 * BYTE)) * (1 << (10 - 8 * BYTE)) + shifts
+        return ptx.min_of_halves(ptx.abs_of_halves(factors), (30 << 10) * HALVES)
 
 
 @gluon.jit
 def e4m3_factors(scales: gl.tensor, byte: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """The same masking trick, which reads subnormal scales too, then multiplications to undo its bias."""
     if DTYPE == gl.bfloat16:
-        biased = gl.where(byte == 0, scales << 4, scales >> 4) & 0x07F007F0  # scale * 2^-120
+        biased = ptx.rotate_right(scales, 32 - 4 + 8 * byte) & 0x07F007F0  # scale * 2^-120
         TWO_TO_119: gl.constexpr = 0x7B007B00
         return ptx.multiply_pairs(ptx.multiply_pairs(biased, TWO_TO_119, DTYPE), TWO_TO_119, DTYPE)
     else:
-        biased = gl.where(byte == 0, scales << 7, scales >> 1) & 0x3F803F80  # scale * 2^-8
+        biased = ptx.rotate_right(scales, 32 - 7 + 8 * byte) & 0x3F803F80  # scale * 2^-8
         TWO_TO_14: gl.constexpr = 0x74007400
         return ptx.multiply_pairs(biased, TWO_TO_14, DTYPE)
 
@@ -59,24 +76,21 @@ def e4m3_factors(scales: gl.tensor, byte: gl.tensor, DTYPE: gl.constexpr) -> gl.
 @gluon.jit
 def _code_pairs(word: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     """The word's four pairs in place for DTYPE. `layouts/fragment.py` has the diagram."""
-    by_3, by_6 = ptx.rotate_right(word, 3), ptx.rotate_right(word, 6)
+    by_3, left_over = ptx.rotate_right(word, 3), word & 0x001B001B
+    # Each multiply-add takes pair 3's bits home through its carries. A search found the constants.
     if DTYPE == gl.bfloat16:
-        # Three shifts at once: m and f by 3, e by 8 and s by 14. No two copies overlap, so nothing carries.
-        gathered = (word & 0x001B001B) * 0x4108
-        return word & BF16_CODES, by_3 & BF16_CODES, by_6 & BF16_CODES, gathered & BF16_CODES
+        placed = word, by_3, ptx.rotate_right(word, 6), left_over * 0x6010 + 0x6020 * HALVES
     else:
-        # fp16 wants the magnitude three bits higher, which is where the previous rotation left it.
-        return (
-            (word & SIGNS) | (word << 3 & FP16_MAGNITUDES),
-            (by_3 & SIGNS) | (word & FP16_MAGNITUDES),
-            (by_6 & SIGNS) | (by_3 & FP16_MAGNITUDES),
-            (word << 14 & SIGNS) | ((word & 0x00190019) * 0x0840 & FP16_MAGNITUDES),
-        )
+        # fp16 wants a magnitude three bits nearer its sign. One merge does that for pairs 1 and 2.
+        first, merged = ptx.select(SIGNS, word, word << 3), ptx.select(SIGNS | SIGNS_BY_3, by_3, word)
+        placed = first, merged, ptx.rotate_right(merged, 3), left_over * 0x607C + 0x6170 * HALVES
+    MASK: gl.constexpr = BF16_CODES if DTYPE == gl.bfloat16 else FP16_CODES
+    return placed[0] & MASK, placed[1] & MASK, placed[2] & MASK, placed[3] & MASK
 
 
 @gluon.jit
 def operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    """Words and their factors [slices, strips, 8 r, 4 c, steps] to weights [slices, rows, columns]."""
+    """Words and their factors [slices, strips, 8 r, 4 c, 1] to weights [slices, rows, 16]."""
     pair0, pair1, pair2, pair3 = _code_pairs(words, DTYPE)
     left = gl.join(
         ptx.multiply_by_half(pair0, factors, 0, DTYPE), ptx.multiply_by_half(pair1, factors, 1, DTYPE)
@@ -86,4 +100,36 @@ def operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr) -> gl.ten
     )
     # slice, strip, r, c, step, element, row half, column half  ->  slice | row | column
     weights = gl.join(left, right).permute(0, 1, 6, 2, 4, 7, 3, 5)
-    return weights.reshape(words.shape[0], words.shape[1] * 16, words.shape[4] * 16)
+    return weights.reshape(words.shape[0], words.shape[1] * 16, 16)
+
+
+@gluon.jit
+def factors_of(
+    scales: gl.tensor, tops: gl.tensor, c: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr
+) -> gl.tuple:
+    """A pair for each of a chunk's four operands, from the scale word that lane c of a row has read."""
+    if FORMAT.scale_type == "e8m0":
+        left, right = e8m0_factors(scales, 0, tops, DTYPE), e8m0_factors(scales, 1, tops, DTYPE)
+        return left, left, right, right
+    else:
+        # A row's four lanes need the same four pairs, so each works out one.
+        own = e4m3_factors(scales, c % 2, DTYPE)
+        return ptx.from_lane(own, 0), ptx.from_lane(own, 1), ptx.from_lane(own, 2), ptx.from_lane(own, 3)
+
+
+@gluon.jit
+def read_chunks(
+    codes: gl.tensor,
+    scales: gl.tensor,
+    chunks: gl.tensor,
+    tops: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tuple:
+    """Four code words and their factors, for each lane of some chunks [slices, strips] in shared memory."""
+    LAYOUT: gl.constexpr = chunks.type.layout
+    SCALE_WORDS: gl.constexpr = 32 // FORMAT.block_size
+    c = indices(4, 3, LAYOUT)
+    lanes = (chunks * 8 + indices(8, 2, LAYOUT)) * 4 + c
+    words = ptx.load_four_words(codes + lanes * 16)
+    return words, factors_of(ptx.load_word(scales + lanes * SCALE_WORDS // 4 * 4), tops, c, FORMAT, DTYPE)

@@ -1,4 +1,4 @@
-"""Writes a command's output files: whole or not at all, and over nothing unless asked."""
+"""Writes files whole or not at all, and over nothing unless asked."""
 
 from __future__ import annotations
 

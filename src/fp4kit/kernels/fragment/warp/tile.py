@@ -1,4 +1,4 @@
-"""The shape of a block's work, which is all that is fixed when a fragment kernel is compiled."""
+"""The shape of a block's work, which is all that is fixed when a warp kernel is compiled."""
 
 from __future__ import annotations
 
@@ -12,20 +12,23 @@ SUM_BLOCK = 512
 
 
 @dataclass(frozen=True)
-class Tile:
+class WarpTile:
     block_m: int
     block_n: int
     warps: int
     # How many ways a block's warps split K.
     slices: int
     stages: int
-    uses_wgmma: bool = False
-    # Each thread's allowance. Without one, ptxas may spill a few registers to fit one more block.
-    registers: int | None = None
+    # How many blocks a multiprocessor's registers hold.
+    resident: int
 
     def __str__(self) -> str:
-        loop = "wgmma" if self.uses_wgmma else "mma" if self.slices == 1 else f"{self.slices}-slice decode"
+        loop = "mma" if self.slices == 1 else f"{self.slices}-slice decode"
         return f"{loop} {self.block_m}x{self.block_n}, {self.warps} warps, {self.stages} stages"
+
+    @property
+    def registers(self) -> int:
+        return min(255, 65536 // (self.resident * 32 * self.warps) // 8 * 8)
 
     @property
     def strips(self) -> int:
@@ -39,16 +42,22 @@ class Tile:
     def may_split(self) -> bool:
         return self.slices == 1
 
-    @property
-    def steps_ahead(self) -> int:
-        """wgmma reads x from its slot while the next step runs, so that slot cannot be refilling."""
-        return self.stages - self.uses_wgmma
-
     def blocks(self, m: int, n: int) -> int:
         return -(-m // self.block_m) * -(-n // self.block_n)
 
+    @property
+    def x_bytes(self) -> int:
+        return self.slices * self.block_m * 128
+
+    @property
+    def code_bytes(self) -> int:
+        return self.slices * self.block_n * 32
+
+    def slot_bytes(self, format: Format) -> int:
+        """x, then codes, then scales. x's swizzle needs whole rows of 128 bytes."""
+        return -(-(self.x_bytes + self.code_bytes + self.code_bytes * 2 // format.block_size) // 128) * 128
+
     def shared_memory(self, format: Format) -> int:
-        weights = self.block_n * (32 + 64 // format.block_size)
-        ring = self.stages * (self.slices * (weights + self.block_m * 128) + 8 * self.uses_wgmma)
         # The epilogue reuses the ring's memory, for the slices' fp32 sums or for the 16-bit output.
-        return max(ring, self.block_m * self.block_n * (2 if self.slices == 1 else 4 * self.slices))
+        epilogue = self.block_m * self.block_n * (2 if self.slices == 1 else 4 * self.slices)
+        return max(self.stages * self.slot_bytes(format), epilogue)

@@ -1,0 +1,212 @@
+"""`fp4kit tune`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import statistics
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fp4kit import checks, dispatch, files
+from fp4kit.bench import cases, report, trials
+from fp4kit.bench.measure import Options
+from fp4kit.bench.trials import Outcome
+from fp4kit.cli.command import STANDARD_OUTPUT
+from fp4kit.cli.progress import progress_bar
+from fp4kit.dispatch import tuning_file
+from fp4kit.environment import find_device
+from fp4kit.formats import FORMATS, Format, format_named
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.settings import Problem
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DEFAULT_ROWS = (1, 16, 64, 256)
+MAX_PROBLEMS = 10_000
+# Each process holds a torch of its own.
+DEFAULT_JOBS = min(16, os.cpu_count() or 1)
+
+
+def tune(
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shapes",
+            "--shape",
+            metavar="SET|M,N,K|N,K",
+            help=f"{', '.join(cases.SETS)}, a product M,N,K, or a weight N,K. Repeatable.",
+        ),
+    ] = None,
+    weights: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Take the weights' shapes from this safetensors file.")
+    ] = None,
+    rows: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--rows",
+            "-m",
+            metavar="M",
+            help="The rows of x for each weight. Repeatable. Default: 1, 16, 64, 256.",
+        ),
+    ] = None,
+    format: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="mxfp4 or nvfp4. Repeatable. Default: both.")
+    ] = None,
+    dtype: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Of x: bf16 or fp16. Repeatable. Default: bf16.")
+    ] = None,
+    separated: Annotated[
+        bool, typer.Option("--separated", help="Time with a small torch kernel between calls.")
+    ] = False,
+    device: Annotated[str | None, typer.Option(help="cuda or cuda:INDEX. Default: the current GPU.")] = None,
+    jobs: Annotated[int, typer.Option("--jobs", "-j", min=1, help="Processes that compile.")] = DEFAULT_JOBS,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Leave the tuning file as it is.")] = False,
+    json: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[FILE]", help="Write every timing to FILE, or print them in place of the table."
+        ),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --json replace a file.")] = False,
+) -> None:
+    """Time the launch settings for your shapes on this GPU, and save the fastest for `linear` to use."""
+    formats = [format_named(name, "--format") for name in format or FORMATS]
+    target = find_device(device)
+    problems = _problems(shapes or [], weights, rows, formats, dtype or ["bf16"], target)
+    json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
+    if json_file is not None:
+        files.check_writable(json_file, overwrite)
+        if json_file.resolve() == tuning_file.path().resolve():
+            raise ValueError(f"--json names the tuning file itself, {json_file}")
+    platform = dispatch.platform_of(target)
+    if platform.family != "fragment" or platform.card is None:
+        raise ValueError(f"there is nothing to tune on {target}: {platform.reason}")
+    file = None if dry_run else _usable_tuning_file()
+
+    with platform.current():
+        outcomes = _search(problems, platform.card, target, separated, jobs, file)
+
+    record = report.trials_as_json(outcomes, target, separated)
+    if json == STANDARD_OUTPUT:
+        typer.echo(record, nl=False)
+    else:
+        _show(outcomes)
+    if json_file is not None:
+        files.write(json_file, record.encode(), overwrite)
+    winners = sum(outcome.best is not None for outcome in outcomes)
+    if file is not None and winners:
+        _note(f"Saved {winners} of {len(outcomes)} to {file}")
+    if winners < len(outcomes):
+        _note(f"Error: no settings gave the right result for {len(outcomes) - winners} of {len(outcomes)}.")
+        raise typer.Exit(1)
+
+
+def _note(text: str) -> None:
+    Console(stderr=True, soft_wrap=True, highlight=False).print(report.printable(text))
+
+
+def _problems(
+    shapes: list[str],
+    weights: Path | None,
+    rows: list[int] | None,
+    formats: list[Format],
+    dtypes: list[str],
+    device: torch.device,
+) -> list[Problem]:
+    if unknown := [name for name in dtypes if name not in DTYPES]:
+        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {unknown[0]!r}")
+    if not shapes and weights is None:
+        raise ValueError("say what to tune, with --shape M,N,K, --shape N,K or --weights FILE")
+    if rows and weights is None and not any(map(cases.is_weight, shapes)):
+        raise ValueError("--rows goes with --weights or --shape N,K; the shapes given have their own M")
+
+    strictest = max(formats, key=lambda format: format.block_size)
+    chosen = [case for text in shapes for case in cases.named(text, device, rows or DEFAULT_ROWS)]
+    if weights is not None:
+        chosen += cases.from_file(weights, rows or DEFAULT_ROWS, strictest.block_size, None)[0]
+    for case in chosen:
+        checks.whole_blocks(case.k, strictest)
+    problems = dict.fromkeys(
+        Problem(format, DTYPES[dtype], case.m, case.n, case.k)
+        for format in formats
+        for dtype in dtypes
+        for case in chosen
+    )
+    if len(problems) > MAX_PROBLEMS:
+        raise ValueError(f"one run tunes at most {MAX_PROBLEMS} products, got {len(problems)}")
+    return list(problems)
+
+
+def _usable_tuning_file() -> Path:
+    """Refuses before the work, if the winners could not be saved after it."""
+    file = tuning_file.path()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    files.check_writable(file, overwrite=True)
+    with contextlib.suppress(tuning_file.DamagedError):
+        tuning_file.read(file)
+    return file
+
+
+def _search(
+    problems: list[Problem], card: Card, device: torch.device, separated: bool, jobs: int, file: Path | None
+) -> list[Outcome]:
+    contenders = {problem: heuristic.contenders(problem, card) for problem in problems}
+    outcomes = []
+    with progress_bar() as progress:
+        compiling = progress.add_task("compiling", total=None)
+        for done, total in trials.compile_all(contenders, card, jobs):
+            progress.update(compiling, completed=done, total=total, refresh=True)
+
+        timing = progress.add_task("timing", total=len(problems))
+        for problem, candidates in contenders.items():
+            outcome = trials.run(problem, candidates, card, Options(device, problem.dtype, None, separated))
+            outcomes.append(outcome)
+            for settings, fault in outcome.faults.items():
+                progress.print(
+                    report.printable(f"Rejected {settings} for {tuning_file.entry_name(problem)}: {fault}")
+                )
+            # One by one, so that an interrupted run keeps what it has found.
+            if file is not None and (set_aside := _save(outcome, card, file)):
+                progress.print(report.printable(f"The tuning file was damaged. It is now {set_aside}"))
+            progress.update(timing, advance=1, refresh=True)
+    return outcomes
+
+
+def _save(outcome: Outcome, card: Card, file: Path) -> Path | None:
+    if outcome.best is None:
+        return None
+    entry = {
+        "settings": tuning_file.record(outcome.best),
+        "microseconds": round(outcome.final[outcome.best], 2),
+    }
+    return tuning_file.update(
+        file, tuning_file.section_name(card), {tuning_file.entry_name(outcome.problem): entry}
+    )
+
+
+def _show(outcomes: list[Outcome]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("product", no_wrap=True)
+    for heading in ("tried", "default\nµs", "best\nµs"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("settings", overflow="fold")
+    for outcome in outcomes:
+        times = [outcome.final.get(each) if each else None for each in (outcome.default, outcome.best)]
+        table.add_row(
+            tuning_file.entry_name(outcome.problem),
+            str(len(outcome.screened) + len(outcome.faults)),
+            *("none" if time is None else f"{time:.1f}" for time in times),
+            str(outcome.best or "none"),
+        )
+    console = Console(highlight=False)
+    console.print(table)
+    if gains := [outcome.gain for outcome in outcomes if outcome.gain is not None]:
+        mean, most = statistics.geometric_mean(gains) - 1, max(gains) - 1
+        console.print(f"\nThe default settings take {mean:.1%} longer on average, and {most:.1%} at worst.")

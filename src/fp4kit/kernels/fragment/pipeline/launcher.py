@@ -1,0 +1,113 @@
+"""Launches the pipeline kernel."""
+
+from __future__ import annotations
+
+import secrets
+
+import torch
+from triton.experimental.gluon import language as gl
+
+from fp4kit.kernels.binary import TENSOR_MAP, Binary, Value, flatten
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.driver import Launch, Matrix, describe_matrix
+from fp4kit.kernels.fragment.launcher import Launcher, Variant
+from fp4kit.kernels.fragment.pipeline.depot import Depot
+from fp4kit.kernels.fragment.pipeline.kernel import pipeline_kernel
+from fp4kit.kernels.fragment.pipeline.schedule import Divisor, Schedule
+from fp4kit.kernels.fragment.pipeline.tile import BARRIER_BYTES, GROUP_M, PipelineTile
+from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
+from fp4kit.packed import Packed
+
+# What a raised flag holds; see `Depot`. No result depends on it.
+TOKEN = secrets.randbits(63) | 1
+_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+
+
+def divisor(value: int) -> Divisor:
+    return Divisor(value, ceil_div(1 << 62, value))
+
+
+def _matrix_of_strips(chunk_bytes: int, problem: Problem, tile: PipelineTile) -> Matrix:
+    """A box is at most 256 elements wide, so these are TMA's largest."""
+    width = chunk_bytes // 8
+    shape = ceil_div(problem.n, 16), ceil_div(problem.k, 64) * width
+    return Matrix(8, shape, (tile.warps, tile.chunks * width), is_swizzled=False)
+
+
+class PipelineLauncher(Launcher):
+    def __init__(self, settings: PipelineSettings, problem: Problem, card: Card) -> None:
+        format, _, m, n, k = problem
+        self._settings, tile = settings, settings.tile
+        tiles_m, tiles_n = ceil_div(m, tile.block_m), ceil_div(n, tile.block_n)
+        # Tiles share x's rows evenly, since TMA is slow to fill rows past the edge.
+        rows = ceil_div(m, tiles_m)
+        self.schedule = Schedule(
+            blocks=divisor(settings.blocks),
+            steps=divisor(tile.steps(k)),
+            group_size=divisor(GROUP_M * tiles_n),
+            last_height=divisor(tiles_m % GROUP_M or GROUP_M),
+            tiles_m=tiles_m,
+            tiles=tiles_m * tiles_n,
+            shared_tiles=settings.shared_tiles,
+            rows=rows,
+        )
+        self._sizes = flatten((m, n, tile.stages(format, settings.shared_memory), self.schedule))
+        self._x = Matrix(2, (m, k), (rows, 64), is_swizzled=True)
+        self._codes = _matrix_of_strips(512, problem, tile)
+        self._scales = _matrix_of_strips(1024 // format.block_size, problem, tile)
+
+        super().__init__(
+            problem, card, settings.blocks * (tile.sum_bytes + 8) if settings.uses_scratch else 0
+        )
+
+    def binaries(self, variant: Variant) -> list[Binary]:
+        format, dtype, _, n, _ = self._problem
+        short, long = Value("i32"), Value("i64")
+        pair = Divisor(short, long)
+        values = {
+            **dict.fromkeys(("x", "codes", "scales"), TENSOR_MAP),
+            **self._epilogue_values(variant),
+            "depot": Depot(long, long),
+            "m": short,
+            "n": Value("i32", multiple_of_16=n % 16 == 0),
+            "stages": short,
+            "plan": Schedule(pair, pair, pair, pair, short, short, short, short),
+        }
+        tile = self._settings.tile
+        return [
+            Binary(
+                pipeline_kernel,
+                tuple(values.values()),
+                (format, _DTYPES[dtype], tile),
+                self._card.capability,
+                tile.warps,
+                overlap=True,
+                registers=tile.registers,
+                shared_memory_limit=tile.first_slot - BARRIER_BYTES,
+            )
+        ]
+
+    def _load(self, variant: Variant, device_index: int) -> list[Launch]:
+        settings, [binary] = self._settings, self.binaries(variant)
+        return [Launch(binary, device_index, (settings.blocks, 1), settings.shared_memory, settings.cluster)]
+
+    def _launch(
+        self,
+        launches: list[Launch],
+        stream: int,
+        x: int,
+        x_stride: int,
+        w: Packed,
+        epilogue: tuple[int, ...],
+        scratch: int,
+    ) -> None:
+        launches[0](
+            stream,
+            describe_matrix(x, self._x, x_stride),
+            describe_matrix(w.codes.data_ptr(), self._codes),
+            describe_matrix(w.scales.data_ptr(), self._scales),
+            *epilogue,
+            scratch,
+            TOKEN,
+            *self._sizes,
+        )

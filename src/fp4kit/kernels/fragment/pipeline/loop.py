@@ -1,0 +1,81 @@
+"""The consumers' main loop. One batch of weights is decoded while the tensor cores read the last."""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fp4kit.kernels.fragment import unpack
+from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.operands import Weight
+from fp4kit.kernels.fragment.pipeline import hopper, ring, wgmma
+from fp4kit.kernels.fragment.pipeline.ring import Cursor
+from fp4kit.kernels.fragment.pipeline.schedule import Stint
+from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
+
+
+@gluon.constexpr_function
+def _word_layout(tile: PipelineTile) -> gl.BlockedLayout:
+    """[1, strips, 8 r, 4 c, 1]: the words of one operand."""
+    return gl.BlockedLayout([1, 1, 1, 1, 1], [1, 1, 8, 4, 1], [1, tile.warps, 1, 1, 1], [4, 3, 2, 1, 0])
+
+
+@gluon.jit
+def _decode(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    """One of a step's operands [n, 16]."""
+    words, factors = chunks[INDEX // 4]
+    weights = unpack.operand(words[INDEX % 4], factors[INDEX % 4], DTYPE).reshape(TILE.block_n, 16)
+    return gl.convert_layout(weights, wgmma.band_layout(TILE), assert_trivial=True)
+
+
+@gluon.jit
+def load_tops(
+    weight: Weight, stint: Stint, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = _word_layout(TILE)
+    rows = stint.first_n + indices(TILE.warps, 1, LAYOUT) * 16 + indices(8, 2, LAYOUT)
+    return unpack.load_tops(weight, rows, FORMAT, DTYPE)
+
+
+@gluon.jit
+def multiply(
+    cursor: Cursor,
+    stint: Stint,
+    tops: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """The stint's sums, and the cursor after it."""
+    CHUNKS: gl.constexpr = TILE.chunks
+    # The operands that go to the tensor cores together. Three batches have registers at once.
+    BATCH: gl.constexpr = min(CHUNKS, 2)
+    strips = indices(TILE.warps, 1, _word_layout(TILE))
+    sums: gl.tuple = ()
+    for _band in gl.static_range(gl.constexpr(TILE.bands)):
+        sums += (gl.full([TILE.block_n, 16], 0, gl.float32, wgmma.band_layout(TILE)),)
+
+    previous = ring.spare_barrier(TILE)
+    # Given a branch round the loop or inside it, ptxas would wait for every wgmma as it is issued.
+    gl.assume(stint.first_step < stint.end_step)
+    for _ in range(stint.first_step, stint.end_step):
+        x, codes, scales = ring.parts(cursor, TILE)
+        hopper.wait(cursor.full, cursor.parity)
+        chunks: gl.tuple = ()
+        for chunk in gl.static_range(CHUNKS):
+            chunks += (unpack.read_chunks(codes, scales, strips * CHUNKS + chunk, tops, FORMAT, DTYPE),)
+
+        for first in gl.static_range(0, 4 * CHUNKS, BATCH):
+            operands: gl.tuple = ()
+            for index in gl.static_range(first, first + BATCH):
+                operands += (_decode(chunks, index, DTYPE, TILE),)
+            offset = first // 4 * TILE.block_m * 128 + first % 4 * 32
+            sums = wgmma.multiply(sums, operands, wgmma.describe(x) + offset // 16)
+            if first == BATCH:
+                # Only this step's two batches are running, so the previous step's slot is free.
+                hopper.arrive_for_warp(previous)
+        previous, cursor = ring.empty(cursor), ring.advance(cursor, FORMAT, TILE)
+
+    sums = wgmma.wait(sums)
+    hopper.arrive_for_warp(previous)
+    return sums, cursor

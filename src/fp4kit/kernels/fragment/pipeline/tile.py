@@ -1,0 +1,85 @@
+"""What is fixed when a pipeline kernel is compiled, and how that lays out its shared memory.
+
+| Triton's scratch | barriers | slot 0 | slot 1 | ...          a slot is | x | codes | scales |
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fp4kit.formats import Format
+
+# Sums are held, handed over and stored in bands of this many rows of x.
+BAND = 16
+# Blocks run through this many tiles of x before the next tile of the weight, so both stay in L2.
+GROUP_M = 8
+PRODUCER_WARPS = 4
+BARRIER_BYTES = 512
+MAX_STAGES = 16
+# TMA's swizzle repeats every eight rows of 128 bytes.
+ALIGNMENT = 1024
+
+
+@dataclass(frozen=True)
+class PipelineTile:
+    block_m: int
+    block_n: int
+    # The chunks of 64 columns in one step.
+    chunks: int
+    # How many blocks a multiprocessor's registers hold.
+    resident: int
+
+    def __str__(self) -> str:
+        return f"wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply. Each has one strip."""
+        return self.block_n // 16
+
+    @property
+    def bands(self) -> int:
+        return self.block_m // BAND
+
+    @property
+    def band_bytes(self) -> int:
+        return BAND * self.block_n * 4
+
+    @property
+    def sum_bytes(self) -> int:
+        return self.bands * self.band_bytes
+
+    @property
+    def registers(self) -> int:
+        """Each thread's at launch, before the producers give most of theirs up."""
+        return min(248, 65536 // (self.resident * 32 * (self.warps + PRODUCER_WARPS)) // 8 * 8)
+
+    @property
+    def first_slot(self) -> int:
+        """Triton's scratch holds the producers' arguments, and a band of 16-bit output."""
+        return ALIGNMENT + self.band_bytes // 2
+
+    @property
+    def x_bytes(self) -> int:
+        return self.chunks * self.block_m * 128
+
+    @property
+    def code_bytes(self) -> int:
+        return self.chunks * self.block_n * 32
+
+    def blocks(self, m: int, n: int) -> int:
+        return -(-m // self.block_m) * -(-n // self.block_n)
+
+    def steps(self, k: int) -> int:
+        return -(-k // (64 * self.chunks))
+
+    def slot_bytes(self, format: Format) -> int:
+        scale_bytes = self.code_bytes * 2 // format.block_size
+        return -(-(self.x_bytes + self.code_bytes + scale_bytes) // ALIGNMENT) * ALIGNMENT
+
+    def stages(self, format: Format, shared_memory: int) -> int:
+        return min(MAX_STAGES, (shared_memory - self.first_slot) // self.slot_bytes(format))
+
+    def has_inbox(self, cluster: int, shared_memory: int) -> bool:
+        """Whether what a block of a cluster receives fits in the place of its slots."""
+        return self.first_slot + cluster * -(-self.bands // cluster) * self.band_bytes <= shared_memory

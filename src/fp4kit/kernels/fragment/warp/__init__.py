@@ -1,0 +1,1 @@
+"""The kernel on `mma.sync`, whose warps each fetch, decode and multiply."""

@@ -1,0 +1,78 @@
+"""The warp kernel's settings for a problem, and how long each should take.
+
+The busiest multiprocessor sets the time. It runs its blocks in waves of as many as fit.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment.settings import Problem, WarpSettings, ceil_div, with_reading
+from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS, WarpTile
+
+
+class Cost(NamedTuple):
+    """Microseconds, fitted on an H200."""
+
+    # Filling the ring, and the epilogue.
+    block: float
+    # A step's waiting, which the blocks of a wave do together, and its work, at which they take turns.
+    step_latency: float
+    step_work: float
+
+
+SLICED_TILES = {
+    WarpTile(8, 16, warps=8, slices=8, stages=4, resident=4): Cost(0.30, 0.034, 0.109),
+    WarpTile(8, 32, warps=8, slices=8, stages=4, resident=3): Cost(0.38, 0.061, 0.197),
+    WarpTile(8, 32, warps=4, slices=4, stages=3, resident=6): Cost(0.17, 0.131, 0.081),
+    WarpTile(8, 64, warps=4, slices=4, stages=3, resident=4): Cost(0.18, 0.131, 0.184),
+    WarpTile(16, 32, warps=8, slices=8, stages=3, resident=2): Cost(0.43, 0.048, 0.275),
+    WarpTile(16, 64, warps=4, slices=4, stages=3, resident=3): Cost(0.30, 0.140, 0.218),
+}
+# For the cards that have no wgmma.
+WIDE_TILES = {
+    WarpTile(32, 128, warps=4, slices=1, stages=4, resident=4): Cost(0.00, 0.087, 0.179),
+    WarpTile(64, 128, warps=4, slices=1, stages=4, resident=2): Cost(0.00, 0.127, 0.286),
+}
+TILES = SLICED_TILES | WIDE_TILES
+LAUNCH = 0.74
+WAVE = 0.56
+# With room for the next launch, a block starts with a full ring. Its reads then compete with that launch's.
+HEAD_START = 0.083
+HEAD_START_TOLL = 0.016
+# The launch takes 0.9 on the card. The rest is for its host time, so a near tie goes to one launch.
+SUM_LAUNCH = 1.6
+SUM_PER_ELEMENT = 1.45e-6
+
+
+def candidates(tile: WarpTile, problem: Problem, card: Card) -> Iterator[WarpSettings]:
+    resident = min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
+    tiles, chunks = tile.blocks(problem.m, problem.n), ceil_div(problem.k, 64)
+    # Four blocks keep any multiprocessor busy, and bound the parts to some tens of megabytes.
+    most_splits = min(4 * card.multiprocessors // tiles, MAX_SPLITS) if tile.may_split else 1
+    for splits in sorted(
+        {ceil_div(chunks, ceil_div(chunks, 1 + more)) for more in range(max(1, most_splits))}
+    ):
+        blocks = ceil_div(tiles * splits, card.multiprocessors)
+        if resident > 0:
+            # An overlapped launch piles onto the first multiprocessors to come free, which costs up
+            # to 40%. So its blocks claim enough memory that none can take more than its share.
+            yield WarpSettings(tile, splits, blocks if card.is_hopper and blocks < resident else None)
+        if card.is_hopper and 2 * blocks <= resident:
+            yield WarpSettings(tile, splits, 2 * blocks)
+
+
+def estimate(settings: WarpSettings, problem: Problem, card: Card) -> float:
+    tile, splits, cost = settings.tile, settings.splits, TILES[settings.tile]
+    resident = min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
+    blocks = ceil_div(tile.blocks(problem.m, problem.n) * splits, card.multiprocessors)
+    waves, steps = ceil_div(blocks, resident), ceil_div(problem.k, 64 * tile.slices * splits)
+    work = with_reading(steps * (waves * cost.step_latency + blocks * cost.step_work), problem)
+    time = LAUNCH + waves * WAVE + blocks * cost.block + work
+    if settings.room == 2 * blocks:
+        time += HEAD_START_TOLL * work - HEAD_START * min(1.0, steps / tile.stages)
+    if splits > 1:
+        time += SUM_LAUNCH + SUM_PER_ELEMENT * splits * problem.m * problem.n
+    return time

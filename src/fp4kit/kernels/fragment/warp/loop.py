@@ -1,0 +1,141 @@
+"""The main loop on `mma.sync`, where every warp multiplies on its own.
+
+With more than one slice this is the decode kernel: the warps of a block share a few rows of the
+weight and deal out K between them, so even a small weight fills the card with no scratch memory.
+With one slice it is the tiled kernel of the cards that have no wgmma.
+"""
+
+from __future__ import annotations
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from fp4kit.kernels.fragment import ptx, unpack
+from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.operands import Weight
+from fp4kit.kernels.fragment.warp import ring
+from fp4kit.kernels.fragment.warp.ring import Source
+from fp4kit.kernels.fragment.warp.tile import WarpTile
+
+
+@gluon.constexpr_function
+def _mma_layout(tile: WarpTile) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([2, 0], [*tile.warp_grid, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def _word_layout(tile: WarpTile) -> gl.BlockedLayout:
+    """[slices, strips, 8 r, 4 c, 1]: the words of one operand."""
+    return gl.BlockedLayout([1, 1, 1, 1, 1], [1, 1, 8, 4, 1], [*tile.warp_grid, 1, 1, 1], [4, 3, 2, 1, 0])
+
+
+@gluon.constexpr_function
+def _gather_layout(tile: WarpTile) -> gl.BlockedLayout | gl.NVMMADistributedLayout:
+    """[slices, n, m] with all of an output's slices in one thread, and lanes along n."""
+    if tile.slices == 1:
+        return _mma_layout(tile)
+    lanes_n = min(32, tile.block_n)
+    warps_n = min(tile.warps, tile.block_n // lanes_n)
+    return gl.BlockedLayout(
+        [tile.slices, 1, 1], [1, lanes_n, 32 // lanes_n], [1, warps_n, tile.warps // warps_n], [1, 2, 0]
+    )
+
+
+@gluon.constexpr_function
+def result_layout(tile: WarpTile) -> gl.SliceLayout:
+    return gl.SliceLayout(0, _gather_layout(tile))
+
+
+@gluon.jit
+def load_tops(
+    weight: Weight, block: gl.tuple, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tensor:
+    LAYOUT: gl.constexpr = _word_layout(TILE)
+    rows = block.first_n + indices(TILE.strips, 1, LAYOUT) * 16 + indices(8, 2, LAYOUT)
+    return unpack.load_tops(weight, rows, FORMAT, DTYPE)
+
+
+@gluon.jit
+def _read_weights(
+    slot: gl.tensor, tops: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tuple:
+    LAYOUT: gl.constexpr = _word_layout(TILE)
+    chunks = indices(TILE.slices, 0, LAYOUT) * TILE.strips + indices(TILE.strips, 1, LAYOUT)
+    return unpack.read_chunks(
+        slot + TILE.x_bytes, slot + (TILE.x_bytes + TILE.code_bytes), chunks, tops, FORMAT, DTYPE
+    )
+
+
+@gluon.jit
+def _read_x(slot: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """The two operands [slices, 16, m] of one half of a chunk."""
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(1, _mma_layout(TILE), 2)
+    # ldmatrix takes a row's address from each lane: eight rows of one vector, then of the next three.
+    lane = indices(TILE.block_m, 2, LAYOUT) % 8 * 4 + indices(16, 1, LAYOUT) % 8 // 2
+    rows = indices(TILE.block_m, 2, LAYOUT) // 8 * 8 + lane % 8
+    places = ring.x_place(indices(TILE.slices, 0, LAYOUT), rows, HALF * 4 + lane // 8, TILE)
+    first, second = gl.inline_asm_elementwise(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];",
+        "=r,=r,=r,=r,r,r,r,r",
+        [slot + places],
+        (gl.int16, gl.int16),
+        False,
+        4,
+    )
+    return first.to(DTYPE, bitcast=True), second.to(DTYPE, bitcast=True)
+
+
+@gluon.jit
+def _sync(TILE: gl.constexpr) -> None:
+    """Among the warps that share x."""
+    if TILE.slices == TILE.warps:
+        ptx.sync_warp()
+    else:
+        ptx.sync_block()
+
+
+@gluon.jit
+def multiply(
+    weights: gl.tuple,
+    x: Source,
+    tops: gl.tensor,
+    block: gl.tuple,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tensor:
+    """This block's sums [n, m]. The first lap of the weights is on its way."""
+    MMA: gl.constexpr = _mma_layout(TILE)
+    STAGES: gl.constexpr = TILE.stages
+    for stage in gl.static_range(STAGES):
+        ring.fetch_x(x, stage, FORMAT, TILE)
+
+    sums = gl.full([TILE.slices, TILE.block_n, TILE.block_m], 0, gl.float32, MMA)
+    first_slot, steps = ptx.shared_memory(), gl.cdiv(block.chunk_count, TILE.slices)
+    for lap_start in range(0, steps, STAGES):
+        weights, x = (
+            (ring.next_lap(weights[0], TILE), ring.next_lap(weights[1], TILE)),
+            ring.next_lap(x, TILE),
+        )
+        # A lap is unrolled, which turns all of a step's addresses into constant offsets.
+        for stage in gl.static_range(STAGES):
+            if stage == 0 or lap_start + stage < steps:
+                ring.wait(STAGES - 1)
+                _sync(TILE)
+                slot = first_slot + ring.slot_offset(stage, FORMAT, TILE)
+                words, factors = _read_weights(slot, tops, FORMAT, DTYPE, TILE)
+                b = _read_x(slot, 0, DTYPE, TILE) + _read_x(slot, 1, DTYPE, TILE)
+                # The slot is in registers now, so it can refill while they are decoded.
+                _sync(TILE)
+                ring.fetch_weights(weights, stage, FORMAT, TILE)
+                ring.fetch_x(x, stage, FORMAT, TILE)
+                for index in gl.static_range(4):
+                    a = unpack.operand(words[index], factors[index], DTYPE)
+                    a = gl.convert_layout(a, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
+                    sums = mma_v2(a, b[index], sums)
+
+    # The last copies write zeros, into memory that the reduction is about to reuse.
+    ring.wait(0)
+    ptx.sync_block()
+    return gl.sum(gl.convert_layout(sums, _gather_layout(TILE)), 0)

@@ -1,0 +1,98 @@
+"""The fragment kernels' launch settings, for cards that are not here."""
+
+import dataclasses
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fp4kit.dispatch import self_check
+from fp4kit.dispatch.platforms import FRAGMENT_ARCHITECTURES
+from fp4kit.formats import FORMATS, NVFP4
+from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
+from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS
+from tests.kernels.compiler import CARDS
+
+H100 = CARDS["sm_90"]
+SLICE = dataclasses.replace(H100, name="a seventh of an H100", multiprocessors=16)
+each_card = pytest.mark.parametrize(
+    "card", [*(CARDS[name] for name in FRAGMENT_ARCHITECTURES), SLICE], ids=lambda card: card.name
+)
+each_weight = pytest.mark.parametrize(("n", "k"), [(576, 1536), (4096, 4096), (3584, 18944), (28672, 4096)])
+sizes = st.integers(0, 24).flatmap(lambda power: st.integers(1 << power, 2 << power))
+
+
+def product(m, n, k, format=NVFP4):
+    return Problem(format, torch.bfloat16, m, n, k)
+
+
+@each_card
+@given(m=sizes, n=sizes, blocks=sizes)
+def test_any_shape_gets_only_legal_settings(card, format, m, n, blocks):
+    format = FORMATS[format]
+    problem = product(m, n, blocks * format.block_size, format)
+    everything = heuristic.estimates(heuristic.tiles_for(card), problem, card)
+    assert heuristic.contenders(problem, card)[0] == heuristic.choose(problem, card)
+    assert set(heuristic.contenders(problem, card)) <= everything.keys()
+    assert len(set(map(str, everything))) == len(everything)
+    for choice in everything:
+        tile = choice.tile
+        if isinstance(choice, WarpSettings):
+            assert tile.shared_memory(format) <= card.shared_memory
+            assert 1 <= choice.splits <= min(MAX_SPLITS, -(-problem.k // 64))
+            assert choice.splits == 1 or (tile.may_split and choice.splits * m * n * 4 < 32e6)
+        else:
+            assert choice.shared_memory <= card.shared_memory
+            assert tile.stages(format, choice.shared_memory) >= 3
+            assert choice.blocks <= 2 * card.multiprocessors
+            assert (choice.blocks + 1) * choice.shared_tiles * tile.steps(problem.k) < 1 << 31
+
+
+@each_card
+@each_weight
+def test_every_batch_size_of_a_weight_takes_at_most_ten_compiles(card, n, k):
+    choices = [heuristic.choose(product(m, n, k), card) for m in (*range(1, 300), *range(300, 9000, 29))]
+    adds_parts = any(isinstance(choice, WarpSettings) and choice.splits > 1 for choice in choices)
+    assert len({choice.tile for choice in choices}) + adds_parts <= 10
+
+
+@each_weight
+def test_the_estimated_time_has_no_cliff(n, k):
+    def time(m):
+        choice = heuristic.choose(product(m, n, k), H100)
+        return heuristic.estimates([choice.tile], product(m, n, k), H100)[choice]
+
+    for m in (*range(8, 256, 8), *range(256, 2049, 32)):
+        assert 0.9 < time(m + 1) / time(m) < 1.4, m
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(1, 4096, 4096), (16, 2048, 8192), (64, 4096, 4096), (256, 1024, 14336)]
+)
+def test_a_small_product_is_spread_over_the_card(m, n, k):
+    choice = heuristic.choose(product(m, n, k), H100)
+    blocks = choice.tile.blocks(m, n) if isinstance(choice, WarpSettings) else choice.blocks
+    assert blocks > 0.7 * H100.multiprocessors
+
+
+@pytest.mark.parametrize("room", range(1, 8))
+def test_a_claim_leaves_room_for_that_many_blocks_and_no_more(room):
+    assert H100.blocks_that_fit(H100.share_of_shared_memory(room)) == room
+    assert H100.blocks_that_fit(H100.least_claim_for(room)) == room
+
+
+@pytest.mark.parametrize("card", [CARDS[name] for name in FRAGMENT_ARCHITECTURES], ids=lambda card: card.name)
+def test_the_self_check_meets_every_way_of_splitting_k(card):
+    def way(choice):
+        if isinstance(choice, PipelineSettings):
+            return "cluster" if choice.cluster > 1 else "depot" if choice.shared_tiles else None
+        return "slices" if choice.tile.slices > 1 else "parts" if choice.splits > 1 else None
+
+    ways = {
+        way(self_check.settings_for(Problem(format, dtype, m, self_check.N, self_check.K), card))
+        for format, products in self_check.PRODUCTS.items()
+        for m, dtype in products
+    }
+    assert ways >= ({"slices", "cluster", "depot"} if card.is_hopper else {"slices", "parts"})

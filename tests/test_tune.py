@@ -1,0 +1,178 @@
+"""`fp4kit tune`. Without a GPU, the CPU kernel stands in for each candidate's launch."""
+
+import itertools
+import json
+import time
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from typer.testing import CliRunner
+
+import fp4kit
+from fp4kit.bench import trials
+from fp4kit.cli import app
+from fp4kit.dispatch import platforms, tuned, tuning_file
+from fp4kit.formats import NVFP4
+from fp4kit.kernels import cpu
+from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
+from tests.conftest import CPU, forget_tuning
+from tests.kernels.compiler import CARDS
+from tests.oracles import assert_product, values_of
+from tests.samples import rows, weight
+
+pytestmark = pytest.mark.usefixtures("clean_memory")
+H100 = CARDS["sm_90"]
+PROBLEM = Problem(NVFP4, torch.bfloat16, 3, 40, 64)
+ONE = ("--shape", "3,40,64", "--format", "nvfp4", "--device", "cpu")
+
+
+def tune(*args, status=0):
+    result = CliRunner().invoke(app, ["tune", *args], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+def slow(*args):
+    time.sleep(0.01)
+    cpu.linear(*args)
+
+
+@pytest.fixture
+def launchers(monkeypatch):
+    """What each of six candidates runs, for a test to change. The first is the default."""
+    candidates = dict.fromkeys(heuristic.contenders(PROBLEM, H100)[:6], cpu.linear)
+    described = platforms.Platform(CPU, "fragment", "under test", H100)
+    monkeypatch.setattr("fp4kit.dispatch.platform_of", lambda device: described)
+    monkeypatch.setattr(heuristic, "contenders", lambda problem, card: list(candidates))
+    monkeypatch.setattr(trials, "compile_all", lambda *args: [(1, 1)])
+    for kind in (WarpSettings, PipelineSettings):
+        monkeypatch.setattr(kind, "launcher", lambda self, problem, card: candidates[self])
+    return candidates
+
+
+def test_the_fastest_of_those_that_are_right_is_saved(launchers):
+    default, one_wrong, unwritten, unsteady, broken, good = launchers
+    calls = itertools.count()
+
+    def with_one_wrong(*args):
+        cpu.linear(*args)
+        args[-1][-1, -1] += 0.01
+
+    def changing(*args):
+        cpu.linear(*args)
+        args[-1][0, 0] += next(calls) > 0
+
+    launchers[default], launchers[one_wrong], launchers[unsteady] = slow, with_one_wrong, changing
+    launchers[unwritten], launchers[broken] = lambda *args: None, lambda *args: 1 / 0
+    [result] = json.loads(tune(*ONE, "--json").stdout)["results"]
+    assert result["rejected"] == {
+        str(one_wrong): "1 of 120 outputs are wrong",
+        str(unwritten): "120 of 120 outputs are wrong",
+        str(unsteady): "the result changes from call to call",
+        str(broken): "ZeroDivisionError: division by zero",
+    }
+    assert (result["default"], result["best"]) == (str(default), str(good))
+    assert tuned.settings_for(PROBLEM, H100) == good
+
+
+def test_if_all_are_wrong_nothing_is_saved(launchers):
+    launchers |= dict.fromkeys(launchers, lambda *args: None)
+    assert "no settings gave the right result for 1 of 1" in tune(*ONE, status=1).output
+    assert not tuning_file.path().exists()
+
+
+def test_a_dry_run_shows_the_table_and_writes_nothing(launchers, cache_folder):
+    assert "nvfp4 bfloat16 3,40,64" in tune(*ONE, "--dry-run").stdout
+    assert not cache_folder.exists()
+
+
+def test_shapes_weights_and_rows_combine_without_repeats(launchers, tmp_path):
+    matrices = {
+        "a": torch.ones(8, 64),
+        "b": torch.ones(8, 64),
+        "c": torch.ones(16, 32),
+        "bias": torch.ones(8),
+    }
+    save_file(matrices, tmp_path / "model.safetensors")
+    shapes = [
+        "--shape",
+        "8,64",
+        "--shape",
+        "5,8,32",
+        "-m",
+        "1",
+        "-m",
+        "2",
+        "--format",
+        "mxfp4",
+        "--dtype",
+        "fp16",
+        "--device",
+        "cpu",
+    ]
+    tune(*shapes, "--weights", str(tmp_path / "model.safetensors"))
+    expected = ("1,8,64", "2,8,64", "5,8,32", "1,16,32", "2,16,32")
+    assert list(tuned.entries(H100)) == [f"mxfp4 float16 {shape}" for shape in expected]
+
+
+def test_a_damaged_file_is_set_aside_and_a_newer_one_is_refused(launchers, cache_folder):
+    cache_folder.mkdir()
+    tuning_file.path().write_text("{")
+    assert "damaged" in tune(*ONE).output
+    assert [path.read_text() for path in cache_folder.glob("*.damaged-*")] == ["{"]
+    tuning_file.path().write_text('{"version": 7}')
+    assert "has version 7" in tune(*ONE, status=2).output
+    assert (
+        "tuning file itself" in tune(*ONE, "--json", str(tuning_file.path()), "--overwrite", status=2).output
+    )
+    assert tuning_file.path().read_text() == '{"version": 7}'
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ("", "say what to tune"),
+        ("--shape 1,32,64", "nothing to tune on cpu"),
+        ("--shape 1,32,48", "48"),
+        ("--shape 32", "'32'"),
+        ("--shape 0,32,64", "at least 1"),
+        ("--shape 32,64 -m 0", "at least 1"),
+        ("--shape 1,32,64 -m 2", "--rows goes with"),
+        ("--shape 1,32,64 --dtype fp32", "'fp32'"),
+        ("--shape 1,32,64 --format int4", "'int4'"),
+        ("--weights missing.safetensors", "missing.safetensors is not a file"),
+        ("--shape 32,64 " + " ".join(f"-m {m}" for m in range(1, 5002)), "at most 10000 products, got 10002"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_bad_input(args, message, cache_folder):
+    assert message in tune(*args.split(), "--device", "cpu", status=2).output
+    assert not cache_folder.exists()
+
+
+@pytest.mark.compile
+def test_other_processes_fill_the_cache_that_this_one_reads(monkeypatch, tmp_path):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    problem = PROBLEM._replace(m=32)
+    everything = list(heuristic.estimates(heuristic.tiles_for(H100), problem, H100))
+    first, last = everything[0], next(each for each in everything if isinstance(each, PipelineSettings))
+    assert list(trials.compile_all({problem: [first, last, last]}, H100, 1)) == [(1, 2), (2, 2)]
+    assert list(trials.compile_all({problem: [last]}, H100, 1)) == [(1, 1)]
+    assert len(list(tmp_path.glob("*/*.cubin"))) == 2
+
+
+def test_linear_runs_what_was_tuned(fragment_gpu):
+    output = tune("--shape", "24,1000,2048", "--format", "nvfp4", "--jobs", "4", "--json").stdout
+    [result] = json.loads(output)["results"]
+    assert len(result["screened_us"]) > 3
+    assert not result["rejected"]
+
+    forget_tuning()
+    w, x = weight(1000, 2048, "nvfp4", fragment_gpu), rows(24, 2048, torch.bfloat16, fragment_gpu)
+    assert fp4kit.explain(x, w).kernel == result["best"]
+    assert "tuning file" in fp4kit.explain(x, w).reason
+    assert_product(fp4kit.linear(x, w), x, values_of(w))

@@ -1,0 +1,173 @@
+"""The tuning file: what `linear` makes of it, and writing it. The card is described, not present."""
+
+import dataclasses
+import json
+import os
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp4kit
+from fp4kit import environment
+from fp4kit.dispatch import platforms, product, tuned, tuning_file
+from fp4kit.formats import MXFP4, NVFP4
+from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.settings import Problem
+from fp4kit.packed import Reach
+from tests.conftest import forget_tuning
+from tests.kernels.compiler import CARDS
+
+H100 = CARDS["sm_90"]
+PROBLEM = Problem(NVFP4, torch.bfloat16, 64, 4096, 4096)
+DEFAULT, *_, OTHER = heuristic.contenders(PROBLEM, H100)
+VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.json"
+
+
+def save(settings=OTHER, problem=PROBLEM):
+    entries = {tuning_file.entry_name(problem): {"settings": tuning_file.record(settings)}}
+    return tuning_file.update(tuning_file.path(), tuning_file.section_name(H100), entries)
+
+
+def explain(problem=PROBLEM, card=H100):
+    pytest.importorskip("triton")
+    format, dtype, m, n, k = problem
+    platform = platforms.Platform(torch.device("cuda", 0), "fragment", "it has tuned kernels", card)
+    return product.plan(platform, format, Reach.BF16_AND_FP16, m, n, k, dtype).explanation
+
+
+@pytest.fixture
+def file(cache_folder):
+    cache_folder.mkdir()
+    return tuning_file.path()
+
+
+def test_without_a_file_nothing_is_said_or_written(cache_folder):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fp4kit.SlowPathWarning)
+        assert explain().kernel == str(DEFAULT)
+    assert not cache_folder.exists()
+
+
+def test_an_entry_serves_its_own_product_card_and_versions_alone(monkeypatch):
+    save()
+    assert (explain().kernel, "tuning file" in explain().reason) == (str(OTHER), True)
+    for change in ({"m": 63}, {"n": 4080}, {"k": 2048}, {"format": MXFP4}, {"dtype": torch.float16}):
+        assert "tuning file" not in explain(PROBLEM._replace(**change)).reason
+    for change in ({"name": "H200"}, {"multiprocessors": 114}):
+        assert "tuning file" not in explain(card=dataclasses.replace(H100, **change)).reason
+    versions = environment.versions()
+    for name in versions:
+        monkeypatch.setattr(environment, "versions", lambda name=name: versions | {name: "99"})
+        forget_tuning()
+        assert explain().kernel == str(DEFAULT)
+
+
+def test_version_1_stays_readable(file, monkeypatch):
+    file.write_bytes(VERSION_1.read_bytes())
+    monkeypatch.setattr(
+        environment, "versions", lambda: {"fp4kit": "0.1.0", "torch": "2.11.0", "triton": "3.6.0"}
+    )
+    assert tuned.settings_for(PROBLEM, H100).cluster == 2
+    assert tuned.settings_for(Problem(MXFP4, torch.float16, 1, 4096, 4096), H100).tile.block_n == 16
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_that_an_editor_saved(file, encoding):
+    save()
+    file.write_text(file.read_text(), encoding, newline="\r\n")
+    assert explain().kernel == str(OTHER)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is not JSON"),
+        (b'{"version": 1, "cards": {"H1', "is not JSON"),
+        (b"\xff\x00\xfe\x80\x81", "is not JSON"),
+        (b"[" * 100_000, "is not JSON"),
+        (b"[]", "no version"),
+        (b'{"version": true, "cards": {}}', "no version"),
+        (b'{"version": 1}', 'no "cards"'),
+        (b'{"version": 1, "cards": {"H100": {"nvfp4": 3}}}', 'no "cards"'),
+        (b" " * (tuning_file.MAX_BYTES + 1), "at most 16777216"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_damaged_file_is_ignored_with_one_warning_and_kept(file, content, cause):
+    file.write_bytes(content)
+    with pytest.warns(fp4kit.SlowPathWarning, match=f"ignoring the tuning file: .*{cause}") as caught:
+        assert [explain().kernel, explain(PROBLEM._replace(m=63)).backend] == [str(DEFAULT), "fragment"]
+    assert len(caught) == 1
+
+    assert save().read_bytes() == content
+    forget_tuning()
+    assert explain().kernel == str(OTHER)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda file: file.write_text('{"version": 2, "cards": []}'), "has version 2"),
+        (Path.mkdir, "not an ordinary file"),
+        (os.mkfifo, "not an ordinary file"),
+    ],
+    ids=["newer", "folder", "pipe"],
+)
+def test_what_is_not_ours_to_replace_is_ignored_and_left_alone(file, make, cause):
+    make(file)
+    before = file.stat()
+    with pytest.warns(fp4kit.SlowPathWarning, match=cause):
+        assert explain().kernel == str(DEFAULT)
+    with pytest.raises(ValueError, match=cause):
+        save()
+    assert (file.stat().st_ino, file.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
+
+
+@pytest.mark.parametrize(
+    "change", [{"blocks": 1}, {"cluster": 0}, {"tile": None}, {"kernel": "other"}], ids=str
+)
+def test_settings_that_no_kernel_has_never_reach_a_launch(file, change):
+    save(DEFAULT)
+    content = json.loads(file.read_text())
+    content["cards"][tuning_file.section_name(H100)][tuning_file.entry_name(PROBLEM)]["settings"] |= change
+    file.write_text(json.dumps(content))
+    with pytest.warns(fp4kit.SlowPathWarning, match="the entry 'nvfp4 bfloat16 64,4096,4096'"):
+        assert "tuning file" not in explain().reason
+
+
+def test_saving_keeps_other_cards_and_a_link(file, tmp_path):
+    shared = tmp_path / "shared.json"
+    shared.write_bytes(VERSION_1.read_bytes())
+    file.symlink_to(shared)
+    before = tuning_file.read(file)
+    tuning_file.update(file, "another card", {"a product": {}})
+    assert tuning_file.read(shared) == before | {"another card": {"a product": {}}}
+
+
+def write_many(file, writer):
+    for index in range(40):
+        tuning_file.update(file, "card", {f"{writer} {index}": {}})
+        assert f"{writer} {index}" in tuning_file.read(file)["card"]
+
+
+def test_processes_that_write_at_once_lose_nothing(cache_folder):
+    file = tuning_file.path()
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        list(pool.map(write_many, [file] * 4, "abcd"))
+    assert len(tuning_file.read(file)["card"]) == 160
+    assert {path.name for path in cache_folder.iterdir()} <= {"tuning.json", "tuning.json.lock"}
+
+
+def test_where_the_file_is(monkeypatch, tmp_path):
+    monkeypatch.delenv("FP4KIT_CACHE_DIR")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", "")
+    assert tuning_file.path() == tmp_path / ".cache/fp4kit/tuning.json"
+    monkeypatch.setenv("XDG_CACHE_HOME", "/xdg")
+    assert tuning_file.path() == Path("/xdg/fp4kit/tuning.json")
+    monkeypatch.setenv("FP4KIT_CACHE_DIR", "~/mine")
+    assert tuning_file.path() == tmp_path / "mine/tuning.json"
