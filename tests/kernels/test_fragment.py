@@ -58,7 +58,7 @@ def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
     for m, n in ((1, 1), (tile.block_m - 1, tile.block_n - 1), (9 * tile.block_m + 1, 2 * tile.block_n + 7)):
         for k in (BLOCK[format], 192, columns_in_a_lap(tile) + 576 + BLOCK[format]):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, dtype, fragment_gpu)
-            bias = rows(1, n, dtype, fragment_gpu)[0]
+            bias = torch.randn(n, dtype=dtype, device=fragment_gpu)
             for settings in ways(tile, x, w):
                 assert_product(multiply(settings, x, w, bias), x, values_of(w), bias)
 

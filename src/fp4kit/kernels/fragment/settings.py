@@ -15,9 +15,6 @@ from fp4kit.kernels.fragment.warp.tile import WarpTile
 if TYPE_CHECKING:
     from fp4kit.kernels.fragment.launcher import Launcher
 
-# An H200's, measured. On a card with less, the estimates only make too much of the arithmetic.
-BYTES_PER_MICROSECOND = 4.2e6
-
 
 class Problem(NamedTuple):
     format: Format
@@ -79,9 +76,3 @@ Settings = WarpSettings | PipelineSettings
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
-
-
-def with_reading(work: float, problem: Problem) -> float:
-    """The time of work that overlaps reading the weight: about the longer of the two."""
-    reading = problem.n * problem.k * (0.5 + 1 / problem.format.block_size) / BYTES_PER_MICROSECOND
-    return float((work**4 + reading**4) ** 0.25)

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
-from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div, with_reading
+from fp4kit.kernels.fragment.estimating import overlapped, reading_time
+from fp4kit.kernels.fragment.pipeline.tile import GROUP_M, PipelineTile
+from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
 
 
 class Cost(NamedTuple):
-    """Microseconds, fitted on an H200."""
+    """Microseconds. These and the figures below were fitted on an H200, over 28 weights at M from 1 to 4096."""
 
     # One chunk of K, for a block that has its multiprocessor to itself, and for each of two that share.
     alone: float
@@ -22,33 +23,39 @@ class Cost(NamedTuple):
 
 TILES = {
     PipelineTile(16, 128, chunks=4, resident=2): Cost(0.155, 0.138, 0.96),
-    PipelineTile(32, 64, chunks=4, resident=2): Cost(0.105, 0.082, 0.72),
-    PipelineTile(32, 128, chunks=4, resident=2): Cost(0.173, 0.158, 0.82),
-    PipelineTile(48, 128, chunks=2, resident=2): Cost(0.200, 0.180, 0.91),
-    PipelineTile(64, 64, chunks=2, resident=2): Cost(0.135, 0.110, 0.77),
-    PipelineTile(64, 128, chunks=2, resident=2): Cost(0.217, 0.202, 0.92),
-    PipelineTile(80, 128, chunks=1, resident=2): Cost(0.276, 0.246, 1.08),
-    PipelineTile(96, 64, chunks=1, resident=2): Cost(0.186, 0.148, 0.85),
-    PipelineTile(112, 128, chunks=2, resident=1): Cost(0.280, 0.280, 1.46),
-    PipelineTile(128, 128, chunks=2, resident=1): Cost(0.316, 0.316, 1.48),
-    PipelineTile(160, 128, chunks=2, resident=1): Cost(0.384, 0.384, 1.83),
-    PipelineTile(192, 128, chunks=2, resident=1): Cost(0.465, 0.465, 1.96),
-    PipelineTile(256, 128, chunks=1, resident=1): Cost(0.634, 0.634, 2.27),
+    PipelineTile(32, 64, chunks=4, resident=2): Cost(0.106, 0.083, 0.72),
+    PipelineTile(32, 128, chunks=4, resident=2): Cost(0.175, 0.158, 0.82),
+    PipelineTile(48, 128, chunks=2, resident=2): Cost(0.201, 0.181, 0.89),
+    PipelineTile(64, 64, chunks=2, resident=2): Cost(0.137, 0.111, 0.76),
+    PipelineTile(64, 128, chunks=2, resident=2): Cost(0.220, 0.203, 0.90),
+    PipelineTile(80, 128, chunks=1, resident=2): Cost(0.278, 0.247, 1.05),
+    PipelineTile(96, 64, chunks=1, resident=2): Cost(0.188, 0.149, 0.84),
+    PipelineTile(112, 128, chunks=2, resident=1): Cost(0.280, 0.280, 1.40),
+    PipelineTile(128, 128, chunks=2, resident=1): Cost(0.318, 0.318, 1.52),
+    PipelineTile(160, 128, chunks=2, resident=1): Cost(0.394, 0.394, 1.76),
+    PipelineTile(192, 128, chunks=2, resident=1): Cost(0.470, 0.470, 2.00),
+    PipelineTile(256, 128, chunks=1, resident=1): Cost(0.622, 0.622, 2.48),
 }
-REFILL = 0.58
 LAUNCH = 1.2
-# Blocks that claim a whole multiprocessor cannot fill their rings during the launch ahead.
-NO_HEAD_START = 0.54
-# Handing sums over: once, and for each megabyte of a tile's sums.
-CLUSTER = 0.28
-CLUSTER_PER_MB = 31.0
-DEPOT = 0.63
-DEPOT_PER_HELPER = 0.25
+# Blocks that leave no room for the next launch keep it from filling its rings early.
+NO_HEAD_START = 0.48
+# From a slot's release until it is full again.
+REFILL = 0.39
+# Handing sums over: once, for each block that helps with a tile, and for each megabyte of a tile's sums.
+CLUSTER = 0.26
+CLUSTER_PER_MB = 33.0
+DEPOT = 0.6
+DEPOT_PER_HELPER = 0.27
 DEPOT_PER_MB = 8.7
-# The clock falls as the tensor cores draw power, so this share of an idle multiprocessor is not lost.
-IDLE_REFUND = 0.28
+
+# The rest are shares of the main loop's time.
+# The clock falls as the tensor cores draw power, so an idle multiprocessor is not all lost.
+IDLE_REFUND = 0.27
 # Larger clusters must fit within a GPC, so they leave gaps, into which the next launch crowds.
-CLUSTER_CROWDING = 0.13
+CLUSTER_CROWDING = 0.098
+# Blocks that share tiles are at different places along K, which costs this much once x fills L2.
+OUT_OF_STEP = 0.052
+L2_BYTES = 50e6
 
 CLUSTER_SIZES = (2, 3, 4, 6, 8)
 GPC_MULTIPROCESSORS = 16
@@ -86,31 +93,44 @@ def _can_share(blocks: int, steps: int) -> bool:
     return blocks <= steps < (1 << 31) // blocks
 
 
-def estimate(settings: PipelineSettings, problem: Problem, card: Card) -> float:
-    tile, blocks, cost = settings.tile, settings.blocks, TILES[settings.tile]
+def _main_loop(settings: PipelineSettings, problem: Problem, card: Card) -> float:
+    tile, cost = settings.tile, TILES[settings.tile]
     tiles, steps = tile.blocks(problem.m, problem.n), tile.steps(problem.k)
-    whole_tiles = ceil_div(tiles - settings.shared_tiles, blocks)
-    longest = whole_tiles * steps + ceil_div(settings.shared_tiles * steps, blocks)
-    per_multiprocessor = ceil_div(blocks, card.multiprocessors)
-    has_head_start = settings.shared_memory <= card.share_of_shared_memory(2)
+    together = ceil_div(settings.blocks, card.multiprocessors)
 
-    chunk = cost.alone if per_multiprocessor == 1 else 2 * cost.sharing
-    # A slot refills while the consumers work through the others but one.
+    # A slot refills while the consumers work through the others, of which they are slow to release one.
     refill = REFILL / (tile.chunks * (tile.stages(problem.format, settings.shared_memory) - 1.5))
-    chunk = (chunk**4 + refill**4) ** 0.25
-    load = tiles * steps / (longest * per_multiprocessor * card.multiprocessors)
-    work = longest * tile.chunks * chunk * (1 - IDLE_REFUND * (1 - load))
-    if settings.cluster > 2 and has_head_start and per_multiprocessor == 1:
-        work *= 1 + CLUSTER_CROWDING * load**2 * (2 * cost.sharing / cost.alone - 1)
+    step = tile.chunks * overlapped(cost.alone if together == 1 else 2 * cost.sharing, refill)
 
-    stints = max(1.0, tiles / blocks)
-    time = LAUNCH + with_reading(work, problem) + stints * cost.stint
-    if not has_head_start or per_multiprocessor > 1:
-        time += NO_HEAD_START
-    megabytes = per_multiprocessor * tile.sum_bytes / 1e6
-    if settings.cluster > 1:
-        time += CLUSTER + CLUSTER_PER_MB * megabytes
-    elif settings.shared_tiles:
-        helpers = max(1.0, blocks / settings.shared_tiles)
-        time += DEPOT + (1 + helpers) * (DEPOT_PER_HELPER + DEPOT_PER_MB * megabytes)
-    return time
+    whole_steps = ceil_div(tiles - settings.shared_tiles, settings.blocks) * steps
+    shared_steps = ceil_div(settings.shared_tiles * steps, settings.blocks)
+    load = tiles * steps / ((whole_steps + shared_steps) * together * card.multiprocessors)
+    slowdown = 1 - IDLE_REFUND * (1 - load)
+    if settings.cluster > 2 and _leaves_room(settings, card):
+        slowdown *= 1 + CLUSTER_CROWDING * load**2
+    x_bytes = min(problem.m, GROUP_M * tile.block_m) * problem.k * 2
+    out_of_step = OUT_OF_STEP * min(1.0, x_bytes / L2_BYTES) if settings.uses_scratch else 0
+    return (whole_steps + shared_steps * (1 + out_of_step)) * step * slowdown
+
+
+def _leaves_room(settings: PipelineSettings, card: Card) -> bool:
+    return settings.blocks <= card.multiprocessors and card.blocks_that_fit(settings.shared_memory) > 1
+
+
+def _handover(settings: PipelineSettings, card: Card) -> float:
+    megabytes = ceil_div(settings.blocks, card.multiprocessors) * settings.tile.sum_bytes / 1e6
+    if settings.uses_scratch:
+        helpers = max(1.0, settings.blocks / settings.shared_tiles)
+        return DEPOT + (1 + helpers) * (DEPOT_PER_HELPER + DEPOT_PER_MB * megabytes)
+    return CLUSTER + CLUSTER_PER_MB * megabytes if settings.cluster > 1 else 0.0
+
+
+def estimate(settings: PipelineSettings, problem: Problem, card: Card) -> float:
+    stints = max(1.0, settings.tile.blocks(problem.m, problem.n) / settings.blocks)
+    return (
+        LAUNCH
+        + (0.0 if _leaves_room(settings, card) else NO_HEAD_START)
+        + overlapped(_main_loop(settings, problem, card), reading_time(problem))
+        + stints * TILES[settings.tile].stint
+        + _handover(settings, card)
+    )

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.fragment.settings import Problem, WarpSettings, ceil_div, with_reading
+from fp4kit.kernels.fragment.estimating import overlapped, reading_time
+from fp4kit.kernels.fragment.settings import Problem, WarpSettings, ceil_div
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS, WarpTile
 
 
@@ -24,24 +25,24 @@ class Cost(NamedTuple):
 
 
 SLICED_TILES = {
-    WarpTile(8, 16, warps=8, slices=8, stages=4, resident=4): Cost(0.30, 0.034, 0.109),
-    WarpTile(8, 32, warps=8, slices=8, stages=4, resident=3): Cost(0.38, 0.061, 0.197),
-    WarpTile(8, 32, warps=4, slices=4, stages=3, resident=6): Cost(0.17, 0.131, 0.081),
-    WarpTile(8, 64, warps=4, slices=4, stages=3, resident=4): Cost(0.18, 0.131, 0.184),
-    WarpTile(16, 32, warps=8, slices=8, stages=3, resident=2): Cost(0.43, 0.048, 0.275),
-    WarpTile(16, 64, warps=4, slices=4, stages=3, resident=3): Cost(0.30, 0.140, 0.218),
+    WarpTile(8, 16, warps=8, slices=8, stages=4, resident=4): Cost(0.30, 0.034, 0.110),
+    WarpTile(8, 32, warps=8, slices=8, stages=4, resident=3): Cost(0.37, 0.054, 0.201),
+    WarpTile(8, 32, warps=4, slices=4, stages=3, resident=6): Cost(0.17, 0.134, 0.077),
+    WarpTile(8, 64, warps=4, slices=4, stages=3, resident=4): Cost(0.18, 0.130, 0.183),
+    WarpTile(16, 32, warps=8, slices=8, stages=3, resident=2): Cost(0.43, 0.043, 0.278),
+    WarpTile(16, 64, warps=4, slices=4, stages=3, resident=3): Cost(0.30, 0.141, 0.217),
 }
 # For the cards that have no wgmma.
 WIDE_TILES = {
-    WarpTile(32, 128, warps=4, slices=1, stages=4, resident=4): Cost(0.00, 0.087, 0.179),
-    WarpTile(64, 128, warps=4, slices=1, stages=4, resident=2): Cost(0.00, 0.127, 0.286),
+    WarpTile(32, 128, warps=4, slices=1, stages=4, resident=4): Cost(0.00, 0.085, 0.179),
+    WarpTile(64, 128, warps=4, slices=1, stages=4, resident=2): Cost(0.00, 0.123, 0.288),
 }
 TILES = SLICED_TILES | WIDE_TILES
-LAUNCH = 0.74
-WAVE = 0.56
+LAUNCH = 0.76
+WAVE = 0.53
 # With room for the next launch, a block starts with a full ring. Its reads then compete with that launch's.
-HEAD_START = 0.083
-HEAD_START_TOLL = 0.016
+HEAD_START = 0.091
+HEAD_START_TOLL = 0.023
 # The launch takes 0.9 on the card. The rest is for its host time, so a near tie goes to one launch.
 SUM_LAUNCH = 1.6
 SUM_PER_ELEMENT = 1.45e-6
@@ -69,7 +70,7 @@ def estimate(settings: WarpSettings, problem: Problem, card: Card) -> float:
     resident = min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
     blocks = ceil_div(tile.blocks(problem.m, problem.n) * splits, card.multiprocessors)
     waves, steps = ceil_div(blocks, resident), ceil_div(problem.k, 64 * tile.slices * splits)
-    work = with_reading(steps * (waves * cost.step_latency + blocks * cost.step_work), problem)
+    work = overlapped(steps * (waves * cost.step_latency + blocks * cost.step_work), reading_time(problem))
     time = LAUNCH + waves * WAVE + blocks * cost.block + work
     if settings.room == 2 * blocks:
         time += HEAD_START_TOLL * work - HEAD_START * min(1.0, steps / tile.stages)
