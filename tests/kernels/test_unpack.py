@@ -47,7 +47,7 @@ def unpack():
         maximum=torch.clamp_min,
         join=lambda a, b: torch.stack((a, b), -1),
     )
-    ptx = types.SimpleNamespace(
+    alu = types.SimpleNamespace(
         rotate_right=rotate_right,
         spread_bytes=lambda word, byte: word >> 8 * byte & 0x00FF00FF,
         min_of_halves=lambda a, b: on_halves(torch.fmin, a, b, torch.float16),
@@ -57,7 +57,7 @@ def unpack():
         from_lane=lambda word, lane: word[..., lane, None, :],
         multiply_by_half=multiply_by_half,
     )
-    return as_python(module, gl=kernel_language, ptx=ptx)
+    return as_python(module, gl=kernel_language, alu=alu)
 
 
 def decode_chunk(unpack, words, scale_words, tops, format, dtype):

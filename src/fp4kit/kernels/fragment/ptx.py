@@ -1,4 +1,4 @@
-"""Single instructions that Gluon has no name for. A "pair" is two 16-bit floats in an int32."""
+"""What Gluon has no name for: a single thread, plain shared addresses, and dependent launch."""
 
 from __future__ import annotations
 
@@ -57,13 +57,6 @@ def load_four_words(address: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def from_lane(word: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
-    """Within each four adjacent lanes."""
-    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, LANE], gl.int32, False, 1)
-
-
-@gluon.jit
 def start_next_launch() -> None:
     """Lets the next kernel start, up to its own wait, while this one runs."""
     evaluate("griddepcontrol.launch_dependents")
@@ -72,70 +65,3 @@ def start_next_launch() -> None:
 @gluon.jit
 def wait_for_previous_launch() -> None:
     evaluate("griddepcontrol.wait")
-
-
-@gluon.jit
-def rotate_right(word: gl.tensor, bits: gl.tensor) -> gl.tensor:
-    return gl.inline_asm_elementwise(
-        "shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [word, bits], gl.int32, True, 1
-    )
-
-
-@gluon.jit
-def select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) -> gl.tensor:
-    """Bit by bit, in one instruction. Left to itself, the compiler spreads later masks over both sides."""
-    return gl.inline_asm_elementwise(
-        "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [where_set, elsewhere, MASK], gl.int32, True, 1
-    )
-
-
-@gluon.jit
-def spread_bytes(word: gl.tensor, BYTE: gl.constexpr) -> gl.tensor:
-    """Byte 0 or 1 of each half, zero-extended in its half."""
-    selector = 0x4240 + BYTE * 0x0101
-    return gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [word, selector], gl.int32, True, 1)
-
-
-@gluon.jit
-def min_of_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """As fp16. Small integers order as the subnormal numbers with their bits do."""
-    return gl.inline_asm_elementwise("min.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
-
-
-@gluon.jit
-def abs_of_halves(pair: gl.tensor) -> gl.tensor:
-    """It costs nothing: the next instruction takes it as a flag."""
-    return gl.inline_asm_elementwise("abs.f16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
-
-
-@gluon.constexpr_function
-def _multiply(dtype: gl.dtype, result: str, a: str, b: str) -> str:
-    if dtype == gl.float16:
-        return f"mul.rn.f16x2 {result}, {a}, {b};"
-    # Ampere has no bf16 multiply, and adding minus zero changes nothing.
-    return f"{{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 {result}, {a}, {b}, zero; }}"
-
-
-@gluon.jit
-def multiply_pairs(a: gl.tensor, b: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
-    return gl.inline_asm_elementwise(_multiply(DTYPE, "$0", "$1", "$2"), "=r,r,r", [a, b], gl.int32, True, 1)
-
-
-@gluon.constexpr_function
-def _multiply_by_half(dtype: gl.dtype, half: int) -> str:
-    # The moves cost nothing: the multiply can read one half of a register twice.
-    return (
-        f"{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $3; mov.b32 both, {{h{half}, h{half}}};"
-        f"{_multiply(dtype, 'both', '$2', 'both')} mov.b32 {{$0, $1}}, both; }}"
-    )
-
-
-@gluon.jit
-def multiply_by_half(
-    pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr
-) -> gl.tensor:
-    """Appends an axis with the pair's two elements, each times one half of `factors`."""
-    even, odd = gl.inline_asm_elementwise(
-        _multiply_by_half(DTYPE, HALF), "=h,=h,r,r", [pair, factors], (gl.int16, gl.int16), True, 1
-    )
-    return gl.join(even, odd).to(DTYPE, bitcast=True)

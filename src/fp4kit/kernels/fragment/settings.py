@@ -71,6 +71,7 @@ class PipelineSettings:
         return PipelineLauncher(self, problem, card)
 
 
+Tile = WarpTile | PipelineTile
 Settings = WarpSettings | PipelineSettings
 
 

@@ -15,9 +15,10 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import ptx, reach
+from fp4kit.kernels.fragment import alu, ptx, reach
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Weight
+from fp4kit.kernels.fragment.settings import Tile
 
 BF16_UNSHIFTED_BYTE = gl.constexpr(reach.BF16_UNSHIFTED_BYTE)
 HALVES = gl.constexpr(0x00010001)
@@ -35,10 +36,19 @@ def top_exponent(row_exponent: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     return gl.maximum(top, BF16_UNSHIFTED_BYTE) if DTYPE == gl.bfloat16 else top
 
 
+@gluon.constexpr_function
+def word_layout(tile: Tile) -> gl.BlockedLayout:
+    """[slices, strips, 8 r, 4 c, 1]: the words of one operand."""
+    return gl.BlockedLayout([1, 1, 1, 1, 1], [1, 1, 8, 4, 1], [*tile.warp_grid, 1, 1, 1], [4, 3, 2, 1, 0])
+
+
 @gluon.jit
-def load_tops(weight: Weight, rows: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    """MXFP4's top exponents for these rows and those eight further on, paired as factors are."""
+def load_tops(
+    weight: Weight, first_n: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tensor:
+    """MXFP4's top exponents for a tile's rows, paired as factors are."""
     if FORMAT.scale_type == "e8m0":
+        rows = first_n + indices(TILE.strips, 1, word_layout(TILE)) * 16 + indices(8, 2, word_layout(TILE))
         upper = top_exponent(gl.load(weight.row_exponents + gl.minimum(rows, weight.rows - 1)), DTYPE)
         lower = top_exponent(gl.load(weight.row_exponents + gl.minimum(rows + 8, weight.rows - 1)), DTYPE)
         return upper | lower << 16
@@ -51,39 +61,39 @@ def e8m0_factors(scales: gl.tensor, BYTE: gl.constexpr, tops: gl.tensor, DTYPE: 
     """Moves each exponent so that the row's top one becomes the type's largest."""
     # An all-zero block may have any scale byte. Each `min` sees that its factor is still finite.
     if DTYPE == gl.bfloat16:
-        exponents = ptx.min_of_halves(ptx.spread_bytes(scales, BYTE), tops)
+        exponents = alu.min_of_halves(alu.spread_bytes(scales, BYTE), tops)
         return exponents * (1 << 7) + (254 * HALVES - tops) * (1 << 7)
     else:
         # Exponents have five bits, so they add modulo 32, and carry into the sign.
         shifts = (((256 + 30) * HALVES - tops) & FIVE_BITS) << 10
         factors = (scales & (FIVE_BITS << 8 * BYTE)) * (1 << (10 - 8 * BYTE)) + shifts
-        return ptx.min_of_halves(ptx.abs_of_halves(factors), (30 << 10) * HALVES)
+        return alu.min_of_halves(alu.abs_of_halves(factors), (30 << 10) * HALVES)
 
 
 @gluon.jit
 def e4m3_factors(scales: gl.tensor, byte: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """The same masking trick, which reads subnormal scales too, then multiplications to undo its bias."""
     if DTYPE == gl.bfloat16:
-        biased = ptx.rotate_right(scales, 32 - 4 + 8 * byte) & 0x07F007F0  # scale * 2^-120
+        biased = alu.rotate_right(scales, 32 - 4 + 8 * byte) & 0x07F007F0  # scale * 2^-120
         TWO_TO_119: gl.constexpr = 0x7B007B00
-        return ptx.multiply_pairs(ptx.multiply_pairs(biased, TWO_TO_119, DTYPE), TWO_TO_119, DTYPE)
+        return alu.multiply_pairs(alu.multiply_pairs(biased, TWO_TO_119, DTYPE), TWO_TO_119, DTYPE)
     else:
-        biased = ptx.rotate_right(scales, 32 - 7 + 8 * byte) & 0x3F803F80  # scale * 2^-8
+        biased = alu.rotate_right(scales, 32 - 7 + 8 * byte) & 0x3F803F80  # scale * 2^-8
         TWO_TO_14: gl.constexpr = 0x74007400
-        return ptx.multiply_pairs(biased, TWO_TO_14, DTYPE)
+        return alu.multiply_pairs(biased, TWO_TO_14, DTYPE)
 
 
 @gluon.jit
 def _code_pairs(word: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     """The word's four pairs in place for DTYPE. `layouts/fragment.py` has the diagram."""
-    by_3, left_over = ptx.rotate_right(word, 3), word & 0x001B001B
+    by_3, left_over = alu.rotate_right(word, 3), word & 0x001B001B
     # Each multiply-add takes pair 3's bits home through its carries. A search found the constants.
     if DTYPE == gl.bfloat16:
-        placed = word, by_3, ptx.rotate_right(word, 6), left_over * 0x6010 + 0x6020 * HALVES
+        placed = word, by_3, alu.rotate_right(word, 6), left_over * 0x6010 + 0x6020 * HALVES
     else:
         # fp16 wants a magnitude three bits nearer its sign. One merge does that for pairs 1 and 2.
-        first, merged = ptx.select(SIGNS, word, word << 3), ptx.select(SIGNS | SIGNS_BY_3, by_3, word)
-        placed = first, merged, ptx.rotate_right(merged, 3), left_over * 0x607C + 0x6170 * HALVES
+        first, merged = alu.select(SIGNS, word, word << 3), alu.select(SIGNS | SIGNS_BY_3, by_3, word)
+        placed = first, merged, alu.rotate_right(merged, 3), left_over * 0x607C + 0x6170 * HALVES
     MASK: gl.constexpr = BF16_CODES if DTYPE == gl.bfloat16 else FP16_CODES
     return placed[0] & MASK, placed[1] & MASK, placed[2] & MASK, placed[3] & MASK
 
@@ -93,10 +103,10 @@ def operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr) -> gl.ten
     """Words and their factors [slices, strips, 8 r, 4 c, 1] to weights [slices, rows, 16]."""
     pair0, pair1, pair2, pair3 = _code_pairs(words, DTYPE)
     left = gl.join(
-        ptx.multiply_by_half(pair0, factors, 0, DTYPE), ptx.multiply_by_half(pair1, factors, 1, DTYPE)
+        alu.multiply_by_half(pair0, factors, 0, DTYPE), alu.multiply_by_half(pair1, factors, 1, DTYPE)
     )
     right = gl.join(
-        ptx.multiply_by_half(pair2, factors, 0, DTYPE), ptx.multiply_by_half(pair3, factors, 1, DTYPE)
+        alu.multiply_by_half(pair2, factors, 0, DTYPE), alu.multiply_by_half(pair3, factors, 1, DTYPE)
     )
     # slice, strip, r, c, step, element, row half, column half  ->  slice | row | column
     weights = gl.join(left, right).permute(0, 1, 6, 2, 4, 7, 3, 5)
@@ -114,7 +124,7 @@ def factors_of(
     else:
         # A row's four lanes need the same four pairs, so each works out one.
         own = e4m3_factors(scales, c % 2, DTYPE)
-        return ptx.from_lane(own, 0), ptx.from_lane(own, 1), ptx.from_lane(own, 2), ptx.from_lane(own, 3)
+        return alu.from_lane(own, 0), alu.from_lane(own, 1), alu.from_lane(own, 2), alu.from_lane(own, 3)
 
 
 @gluon.jit

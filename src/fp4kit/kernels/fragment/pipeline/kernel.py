@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import epilogue, ptx
+from fp4kit.kernels.fragment import epilogue, ptx, unpack
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Activations, Weight
 from fp4kit.kernels.fragment.pipeline import cluster, depot, hopper, loop, producers, ring, schedule, wgmma
@@ -57,7 +57,7 @@ def _consume(
     share, cursor = schedule.share_of_block(plan), ring.start(stages, TILE)
     for index in range(share.stints):
         stint = schedule.stint(plan, share, index, TILE.block_n)
-        tops = loop.load_tops(product.weight, stint, FORMAT, DTYPE, TILE)
+        tops = unpack.load_tops(product.weight, stint.first_n, FORMAT, DTYPE, TILE)
         ptx.wait_for_previous_launch()
         # Any sooner, and a whole queue of launches starts at once and crowds onto a few multiprocessors.
         ptx.start_next_launch()

@@ -31,7 +31,7 @@ def _matrix_of_strips(chunk_bytes: int, problem: Problem, tile: PipelineTile) ->
     """A box is at most 256 elements wide, so these are TMA's largest."""
     width = chunk_bytes // 8
     shape = ceil_div(problem.n, 16), ceil_div(problem.k, 64) * width
-    return Matrix(8, shape, (tile.warps, tile.chunks * width), is_swizzled=False)
+    return Matrix(8, shape, (tile.strips, tile.chunks * width), is_swizzled=False)
 
 
 class PipelineLauncher(Launcher):

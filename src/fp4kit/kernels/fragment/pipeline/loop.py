@@ -7,17 +7,9 @@ from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels.fragment import unpack
 from fp4kit.kernels.fragment.indexing import indices
-from fp4kit.kernels.fragment.operands import Weight
 from fp4kit.kernels.fragment.pipeline import hopper, ring, wgmma
 from fp4kit.kernels.fragment.pipeline.ring import Cursor
 from fp4kit.kernels.fragment.pipeline.schedule import Stint
-from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
-
-
-@gluon.constexpr_function
-def _word_layout(tile: PipelineTile) -> gl.BlockedLayout:
-    """[1, strips, 8 r, 4 c, 1]: the words of one operand."""
-    return gl.BlockedLayout([1, 1, 1, 1, 1], [1, 1, 8, 4, 1], [1, tile.warps, 1, 1, 1], [4, 3, 2, 1, 0])
 
 
 @gluon.jit
@@ -26,15 +18,6 @@ def _decode(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl
     words, factors = chunks[INDEX // 4]
     weights = unpack.operand(words[INDEX % 4], factors[INDEX % 4], DTYPE).reshape(TILE.block_n, 16)
     return gl.convert_layout(weights, wgmma.band_layout(TILE), assert_trivial=True)
-
-
-@gluon.jit
-def load_tops(
-    weight: Weight, stint: Stint, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
-) -> gl.tensor:
-    LAYOUT: gl.constexpr = _word_layout(TILE)
-    rows = stint.first_n + indices(TILE.warps, 1, LAYOUT) * 16 + indices(8, 2, LAYOUT)
-    return unpack.load_tops(weight, rows, FORMAT, DTYPE)
 
 
 @gluon.jit
@@ -50,7 +33,7 @@ def multiply(
     CHUNKS: gl.constexpr = TILE.chunks
     # The operands that go to the tensor cores together. Three batches have registers at once.
     BATCH: gl.constexpr = min(CHUNKS, 2)
-    strips = indices(TILE.warps, 1, _word_layout(TILE))
+    strips = indices(TILE.strips, 1, unpack.word_layout(TILE))
     sums: gl.tuple = ()
     for _band in gl.static_range(gl.constexpr(TILE.bands)):
         sums += (gl.full([TILE.block_n, 16], 0, gl.float32, wgmma.band_layout(TILE)),)

@@ -39,7 +39,7 @@ def _stream_weights(
             ptx.execute("prefetch.global.L1 [$1]", ((weight.row_exponents + stint.first_n).to(gl.int64),))
         for step in range(stint.first_step, stint.end_step):
             _, codes, scales = ring.parts(cursor, TILE)
-            ring.claim(cursor, TILE.warps * (CODES + SCALES) * 8)
+            ring.claim(cursor, TILE.strips * (CODES + SCALES) * 8)
             hopper.copy_box(codes, codes_map, stint.first_n // 16, step * CODES, cursor.full)
             hopper.copy_box(scales, scales_map, stint.first_n // 16, step * SCALES, cursor.full)
             cursor = ring.advance(cursor, FORMAT, TILE)

@@ -1,6 +1,6 @@
 """What is fixed when a pipeline kernel is compiled, and how that lays out its shared memory.
 
-| Triton's scratch | barriers | slot 0 | slot 1 | ...          a slot is | x | codes | scales |
+Triton's scratch comes first, then the barriers, then the slots. A slot is x, codes and scales.
 """
 
 from __future__ import annotations
@@ -33,9 +33,17 @@ class PipelineTile:
         return f"wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
 
     @property
-    def warps(self) -> int:
-        """Those that multiply. Each has one strip."""
+    def strips(self) -> int:
         return self.block_n // 16
+
+    @property
+    def warps(self) -> int:
+        """Those that multiply."""
+        return self.strips
+
+    @property
+    def warp_grid(self) -> tuple[int, int]:
+        return 1, self.warps
 
     @property
     def bands(self) -> int:

@@ -48,26 +48,30 @@ SUM_LAUNCH = 1.6
 SUM_PER_ELEMENT = 1.45e-6
 
 
+def _resident(tile: WarpTile, problem: Problem, card: Card) -> int:
+    return min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
+
+
 def candidates(tile: WarpTile, problem: Problem, card: Card) -> Iterator[WarpSettings]:
-    resident = min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
-    tiles, chunks = tile.blocks(problem.m, problem.n), ceil_div(problem.k, 64)
+    resident, tiles = _resident(tile, problem, card), tile.blocks(problem.m, problem.n)
+    chunks = ceil_div(problem.k, 64)
     # Four blocks keep any multiprocessor busy, and bound the parts to some tens of megabytes.
-    most_splits = min(4 * card.multiprocessors // tiles, MAX_SPLITS) if tile.may_split else 1
-    for splits in sorted(
-        {ceil_div(chunks, ceil_div(chunks, 1 + more)) for more in range(max(1, most_splits))}
-    ):
+    most_splits = max(1, min(4 * card.multiprocessors // tiles, MAX_SPLITS)) if tile.may_split else 1
+    for splits in range(1, most_splits + 1):
+        leaves_a_part_empty = ceil_div(chunks, ceil_div(chunks, splits)) < splits
+        if leaves_a_part_empty or resident == 0:
+            continue
+        # An overlapped launch piles onto the first multiprocessors to come free, which costs up to
+        # 40%. So its blocks claim enough memory that none can take more than its share.
         blocks = ceil_div(tiles * splits, card.multiprocessors)
-        if resident > 0:
-            # An overlapped launch piles onto the first multiprocessors to come free, which costs up
-            # to 40%. So its blocks claim enough memory that none can take more than its share.
-            yield WarpSettings(tile, splits, blocks if card.is_hopper and blocks < resident else None)
+        yield WarpSettings(tile, splits, blocks if card.is_hopper and blocks < resident else None)
         if card.is_hopper and 2 * blocks <= resident:
             yield WarpSettings(tile, splits, 2 * blocks)
 
 
 def estimate(settings: WarpSettings, problem: Problem, card: Card) -> float:
     tile, splits, cost = settings.tile, settings.splits, TILES[settings.tile]
-    resident = min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
+    resident = _resident(tile, problem, card)
     blocks = ceil_div(tile.blocks(problem.m, problem.n) * splits, card.multiprocessors)
     waves, steps = ceil_div(blocks, resident), ceil_div(problem.k, 64 * tile.slices * splits)
     work = overlapped(steps * (waves * cost.step_latency + blocks * cost.step_work), reading_time(problem))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import epilogue, ptx
+from fp4kit.kernels.fragment import epilogue, ptx, unpack
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Activations, Weight
 from fp4kit.kernels.fragment.warp import loop, ring
@@ -73,7 +73,7 @@ def warp_kernel(
     weights = ring.weight_sources(codes_ptr, scales_ptr, block, n, k, FORMAT, TILE)
     for stage in gl.static_range(gl.constexpr(TILE.stages)):
         ring.fetch_weights(weights, stage, FORMAT, TILE)
-    tops = loop.load_tops(weight, block, FORMAT, DTYPE, TILE)
+    tops = unpack.load_tops(weight, block.first_n, FORMAT, DTYPE, TILE)
     if OVERLAP:
         ptx.wait_for_previous_launch()
         # Any sooner, and a whole queue of launches starts at once and crowds onto a few multiprocessors.

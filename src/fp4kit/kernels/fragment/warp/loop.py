@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from fp4kit.kernels.fragment import ptx, unpack
 from fp4kit.kernels.fragment.indexing import indices
-from fp4kit.kernels.fragment.operands import Weight
 from fp4kit.kernels.fragment.warp import ring
 from fp4kit.kernels.fragment.warp.ring import Source
 from fp4kit.kernels.fragment.warp.tile import WarpTile
@@ -22,12 +21,6 @@ from fp4kit.kernels.fragment.warp.tile import WarpTile
 @gluon.constexpr_function
 def _mma_layout(tile: WarpTile) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([2, 0], [*tile.warp_grid, 1], [1, 16, 8])
-
-
-@gluon.constexpr_function
-def _word_layout(tile: WarpTile) -> gl.BlockedLayout:
-    """[slices, strips, 8 r, 4 c, 1]: the words of one operand."""
-    return gl.BlockedLayout([1, 1, 1, 1, 1], [1, 1, 8, 4, 1], [*tile.warp_grid, 1, 1, 1], [4, 3, 2, 1, 0])
 
 
 @gluon.constexpr_function
@@ -48,23 +41,13 @@ def result_layout(tile: WarpTile) -> gl.SliceLayout:
 
 
 @gluon.jit
-def load_tops(
-    weight: Weight, block: gl.tuple, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
-) -> gl.tensor:
-    LAYOUT: gl.constexpr = _word_layout(TILE)
-    rows = block.first_n + indices(TILE.strips, 1, LAYOUT) * 16 + indices(8, 2, LAYOUT)
-    return unpack.load_tops(weight, rows, FORMAT, DTYPE)
-
-
-@gluon.jit
 def _read_weights(
     slot: gl.tensor, tops: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tuple:
-    LAYOUT: gl.constexpr = _word_layout(TILE)
+    LAYOUT: gl.constexpr = unpack.word_layout(TILE)
     chunks = indices(TILE.slices, 0, LAYOUT) * TILE.strips + indices(TILE.strips, 1, LAYOUT)
-    return unpack.read_chunks(
-        slot + TILE.x_bytes, slot + (TILE.x_bytes + TILE.code_bytes), chunks, tops, FORMAT, DTYPE
-    )
+    codes = slot + TILE.x_bytes
+    return unpack.read_chunks(codes, codes + TILE.code_bytes, chunks, tops, FORMAT, DTYPE)
 
 
 @gluon.jit
@@ -114,10 +97,8 @@ def multiply(
     sums = gl.full([TILE.slices, TILE.block_n, TILE.block_m], 0, gl.float32, MMA)
     first_slot, steps = ptx.shared_memory(), gl.cdiv(block.chunk_count, TILE.slices)
     for lap_start in range(0, steps, STAGES):
-        weights, x = (
-            (ring.next_lap(weights[0], TILE), ring.next_lap(weights[1], TILE)),
-            ring.next_lap(x, TILE),
-        )
+        weights = ring.next_lap(weights[0], TILE), ring.next_lap(weights[1], TILE)
+        x = ring.next_lap(x, TILE)
         # A lap is unrolled, which turns all of a step's addresses into constant offsets.
         for stage in gl.static_range(STAGES):
             if stage == 0 or lap_start + stage < steps:
