@@ -12,7 +12,7 @@ from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
 
 
 class Cost(NamedTuple):
-    """Microseconds. These and the figures below were fitted on an H200, over 28 weights at M from 1 to 4096."""
+    """Microseconds. All the figures here were fitted on an H200, over 28 weights at M from 1 to 4096."""
 
     # One chunk of K, for a block that has its multiprocessor to itself, and for each of two that share.
     alone: float
@@ -53,7 +53,7 @@ DEPOT_PER_MB = 8.7
 IDLE_REFUND = 0.27
 # Larger clusters must fit within a GPC, so they leave gaps, into which the next launch crowds.
 CLUSTER_CROWDING = 0.098
-# Blocks that share tiles are at different places along K, which costs this much once x fills L2.
+# Blocks that share tiles are at different places along K, which costs this much for each L2 that x fills.
 OUT_OF_STEP = 0.052
 L2_BYTES = 50e6
 
@@ -109,7 +109,7 @@ def _main_loop(settings: PipelineSettings, problem: Problem, card: Card) -> floa
     if settings.cluster > 2 and _leaves_room(settings, card):
         slowdown *= 1 + CLUSTER_CROWDING * load**2
     x_bytes = min(problem.m, GROUP_M * tile.block_m) * problem.k * 2
-    out_of_step = OUT_OF_STEP * min(1.0, x_bytes / L2_BYTES) if settings.uses_scratch else 0
+    out_of_step = OUT_OF_STEP * x_bytes / L2_BYTES if settings.uses_scratch else 0
     return (whole_steps + shared_steps * (1 + out_of_step)) * step * slowdown
 
 

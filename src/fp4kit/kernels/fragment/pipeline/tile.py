@@ -12,7 +12,7 @@ from fp4kit.formats import Format
 # Sums are held, handed over and stored in bands of this many rows of x.
 BAND = 16
 # Blocks run through this many tiles of x before the next tile of the weight, so both stay in L2.
-GROUP_M = 8
+GROUP_M = 4
 PRODUCER_WARPS = 4
 BARRIER_BYTES = 512
 MAX_STAGES = 16
