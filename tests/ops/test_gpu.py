@@ -52,10 +52,10 @@ def test_packing_syncs_at_most_once(gpu, global_scale):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize(("n", "way"), [(4096, "clusters"), (9216, "sharing")])
-def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format, n, way):
+@pytest.mark.parametrize(("m", "n", "way"), [(256, 4096, "clusters"), (128, 9216, "sharing")])
+def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format, m, n, way):
     w = weight(n, 14336, format, fragment_gpu)
-    xs = [rows(128, 14336, BF16, fragment_gpu) for _ in range(2)]
+    xs = [rows(m, 14336, BF16, fragment_gpu) for _ in range(2)]
     card = platform_of(fragment_gpu).card
     if card.is_hopper and card.multiprocessors == 132:
         assert way in fp4kit.explain(xs[0], w).kernel
