@@ -55,6 +55,26 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quicker_interpreter():
+    """The interpreter patches all of `tl` again on every call inside a kernel. Once a launch is enough."""
+    interpreter = importlib.import_module("triton.runtime.interpreter") if INTERPRETING else None
+    if not hasattr(interpreter, "_patch_lang"):
+        return
+    patch, run, patched_modules = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched_modules:
+            patched_modules.add(function.__module__)
+            return patch(function)
+
+    def run_afresh(*args, **kwargs):
+        patched_modules.clear()
+        return run(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+
+
 def use_backend(name, monkeypatch):
     if name == "cpu":
         return Backend(name, CPU)

@@ -34,7 +34,7 @@ SLICED_TILES = {
 }
 # For the cards that have no wgmma.
 WIDE_TILES = {
-    WarpTile(32, 128, warps=4, slices=1, stages=4, resident=4): Cost(0.00, 0.085, 0.179),
+    WarpTile(32, 128, warps=4, slices=1, stages=4, resident=3): Cost(0.00, 0.085, 0.179),
     WarpTile(64, 128, warps=4, slices=1, stages=4, resident=2): Cost(0.00, 0.123, 0.288),
 }
 TILES = SLICED_TILES | WIDE_TILES
