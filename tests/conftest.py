@@ -98,6 +98,9 @@ def use_backend(name, monkeypatch):
 
 @pytest.fixture(params=["cpu", "interpreter-portable", "interpreter-fragment", "gpu-general", "gpu-fragment"])
 def backend(request, monkeypatch):
+    dtype = request.node.callspec.params.get("dtype", torch.bfloat16)
+    if request.param == "interpreter-fragment" and dtype != torch.bfloat16:
+        pytest.skip("the interpreter is slow, and a layout does not depend on the dtype")
     return use_backend(request.param, monkeypatch)
 
 
