@@ -90,7 +90,7 @@ def test_a_file_that_an_editor_saved(file, encoding):
         (b"\xff\x00\xfe\x80\x81", "is not JSON"),
         (b"[" * 100_000, "is not JSON"),
         (b"[]", "no version"),
-        (b'{"version": true, "cards": {}}', "no version"),
+        (b'{"version": true, "cards": {}}', "whole number, but True"),
         (b'{"version": 1}', 'no "cards"'),
         (b'{"version": 1, "cards": {"H100": {"nvfp4": 3}}}', 'no "cards"'),
         (b" " * (tuning_file.MAX_BYTES + 1), "at most 16777216"),

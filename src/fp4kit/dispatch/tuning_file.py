@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import reprlib
 import uuid
 from pathlib import Path
 from typing import Any
@@ -65,7 +66,7 @@ def read(file: Path) -> Sections:
 
     version = content.get("version") if isinstance(content, dict) else None
     if type(version) is not int or version < 1:
-        raise DamagedError(f"{file} has no version number")
+        raise DamagedError(f"{file} has no version that is a whole number, but {reprlib.repr(version)}")
     if version > VERSION:
         raise ValueError(f"{file} has version {version}, and this fp4kit reads up to {VERSION}")
     if not _is_table(content.get("cards"), depth=3):
