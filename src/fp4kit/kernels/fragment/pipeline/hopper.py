@@ -43,6 +43,16 @@ def arrive_for_warp(barrier: gl.tensor) -> None:
 
 
 @gluon.jit
+def arrive_for_warp_if_any(barrier: gl.tensor) -> None:
+    """Address 0 stands for none. It is a predicate and no branch, so it may go between wgmmas."""
+    execute(
+        ".reg .pred one; elect.sync _|one, -1; setp.ne.and.u32 one, $1, 0, one;"
+        "@one mbarrier.arrive.shared::cta.b64 _, [$1]",
+        (barrier,),
+    )
+
+
+@gluon.jit
 def arrive_expecting(barrier: gl.tensor, size: gl.tensor) -> None:
     execute("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2", (barrier, size))
 

@@ -38,7 +38,7 @@ def multiply(
     for _band in gl.static_range(gl.constexpr(TILE.bands)):
         sums += (gl.full([TILE.block_n, 16], 0, gl.float32, wgmma.band_layout(TILE)),)
 
-    previous = ring.spare_barrier(TILE)
+    previous = gl.to_tensor(0)
     # Given a branch round the loop or inside it, ptxas would wait for every wgmma as it is issued.
     gl.assume(stint.first_step < stint.end_step)
     for _ in range(stint.first_step, stint.end_step):
@@ -56,7 +56,7 @@ def multiply(
             sums = wgmma.multiply(sums, operands, wgmma.describe(x) + offset // 16)
             if first == BATCH:
                 # Only this step's two batches are running, so the previous step's slot is free.
-                hopper.arrive_for_warp(previous)
+                hopper.arrive_for_warp_if_any(previous)
         previous, cursor = ring.empty(cursor), ring.advance(cursor, FORMAT, TILE)
 
     sums = wgmma.wait(sums)

@@ -71,9 +71,6 @@ def produce(
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    if hopper.cluster_size() > 1:
-        # The consumers meet there, and it counts every thread.
-        hopper.arrive_at_cluster()
     warp, share, cursor = hopper.warp_in_group(), schedule.share_of_block(plan), ring.start(stages, TILE)
     if hopper.is_elected():
         if warp == 0:
@@ -86,3 +83,7 @@ def produce(
             else:
                 depot.watch(shelves, plan, share, TILE)
     ptx.sync_warp()
+    if hopper.cluster_size() > 1:
+        # The consumers meet there, and it counts every thread. Arriving any sooner hangs compute-sanitizer.
+        hopper.arrive_at_cluster()
+        hopper.wait_for_cluster()

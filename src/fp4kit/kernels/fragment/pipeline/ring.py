@@ -58,12 +58,6 @@ def left_barrier(TILE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def spare_barrier(TILE: gl.constexpr) -> gl.tensor:
-    """Nothing waits for it. Arriving here is cheaper than a branch."""
-    return _barrier(3, TILE)
-
-
-@gluon.jit
 def empty(cursor: Cursor) -> gl.tensor:
     return cursor.full + 8
 
@@ -76,9 +70,9 @@ def parts(cursor: Cursor, TILE: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def init(stages: gl.tensor, TILE: gl.constexpr) -> None:
-    """A thread for each barrier. Consumers arrive at the odd ones, and the slots' pairs start at 4."""
+    """A thread for each barrier. Consumers arrive at the odd ones, and the slots' pairs start at 2."""
     index = ptx.thread()
-    if index < 4 + 2 * stages:
+    if index < 2 + 2 * stages:
         arrivals = gl.where(index % 2 == 1, TILE.warps, gl.where(index == 0, 1, 2))
         hopper.init_barrier(_barrier(index, TILE), arrivals)
         hopper.publish_barriers()
@@ -87,7 +81,7 @@ def init(stages: gl.tensor, TILE: gl.constexpr) -> None:
 
 @gluon.jit
 def start(stages: gl.tensor, TILE: gl.constexpr) -> Cursor:
-    return Cursor(first_slot(TILE), _barrier(4, TILE), gl.to_tensor(0), stages, stages)
+    return Cursor(first_slot(TILE), _barrier(2, TILE), gl.to_tensor(0), stages, stages)
 
 
 @gluon.jit
