@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -57,10 +57,16 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def quicker_interpreter():
-    """The interpreter patches all of `tl` again on every call inside a kernel. Once a launch is enough."""
+    """Spares it work that has no effect.
+
+    It checks all integer arithmetic for overflow and throws the answers away. It also patches all of
+    `tl` again on every call inside a kernel, where once a launch is enough.
+    """
     interpreter = importlib.import_module("triton.runtime.interpreter") if INTERPRETING else None
     if not hasattr(interpreter, "_patch_lang"):
         return
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
     patch, run, patched_modules = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
 
     def patch_once(function):

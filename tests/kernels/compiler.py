@@ -60,7 +60,8 @@ def _report(compiled):
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
         usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-        listing = subprocess.check_output([knobs.nvidia.nvdisasm.path, "-c", cubin.name], text=True)
+        disassemble = knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow"
+        listing = subprocess.check_output([*disassemble, cubin.name], text=True)
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return Report(compiled.name, compiled.metadata.shared, stack, registers, listing, compiled.asm["ptx"])
 
