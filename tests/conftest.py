@@ -18,7 +18,10 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find
 
 from fp4kit.dispatch import platforms, product, tuned  # noqa: E402
 from fp4kit.kernels.card import Card  # noqa: E402
+from fp4kit.kernels.scaled.settings import UNITS  # noqa: E402
+from fp4kit.kernels.spans import Spans  # noqa: E402
 from fp4kit.layouts import FRAGMENT  # noqa: E402
+from tests.kernels.compiler import CARDS  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -49,10 +52,25 @@ class Backend:
     def is_interpreted(self):
         return self.name.startswith("interpreter")
 
+    @property
+    def family(self):
+        return platforms.platform_of(self.device).family
+
 
 def pytest_configure(config):
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fused_multiply_add():
+    """The interpreter rounds the product first. fp64 holds it exactly."""
+    if INTERPRETING:
+        from triton.runtime.interpreter import TensorHandle, interpreter_builder
+
+        interpreter_builder.create_fma = lambda x, y, z: TensorHandle(
+            (x.data.astype("float64") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -81,12 +99,37 @@ def quicker_interpreter():
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
 
 
+def emulate_fp4_units(architecture, device, monkeypatch):
+    """The scaled family as that card would run it, less its converts, in the interpreter or on this GPU."""
+    from fp4kit.kernels.scaled import dots
+    from tests.kernels import stand_ins
+
+    stand_ins.install(dots, monkeypatch)
+    units = UNITS[architecture]
+    # On Hopper, a pipelined dot with an operand in registers can race.
+    tiles = {kind: tuple(replace(tile, stages=1) for tile in some) for kind, some in units.tiles.items()}
+    monkeypatch.setitem(UNITS, architecture, replace(units, converts=None, options={}, tiles=tiles))
+    card = replace(CARDS[architecture], name="emulated")
+    monkeypatch.setitem(
+        platforms._platforms, device, platforms.Platform(device, "scaled", "under test", card)
+    )
+
+
+def in_tall_tiles(*arguments, choose=Spans.choose, **options):
+    """The interpreter's time goes by the number of blocks."""
+    return replace(choose(*arguments, **options), rows=32)
+
+
 def use_backend(name, monkeypatch):
     if name == "cpu":
         return Backend(name, CPU)
     if name.startswith("interpreter"):
         if not INTERPRETING:
             pytest.skip("needs Triton with TRITON_INTERPRET=1")
+        monkeypatch.setattr(Spans, "choose", in_tall_tiles)
+        if (architecture := name.removeprefix("interpreter-")) in UNITS:
+            emulate_fp4_units(architecture, CPU, monkeypatch)
+            return Backend(name, CPU)
         kind = FragmentLayoutPlatform if name == "interpreter-fragment" else platforms.Platform
         monkeypatch.setitem(platforms._platforms, CPU, kind(CPU, "general", "under test", INTERPRETER))
         return Backend(name, CPU)
@@ -94,7 +137,9 @@ def use_backend(name, monkeypatch):
     if not HAS_GPU or INTERPRETING:
         pytest.skip("needs a GPU")
     device = torch.device("cuda", torch.cuda.current_device())
-    if name == "gpu-general":
+    if (architecture := name.removeprefix("gpu-")) in UNITS:
+        emulate_fp4_units(architecture, device, monkeypatch)
+    elif name == "gpu-general":
         platform = platforms.Platform(device, "general", "under test", Card.of(device))
         monkeypatch.setitem(platforms._platforms, device, platform)
     elif platforms.platform_of(device).family != "fragment":
@@ -102,11 +147,28 @@ def use_backend(name, monkeypatch):
     return Backend(name, device)
 
 
-@pytest.fixture(params=["cpu", "interpreter-portable", "interpreter-fragment", "gpu-general", "gpu-fragment"])
+@pytest.fixture(
+    params=[
+        "cpu",
+        "interpreter-portable",
+        "interpreter-fragment",
+        "gpu-general",
+        "gpu-fragment",
+        "gpu-sm_120",
+    ]
+)
 def backend(request, monkeypatch):
     dtype = request.node.callspec.params.get("dtype", torch.bfloat16)
     if request.param == "interpreter-fragment" and dtype != torch.bfloat16:
         pytest.skip("the interpreter is slow, and a layout does not depend on the dtype")
+    return use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(
+    params=[f"{where}-{architecture}" for where in ("interpreter", "gpu") for architecture in UNITS]
+)
+def fp4_units(request, monkeypatch):
+    """Each architecture that has them."""
     return use_backend(request.param, monkeypatch)
 
 
@@ -180,5 +242,5 @@ def golden():
         pytest.skip("FP4KIT_GOLDEN_DIR is not set")
     from safetensors.torch import load_file
 
-    folder = Path(os.environ["FP4KIT_GOLDEN_DIR"]) / "formats" / "vectors"
-    return lambda name: load_file(folder / f"{name}.safetensors")
+    root = Path(os.environ["FP4KIT_GOLDEN_DIR"])
+    return lambda name, folder="formats/vectors": load_file(root / folder / f"{name}.safetensors")

@@ -52,6 +52,10 @@ def values_of(w):
 
 def rounded_activations(x, format, input_scale=None):
     """What finite x means once quantised, in fp32."""
+    if format == "fp8":
+        scale = x.cpu().float().abs().amax(-1, keepdim=True) / 448
+        scale = scale.masked_fill(scale == 0, 1)
+        return (cast((x.cpu() / scale).clamp(-448, 448), ml_dtypes.float8_e4m3fn) * scale).to(x.device)
     blocks = x.cpu().float().unflatten(-1, (-1, BLOCK[format]))
     peak = blocks.abs().amax(-1, keepdim=True)
     if format == "mxfp4":
@@ -64,14 +68,26 @@ def rounded_activations(x, format, input_scale=None):
     return (nearest_element(blocks / scale) * scale).flatten(-2).to(x.device)
 
 
-def assert_product(y, x, weight, bias=None):
+def rotated(x, size):
+    """In fp64, by the matrix itself."""
+    index = torch.arange(size)
+    signs = [[(-1) ** int(both).bit_count() for both in row] for row in index[:, None] & index]
+    matrix = torch.tensor(signs, dtype=torch.float64, device=x.device) / size**0.5
+    return (x.double().unflatten(-1, (-1, size)) @ matrix).flatten(-2)
+
+
+def relative_error(y, exact):
+    return float((y.double() - exact).norm() / exact.norm())
+
+
+def assert_product(y, x, weight, bias=None, *, on_fp8_units=False):
     """Holds y to the documented bounds, element by element and, given enough elements, in L2."""
     x, weight = x.double(), weight.double()
     bias = x.new_zeros(()) if bias is None else bias.double()
     exact = x @ weight.T + bias
     assert y.shape == exact.shape
     info = torch.finfo(y.dtype)
-    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24)
+    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + on_fp8_units * 2.0**-6
     summing = c * (x.abs() @ weight.abs().T + bias.abs())
     half_ulp = torch.exp2((exact.abs() + summing).clamp(min=info.tiny).log2().floor()) * info.eps / 2
     error = y.double() - exact

@@ -50,7 +50,9 @@ def test_the_table(device):
     assert "2/2" in result.stderr
 
 
-@pytest.mark.parametrize("activations", [(), ("--activations", "nvfp4")])
+@pytest.mark.parametrize(
+    "activations", [(), ("--activations", "nvfp4"), ("--activations", "fp8", "--rotation", "32")]
+)
 def test_json_on_standard_output(device, activations):
     document = json.loads(
         run(*SMALL, "--json", "--format", "nvfp4", "--device", str(device), *activations).stdout
@@ -110,6 +112,7 @@ def test_a_real_files_matrices():
         ("--shape 1,999999,999999", "at most 2^31 elements"),
         ("--format int4", "--format must be 'mxfp4' or 'nvfp4', got 'int4'"),
         ("--activations int4", "got 'int4'"),
+        ("--rotation 7", "got 7"),
         ("--dtype int8", "got 'int8'"),
         ("--device tpu", "got 'tpu'"),
         ("--device cuda:99", "no device 'cuda:99'"),

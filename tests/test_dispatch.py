@@ -1,5 +1,7 @@
 """Which family a card gets, and how it steps down. The cards are described, not present."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ import fp4kit
 from fp4kit.dispatch import platforms, product, self_check
 from fp4kit.formats import FORMATS
 from fp4kit.kernels import cpu
+from fp4kit.kernels.request import Request
 from fp4kit.packed import Reach
+from fp4kit.treatment import Treatment
 from tests.kernels.compiler import CARDS
 
 CUDA = torch.device("cuda", 0)
@@ -35,14 +39,24 @@ def checked(monkeypatch):
         ("sm_90", "3.6.0", "fragment", []),
         ("sm_90", "3.8.0", "fragment", ["fragment"]),
         ("sm_86", "3.6.0", "fragment", ["fragment"]),
-        ("sm_120", "3.6.0", "general", ["general"]),
-        ("gfx950", "3.6.0", "general", ["general"]),
+        ("sm_100", "3.6.0", "scaled", ["scaled"]),
+        ("sm_120", "3.6.0", "scaled", ["scaled"]),
+        ("gfx950", "3.6.0", "scaled", ["scaled"]),
+        ("gfx942", "3.6.0", "general", ["general"]),
     ],
 )
 def test_untested_pairs_check_themselves(checked, architecture, triton, family, checks):
     platform = platforms.choose_platform(CUDA, CARDS[architecture], triton)
     assert (platform.family, checked) == (family, checks)
-    assert platform.layout.name == ("fragment" if family == "fragment" else "portable")
+    layouts = {"sm_100": "blocked", "sm_120": "blocked", "gfx950": "aiter", "gfx942": "portable"}
+    assert platform.layout.name == layouts.get(architecture, "fragment")
+
+
+def test_fp4_units_that_fail_their_check_are_left_alone(checked):
+    checked.broken = ["scaled"]
+    with pytest.warns(fp4kit.SlowPathWarning, match="the scaled kernels failed their check on MI355X"):
+        platform = platforms.choose_platform(CUDA, CARDS["gfx950"], "3.6.0")
+    assert (platform.family, platform.layout.name) == ("general", "portable")
 
 
 @pytest.mark.parametrize(("broken", "family"), [(["fragment"], "general"), (["fragment", "general"], "cpu")])
@@ -72,17 +86,64 @@ def test_the_self_check_finds_faults_and_leaves_the_random_state_alone(monkeypat
 @pytest.mark.parametrize(
     ("format", "reach", "dtype", "backend", "reason"),
     [
-        ("mxfp4", Reach.BF16_AND_FP16, torch.float16, "fragment", "tuned"),
+        ("mxfp4", Reach.FP16, torch.float16, "fragment", "tuned"),
         ("mxfp4", Reach.BF16, torch.bfloat16, "fragment", "tuned"),
         ("mxfp4", Reach.BF16, torch.float16, "general", "2^24 apart"),
-        ("mxfp4", Reach.NEITHER, torch.bfloat16, "general", "NaN or above 2^125"),
-        ("nvfp4", Reach.NEITHER, torch.bfloat16, "general", "NaN or negative"),
-        ("nvfp4", Reach.BF16_AND_FP16, torch.float32, "general", "float32"),
+        ("mxfp4", Reach.FP32, torch.bfloat16, "general", "NaN or above 2^125"),
+        ("nvfp4", Reach.FP32, torch.bfloat16, "general", "NaN or negative"),
+        ("nvfp4", Reach.FP16, torch.float32, "general", "float32"),
+        ("mxfp4", Reach.UNKNOWN, torch.bfloat16, "general", "in a CUDA graph"),
     ],
 )
 def test_what_the_fragment_family_hands_on(format, reach, dtype, backend, reason):
     pytest.importorskip("triton")
     platform = platforms.choose_platform(CUDA, CARDS["sm_90"], "3.6.0")
-    plan = product.plan(platform, FORMATS[format], reach, 1, 4096, 4096, dtype)
+    plan = product.plan(platform, FORMATS[format], platform.layout, reach, 1, 4096, 4096, dtype, dtype)
     assert (plan.explanation.backend, plan.is_fallback) == (backend, backend == "general")
     assert reason in plan.explanation.reason
+
+
+def explained(architecture, format, m, rounding, *, k=4096, rotation=None, static=False, **changes):
+    pytest.importorskip("triton")
+    platform = platforms.choose_platform(CUDA, CARDS[architecture], "3.6.0")
+    reach, treatment = Reach.FP8 if format == "mxfp4" else Reach.FP16, Treatment(rounding, rotation, static)
+    request = Request(FORMATS[format], platform.layout, reach, m, 4096, k, torch.bfloat16, torch.bfloat16)
+    return product.plan(platform, *request._replace(treatment=treatment, **changes)).explanation
+
+
+@pytest.mark.parametrize(
+    ("product", "changes", "kernel"),
+    [
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512}, "^rounding .*decode"),
+        (("sm_90", "nvfp4", 4, "mxfp4"), {"k": 512}, "^rounding .*decode"),
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 28672}, "^round x to mxfp4, then"),
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512, "dtype": torch.float16}, "^round x to mxfp4, then"),
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512, "rotation": 32}, "^rotate x in 32s and round x to mxfp4"),
+        (("sm_90", "mxfp4", 4096, "mxfp4"), {}, "FP8 units"),
+        (("sm_90", "mxfp4", 4096, "fp8"), {}, "FP8 units"),
+        (("sm_89", "mxfp4", 4096, "fp8"), {}, "FP8 units"),
+        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_reach": Reach.FP8}, "^expand x, then the FP8 units"),
+        (("sm_86", "mxfp4", 4096, "fp8"), {}, "then mma"),
+        (("sm_90", "mxfp4", 64, "fp8"), {}, "then wgmma"),
+        (("sm_90", "nvfp4", 4096, "fp8"), {}, "then wgmma"),
+        (("sm_90", "mxfp4", 4096, "nvfp4"), {}, "then wgmma"),
+        (("sm_90", "mxfp4", 4096, "fp8"), {"reach": Reach.FP16}, "then wgmma"),
+        (("sm_90", "mxfp4", 4096, "fp8"), {"out_dtype": torch.float32}, "then wgmma"),
+        (("sm_90", "mxfp4", 4096, "fp8"), {"bias_dtype": torch.float32}, "then wgmma"),
+        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_reach": Reach.FP16}, "^expand x, then wgmma"),
+        (("gfx950", "mxfp4", 16, "mxfp4"), {}, "^rounding FP4 dot 16x.*K in 4 parts"),
+        (("gfx950", "mxfp4", 16, "mxfp4"), {"reach": Reach.UNKNOWN}, "^rounding FP4 dot"),
+        (("gfx950", "mxfp4", 4096, "mxfp4"), {}, r"^round x to mxfp4, then FP4 dot 128x128x\d+$"),
+        (("gfx950", "mxfp4", 16, None), {}, "^16-bit dot"),
+        (("gfx950", "mxfp4", 16, "nvfp4"), {}, "^round x to nvfp4, then 16-bit dot"),
+        (("gfx950", "nvfp4", 16, "nvfp4"), {}, "then general"),
+        (("sm_100", "nvfp4", 1, "nvfp4"), {}, "^round x to nvfp4, then FP4 dot 16x128"),
+        (("sm_100", "nvfp4", 1, "nvfp4"), {"static": True}, "^rounding FP4 dot 16x128"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_reach": Reach.FP16}, "^repack x, then FP4 dot"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"reach": Reach.FP32}, "then general"),
+        (("sm_120", "mxfp4", 1, None), {"dtype": torch.float32}, "^general"),
+    ],
+    ids=str,
+)
+def test_where_x_is_rounded_and_which_units_multiply(checked, product, changes, kernel):
+    assert re.search(kernel, explained(*product, **changes).kernel)

@@ -36,7 +36,7 @@ def explain(problem=PROBLEM, card=H100):
     pytest.importorskip("triton")
     format, dtype, m, n, k = problem
     platform = platforms.Platform(torch.device("cuda", 0), "fragment", "it has tuned kernels", card)
-    return product.plan(platform, format, Reach.BF16_AND_FP16, m, n, k, dtype).explanation
+    return product.plan(platform, format, platform.layout, Reach.FP16, m, n, k, dtype, dtype).explanation
 
 
 @pytest.fixture

@@ -14,11 +14,14 @@ from fp4kit.layouts import Layout
 
 
 class Reach(enum.IntEnum):
-    """The 16-bit types that hold all of a tensor's weights exactly, as the fast kernels decode them."""
+    """The narrowest type that holds all of a tensor's weights exactly, as the fast kernels decode them."""
 
-    NEITHER = 0
+    # Nobody has looked at the scales.
+    UNKNOWN = -1
+    FP32 = 0
     BF16 = 1
-    BF16_AND_FP16 = 2
+    FP16 = 2
+    FP8 = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -30,9 +33,11 @@ class Packed:
     scales: Tensor
     # fp32: one element, one for each matrix, or one for each row. None for MXFP4.
     global_scale: Tensor | None
-    # uint8: each row's largest scale byte among its non-zero blocks. Only MXFP4 fragments have it.
+    # uint8: each row's largest scale byte among its non-zero blocks. Only MXFP4 for fast kernels has it.
     row_exponents: Tensor | None = None
-    reach: Reach = Reach.NEITHER
+    reach: Reach = Reach.UNKNOWN
+    # The codes hold the values after a block Hadamard rotation of this size.
+    rotation: int | None = None
 
     @classmethod
     def empty(
@@ -42,12 +47,14 @@ class Packed:
         shape: tuple[int, ...],
         global_scale: Tensor | None,
         device: torch.device,
+        rotation: int | None = None,
     ) -> Packed:
+        allocate = torch.zeros if layout.needs_zeroing else torch.empty
         codes, scales = (
-            torch.empty(storage_shape, dtype=layout.storage_dtype, device=device)
+            allocate(storage_shape, dtype=layout.storage_dtype, device=device)
             for storage_shape in layout.storage_shapes(shape, format)
         )
-        return cls(format, layout, shape, codes, scales, global_scale)
+        return cls(format, layout, shape, codes, scales, global_scale, rotation=rotation)
 
     @property
     def device(self) -> torch.device:

@@ -15,8 +15,8 @@ from fp4kit.packed import Packed, Reach
 
 PICKLE_VERSION = 1
 
-# The constants that go with the inner tensors: dtype, format, layout, shape and reach.
-Constants = tuple[torch.dtype, str, str, tuple[int, ...], int]
+# The constants that go with the inner tensors: dtype, format, layout, shape, reach and rotation.
+Constants = tuple[torch.dtype, str, str, tuple[int, ...], int, int | None]
 
 
 class FP4Tensor(Tensor):
@@ -49,6 +49,7 @@ class FP4Tensor(Tensor):
         format: str,
         *,
         global_scale: float | Tensor | None = None,
+        rotation: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> FP4Tensor:
         """Wraps bytes in the portable layout.
@@ -58,12 +59,13 @@ class FP4Tensor(Tensor):
             scales: [..., N, K/block]; uint8, or the format's float8 dtype.
             format: "mxfp4" or "nvfp4".
             global_scale: NVFP4's positive multiplier, which broadcasts to [..., N, 1]. None means 1.
+            rotation: the size of the block Hadamard rotation that the bytes hold the values under.
             dtype: what the tensor reports, and dequantises to by default.
         """
         spec = format_named(format)
         checks.float_dtype(dtype, "dtype")
-        codes = _as_bytes(codes, "codes", torch.float4_e2m1fn_x2)
-        scales = _as_bytes(scales, "scales", spec.scale_dtype)
+        codes = checks.as_bytes(codes, "codes", torch.float4_e2m1fn_x2)
+        scales = checks.as_bytes(scales, "scales", spec.scale_dtype)
         shape = (*codes.shape[:-1], codes.shape[-1] * 2) if codes.dim() else ()
         checks.quantisable_shape(shape, spec)
         wanted = [*shape[:-1], shape[-1] // spec.block_size]
@@ -77,12 +79,18 @@ class FP4Tensor(Tensor):
         if global_scale is None and spec.has_global_scale:
             global_scale = 1.0
         multiplier = checks.global_scale(global_scale, spec, shape, codes.device)
-        return cls(dispatch.from_portable(codes, scales, spec, multiplier), dtype)
+        rotation = checks.rotation(rotation, shape[-1])
+        return cls(dispatch.from_portable(codes, scales, spec, multiplier, rotation), dtype)
 
     @property
     def format(self) -> str:
         """Either "mxfp4" or "nvfp4"."""
         return self._packed.format.name
+
+    @property
+    def rotation(self) -> int | None:
+        """The size of the block Hadamard rotation under which the values are stored, if there is one."""
+        return self._packed.rotation
 
     @property
     def codes(self) -> Tensor:
@@ -111,9 +119,8 @@ class FP4Tensor(Tensor):
         return torch.ops.fp4kit.dequantize(*operands(self), dtype)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return (
-            f"FP4Tensor({self.format}, shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
-        )
+        kind = self.format + (f", rotation={self.rotation}" if self.rotation else "")
+        return f"FP4Tensor({kind}, shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}')"
 
     # Copies and pickles
 
@@ -128,6 +135,7 @@ class FP4Tensor(Tensor):
             "scales": portable.scales,
             "format": self.format,
             "global_scale": self.global_scale,
+            "rotation": self.rotation,
             "dtype": self.dtype,
             "requires_grad": self.requires_grad,
             "is_parameter": isinstance(self, torch.nn.Parameter),
@@ -160,8 +168,13 @@ class FP4Tensor(Tensor):
     def __tensor_unflatten__(
         inner: dict[str, Tensor], constants: Constants, size: Sequence[int], stride: Sequence[int]
     ) -> FP4Tensor:
-        parts = inner["_codes"], inner["_scales"], inner.get("_global_scale"), inner.get("_row_exponents")
-        return FP4Tensor(from_operands(*parts, *constants[1:]), constants[0], size)
+        parts: tuple[Any, ...] = (
+            inner["_codes"],
+            inner["_scales"],
+            inner.get("_global_scale"),
+            inner.get("_row_exponents"),
+        )
+        return FP4Tensor(from_operands(*(parts + constants[1:])), constants[0], size)
 
     def _stable_hash_for_caching(self) -> str:
         parts = [(name, part.shape) for name, part in self._packed.tensors.items()]
@@ -175,12 +188,14 @@ class FP4Tensor(Tensor):
     _layout = property(lambda self: self._packed.layout.name)
     _shape = property(lambda self: self._packed.shape)
     _reach = property(lambda self: int(self._packed.reach))
-    _constants = property(lambda self: (self.dtype, self.format, self._layout, self._shape, self._reach))
+    _constants = property(
+        lambda self: (self.dtype, self.format, self._layout, self._shape, self._reach, self.rotation)
+    )
 
 
 def operands(w: FP4Tensor) -> tuple[Any, ...]:
     """The tensor as the leading arguments of a registered operator."""
-    return w._codes, w._scales, w._global_scale, w._row_exponents, w.format, w._layout, w._shape, w._reach
+    return w._codes, w._scales, w._global_scale, w._row_exponents, *w._constants[1:]
 
 
 def from_operands(
@@ -192,6 +207,7 @@ def from_operands(
     layout: str,
     shape: Sequence[int],
     reach: int,
+    rotation: int | None,
 ) -> Packed:
     return Packed(
         FORMATS[format],
@@ -202,6 +218,7 @@ def from_operands(
         global_scale,
         row_exponents,
         Reach(reach),
+        rotation,
     )
 
 
@@ -210,13 +227,6 @@ def unsupported(operation: str) -> NotImplementedError:
         f"FP4Tensor does not support {operation}. It can be the weight of F.linear, and has detach, "
         "clone, to and copy_; for anything else, call .dequantize() first"
     )
-
-
-def _as_bytes(tensor: Tensor, name: str, float_dtype: torch.dtype) -> Tensor:
-    checks.dense_tensor(tensor, name)
-    if tensor.dtype not in (torch.uint8, float_dtype):
-        raise TypeError(f"{name} must be torch.uint8 or {float_dtype}, got {tensor.dtype}")
-    return tensor.detach().view(torch.uint8)
 
 
 def _marked(tensor: FP4Tensor, requires_grad: bool, is_parameter: bool) -> Any:
@@ -232,6 +242,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> FP4Tensor:
         state["scales"],
         state["format"],
         global_scale=state["global_scale"],
+        rotation=state.get("rotation"),
         dtype=state["dtype"],
     )
     return _marked(tensor, state["requires_grad"], state["is_parameter"])

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import fp4kit
 from fp4kit import FP4Tensor
 from tests import oracles
-from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, rounded_activations, values_of
+from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, values_of
 from tests.samples import rows, varied, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
@@ -74,7 +74,7 @@ def test_long_k_repeats_bit_for_bit(backend, format, dtype, m):
 
 def test_the_expected_family_runs(backend, format):
     w, x = weight(32, 64, format, backend.device), rows(4, 64, torch.float16, backend.device)
-    family = {"cpu": "cpu", "gpu-fragment": "fragment"}.get(backend.name, "general")
+    family = {"cpu": "cpu", "gpu-fragment": "fragment", "gpu-sm_120": "scaled"}.get(backend.name, "general")
     for activations in (None, format):
         explanation = fp4kit.explain(x, w, activations=activations)
         assert explanation.backend == family
@@ -151,35 +151,7 @@ def test_extreme_magnitudes(backend, format, w_size, x_size):
     assert_product(fp4kit.linear(x, w), x, values_of(w))
 
 
-@each_dtype
-@pytest.mark.parametrize("activations", ["mxfp4", "nvfp4"])
-@pytest.mark.parametrize("m", [3, 40])
-def test_quantised_activations(backend, format, activations, dtype, m):
-    w, x = weight(120, 160, format, backend.device), rows(m, 160, dtype, backend.device)
-    x[1] = 0
-    # Enough large rows that the L2 error is still a mean over thousands of outputs.
-    x[2::2] *= 100
-    bias = torch.randn(120, device=backend.device)
-    y = fp4kit.linear(x, w, bias, activations=activations)
-    assert y.dtype == dtype
-    assert_product(y, rounded_activations(x, activations), values_of(w), bias)
-
-
-def test_quantised_activations_with_long_rows(backend, format):
-    w, x = weight(5, 4160, format, backend.device), rows(2, 4160, torch.bfloat16, backend.device)
-    x[0, -1] = 300
-    assert_product(fp4kit.linear(x, w, activations=format), rounded_activations(x, format), values_of(w))
-
-
-@pytest.mark.parametrize("scale", [0.01, 1e-4], ids=["roomy", "saturating"])
-def test_static_input_scale(backend, format, scale):
-    w, x = weight(24, 96, format, backend.device), rows(5, 96, torch.bfloat16, backend.device)
-    for input_scale in (scale, torch.tensor(scale), torch.tensor([scale], device=backend.device)):
-        y = fp4kit.linear(x, w, activations="nvfp4", input_scale=input_scale)
-        assert_product(y, rounded_activations(x, "nvfp4", scale), values_of(w))
-
-
-@pytest.mark.parametrize("activations", [None, "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("activations", [None, "mxfp4", "nvfp4", "fp8"])
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
 @pytest.mark.parametrize("m", [4, 70])
 def test_a_non_finite_input_spoils_only_its_row(backend, format, activations, poison, m):

@@ -229,7 +229,7 @@ def test_stored_bytes_are_the_layouts_with_zero_padding(backend, format, shape):
 
 
 def test_bits_per_value(backend, format):
-    n, k = 32, 1024
+    n, k = 128, 256
     w = fp4kit.quantize(
         torch.randn(n, k, device=backend.device), format, scale_rule=FORMATS[format].activation_rule
     )

@@ -12,8 +12,11 @@ from fp4kit.formats import FORMATS
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
+from fp4kit.kernels.request import Request
+from fp4kit.kernels.scaled.settings import UNITS
 from fp4kit.layouts import LAYOUTS
-from fp4kit.packed import Packed
+from fp4kit.packed import Packed, Reach
+from fp4kit.treatment import Treatment
 
 KB = 1024
 CARDS = {
@@ -71,6 +74,26 @@ def fragment(architecture, settings, format, dtype, n, variant):
     return [_report(binary.compile()) for binary in launcher.binaries(variant)]
 
 
+def request_for(format, layout, m, k, treatment, dtype=torch.bfloat16, bias_dtype=None):
+    reach = Reach.FP8 if format == "mxfp4" else Reach.FP16
+    return Request(FORMATS[format], LAYOUTS[layout], reach, m, 256, k, dtype, dtype, bias_dtype, treatment)
+
+
+def preparation(architecture, form, m, k, treatment, dtype):
+    from fp4kit.kernels.fragment.treated import Preparation
+
+    request = request_for("mxfp4", "fragment", m, k, treatment, dtype)
+    return _report(Preparation(request, form, CARDS[architecture]).binary.compile())
+
+
+def around_the_fp8_units(architecture, rotation):
+    from fp4kit.kernels.fragment.fp8.launcher import repair_binary, widen_binary
+
+    card, treatment = CARDS[architecture], Treatment("mxfp4", rotation)
+    request = request_for("mxfp4", "fragment", 4096, 4096, treatment, bias_dtype=torch.bfloat16)
+    return [_report(binary.compile()) for binary in (widen_binary(card), repair_binary(request, card))]
+
+
 def _compiled_by(architecture, launch):
     """The kernels that `launch` would start, each compiled for its real arguments and not run."""
     from unittest import mock
@@ -92,9 +115,22 @@ def _compiled_by(architecture, launch):
     return [_report(kernel) for kernel in compiled]
 
 
-def _weight(format, layout):
+def _weight(format, layout, k=2048):
     global_scale = torch.ones(()) if format == "nvfp4" else None
-    return Packed.empty(FORMATS[format], LAYOUTS[layout], (256, 2048), global_scale, torch.device("cpu"))
+    w = Packed.empty(FORMATS[format], LAYOUTS[layout], (256, k), global_scale, torch.device("cpu"))
+    w.row_exponents = None if format == "nvfp4" else torch.empty(256, dtype=torch.uint8)
+    return w
+
+
+def scaled(architecture, settings, format, k, dtype):
+    from fp4kit.kernels.scaled.launcher import route_for
+
+    m, layout, is_static = settings.tile.block_m, UNITS[architecture].layout.name, settings.x_kind == "rounds"
+    input_scale = torch.ones(()) if is_static and format == "nvfp4" else None
+    treatment = Treatment(None if settings.x_kind == "values" else format, None, input_scale is not None)
+    route = route_for(settings, request_for(format, layout, m, k, treatment, dtype), CARDS[architecture])
+    x, w, out = torch.empty(m, k, dtype=dtype), _weight(format, layout, k), torch.empty(m, 256, dtype=dtype)
+    return _compiled_by(architecture, lambda: route.run(x, input_scale, w, out[0], out))
 
 
 def general(architecture, format, layout, dtype, m):
@@ -105,17 +141,19 @@ def general(architecture, format, layout, dtype, m):
     return _compiled_by(architecture, lambda: linear(settings, x, None, _weight(format, layout), out[0], out))
 
 
-def converters(architecture, format, layout, rules):
+def converters(architecture, format, layout, rules, rotation):
     from fp4kit.kernels import convert
 
     w, x = _weight(format, layout), torch.empty(1, 256, 2048, dtype=torch.bfloat16)
 
     def launch():
-        convert.matrix_peaks(x)
+        w.rotation = rotation
+        convert.matrix_peaks(x, rotation)
         for rule in rules:
             convert.quantize(x, w, rule)
         convert.dequantize(w, x, 0)
-        convert.round_activations(x[0], w.format, None)
+        convert.prepare(x[0], Treatment(format, rotation), None)
+        convert.expand(w)
         if layout != "portable":
             convert.scale_ranges(w)
             convert.repack(w, _weight(format, "portable"))

@@ -40,7 +40,7 @@ def parse(listing):
 def mma_loop(program):
     """The shortest loop that multiplies. A retry that was moved out of line makes a longer one."""
     loops = [program[op.target : end] for end, op in enumerate(program) if op.target is not None]
-    return min((loop for loop in loops if any(op.name in ("HMMA", "HGMMA") for op in loop)), key=len)
+    return min((loop for loop in loops if any(op.name.endswith("MMA") for op in loop)), key=len)
 
 
 def _registers(operand, count):

@@ -4,20 +4,26 @@ The fragment kernels take M, N and K at run time, so one compile covers short an
 """
 
 import multiprocessing
+import os
+import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
 
+from fp4kit.dispatch.platforms import TESTED_TRITON
 from fp4kit.formats import FORMATS
+from fp4kit.kernels import forms
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
+from fp4kit.kernels.scaled.settings import UNITS, Settings
+from fp4kit.treatment import Treatment
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import CARDS
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.compile
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -31,8 +37,18 @@ def build():
 def assert_sound(report, architecture):
     assert report.spilled_bytes == 0, report.name
     assert report.shared_memory <= CARDS[architecture].shared_memory, report.name
-    if report.ptx:
+    if CARDS[architecture].is_hopper:
         assert not sass.wgmma_races(sass.parse(report.listing)), report.name
+
+
+def half_of(tiles, variants):
+    """Every other variant of each tile. CI's two Tritons take different halves."""
+    if os.environ.get("FP4KIT_EVERY_VARIANT"):
+        return [(tile, *variant) for tile in tiles for variant in variants]
+    turn = triton.__version__.startswith(TESTED_TRITON)
+    return [
+        (tile, *variant) for index, tile in enumerate(tiles) for variant in variants[(index + turn) % 2 :: 2]
+    ]
 
 
 def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant):
@@ -51,8 +67,9 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
     counts = Counter(op.name for op in loop)
     operands = counts["HGMMA"] if is_pipeline else counts["HMMA"] // (tile.block_m // 8)
     assert operands > 0
-    # NVFP4 shuffles one pair of factors for each operand.
-    assert counts["SHFL"] <= operands * (format == "nvfp4"), "the weights left their registers"
+    # NVFP4 shuffles one pair of factors for each operand, and rounding twice for eight rows of a chunk.
+    shuffles = operands * (format == "nvfp4") + tile.rounds_x * 2 * counts["HMMA"] // (4 * tile.strips)
+    assert counts["SHFL"] <= shuffles, "the weights left their registers"
     assert not counts.keys() & {"STS", "STSM", "MOVM"}, "the weights left their registers"
     assert ("BAR" in counts) == (not is_pipeline and tile.may_split), "warps wait for each other"
     if is_pipeline:
@@ -63,34 +80,114 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
         assert all(".128" in op.opcode for op in loop if op.name == "LDGSTS"), "a copy is narrow"
 
 
-@pytest.mark.parametrize("tile", heuristic.tiles_for(CARDS["sm_90"]), ids=str)
 @pytest.mark.parametrize(
-    ("format", "dtype", "n", "variant"),
-    [
-        ("mxfp4", BF16, 4096, (BF16, None, False)),
-        ("nvfp4", FP16, 4096, (FP16, None, False)),
-        ("mxfp4", FP16, 4096, (FP16, FP16, False)),
-        ("nvfp4", BF16, 199, (FP32, FP32, True)),
-    ],
-    ids=[
-        "mxfp4 bf16",
-        "nvfp4 fp16",
-        "mxfp4 fp16 with bias",
-        "nvfp4 bf16 with row scales and ragged fp32 output",
-    ],
+    ("tile", "format", "dtype", "n", "variant"),
+    half_of(
+        heuristic.tiles_for(CARDS["sm_90"]),
+        [
+            ("mxfp4", BF16, 4096, (BF16, None, False)),
+            ("mxfp4", FP16, 4096, (FP16, FP16, False)),
+            ("nvfp4", FP16, 4096, (FP16, None, False)),
+            ("nvfp4", BF16, 199, (FP32, FP32, True)),
+        ],
+    ),
+    ids=str,
 )
 def test_hopper(build, tile, format, dtype, n, variant):
     assert_fragment_kernel(build, "sm_90", tile, format, dtype, n, variant)
 
 
-@pytest.mark.parametrize("tile", heuristic.tiles_for(CARDS["sm_80"]), ids=str)
 @pytest.mark.parametrize(
-    ("architecture", "format", "dtype"),
-    [("sm_80", "nvfp4", BF16), ("sm_80", "mxfp4", FP16), ("sm_86", "mxfp4", BF16), ("sm_89", "nvfp4", FP16)],
+    ("tile", "architecture", "format", "dtype"),
+    half_of(
+        heuristic.tiles_for(CARDS["sm_80"]),
+        [
+            ("sm_80", "nvfp4", BF16),
+            ("sm_89", "nvfp4", FP16),
+            ("sm_86", "mxfp4", BF16),
+            ("sm_80", "mxfp4", FP16),
+        ],
+    ),
     ids=str,
 )
 def test_ampere_and_ada(build, architecture, tile, format, dtype):
     assert_fragment_kernel(build, architecture, tile, format, dtype, 4096, (dtype, dtype, False))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "tile"),
+    [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristic.special_tiles_for(CARDS[name])],
+    ids=str,
+)
+def test_tiles_that_round_x_or_read_aiters_layout(build, architecture, tile):
+    format, bias = ("mxfp4", None) if tile.layout == "aiter" else ("nvfp4", BF16)
+    assert_fragment_kernel(build, architecture, tile, format, BF16, 4096, (BF16, bias, False))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "form", "m", "k", "treatment", "dtype"),
+    [
+        ("sm_90", forms.VALUES, 16, 28672, Treatment("nvfp4", 128), BF16),
+        ("sm_90", forms.AITER_VALUES, 256, 1536, Treatment("mxfp4"), BF16),
+        ("sm_90", forms.FP8, 4096, 28672, Treatment("mxfp4", 128), BF16),
+        ("sm_90", forms.FP8, 4096, 14336, Treatment("fp8"), FP16),
+        ("sm_89", forms.FP8, 4096, 4096, Treatment("fp8"), BF16),
+        ("sm_89", forms.FP8, 4096, 65536, Treatment("mxfp4"), FP32),
+        ("sm_80", forms.VALUES, 4096, 14336, Treatment("fp8", 32), BF16),
+    ],
+    ids=str,
+)
+def test_preparing_x(build, architecture, form, m, k, treatment, dtype):
+    report = build(compiler.preparation, architecture, form, m, k, treatment, dtype)
+    assert_sound(report, architecture)
+    assert ".ftz" not in report.ptx, "subnormal values would be flushed"
+    assert form.is_shuffled or report.shared_memory <= 256, "x goes through shared memory"
+
+
+@pytest.mark.parametrize(("architecture", "rotation"), [("sm_90", 128), ("sm_89", None)])
+def test_around_the_fp8_units(build, architecture, rotation):
+    for report in build(compiler.around_the_fp8_units, architecture, rotation):
+        assert_sound(report, architecture)
+
+
+NATIVE = {
+    ("gfx950", "mxfp4"): r"v_mfma_scale_f32_16x16x128_f8f6f4 .* cbsz:4 blgp:4",
+    ("sm_100", "mxfp4"): r"tcgen05\.mma\S*kind::mxf4\.block_scale",
+    ("sm_100", "nvfp4"): r"tcgen05\.mma\S*kind::mxf4nvf4\.block_scale",
+    ("sm_120", "mxfp4"): r"mma\.sync\S*m16n8k64\S*block_scale\S*e2m1\.e2m1\.f32\.ue8m0",
+    ("sm_120", "nvfp4"): r"mma\.sync\S*m16n8k64\S*block_scale\S*e2m1\.e2m1\.f32\.ue4m3",
+}
+ANY_MMA = r"^\s*(?:@\S+ )?((?:v_mfma|tcgen05\.mma|mma\.sync).*)"
+
+
+@pytest.mark.parametrize(
+    ("product", "k", "splits", "dtype"),
+    half_of(
+        [
+            (architecture, format.name, x_kind, tile)
+            for architecture, units in UNITS.items()
+            for format in units.formats
+            for x_kind, tiles in units.tiles.items()
+            for tile in tiles
+        ],
+        [(14336, 1, BF16), (720, 2, FP16)],
+    ),
+    ids=str,
+)
+def test_fp4_units(build, product, k, splits, dtype):
+    architecture, format, x_kind, tile = product
+    k += k % FORMATS[format].block_size
+    reports = build(compiler.scaled, architecture, Settings(x_kind, tile, splits), format, k, dtype)
+    for report in reports:
+        assert_sound(report, architecture)
+    code = "\n".join(report.ptx or report.listing for report in reports)
+    multiplies = re.findall(ANY_MMA, code, re.MULTILINE)
+    assert multiplies
+    if x_kind != "values":
+        assert all(re.match(NATIVE[architecture, format], each) for each in multiplies), (
+            "it fell back to bf16"
+        )
+        assert re.search(r"v_cvt_scalef32_pk_fp4_f32|cvt\.rn\.satfinite\.e2m1x2", code)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
@@ -103,14 +200,21 @@ def test_general_on_hopper(build, format, dtype, m):
 @pytest.mark.parametrize(("format", "dtype", "m"), [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)], ids=str)
 def test_general_elsewhere(build, architecture, format, dtype, m):
     layout = "fragment" if CARDS[architecture].capability in (80, 86, 89) else "portable"
+    layout = UNITS[architecture].layout.name if architecture in UNITS else layout
     assert_sound(*build(compiler.general, architecture, format, layout, dtype, m), architecture)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "layout"), [("sm_90", "fragment"), ("sm_80", "fragment"), ("gfx950", "portable")]
+    ("target", "format", "rotation"),
+    half_of(
+        [("sm_90", "fragment"), ("sm_80", "fragment"), ("gfx950", "aiter"), ("sm_100", "blocked")],
+        [("mxfp4", None), ("nvfp4", 128)],
+    ),
+    ids=str,
 )
-def test_converters(build, architecture, layout, format):
+def test_converters(build, target, format, rotation):
+    architecture, layout = target
     rules = FORMATS[format].scale_rules[:3] if architecture == "sm_90" else ["search"]
-    for report in build(compiler.converters, architecture, format, layout, rules):
+    for report in build(compiler.converters, architecture, format, layout, rules, rotation):
         assert_sound(report, architecture)
         assert ".ftz" not in report.ptx, "subnormal scales would be flushed"

@@ -7,15 +7,23 @@ import pytest
 import torch
 
 from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment import routes
 from fp4kit.kernels.fragment.pipeline import choices as pipeline
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
 from fp4kit.kernels.fragment.warp import choices as warp
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS, WarpTile
-from tests.oracles import BLOCK, assert_product, values_of
+from fp4kit.kernels.request import Request
+from fp4kit.layouts import AITER
+from fp4kit.packed import Packed
+from fp4kit.treatment import Treatment
+from tests.oracles import BLOCK, assert_product, rounded_activations, values_of
 from tests.samples import rows, weight
 
+TILES = [*warp.TILES, *pipeline.TILES]
+SPECIAL_TILES = [*warp.SPECIAL_TILES, *pipeline.AITER_TILES]
 
-@pytest.fixture(params=[*warp.TILES, *pipeline.TILES], ids=str)
+
+@pytest.fixture(params=[tile for tile in TILES if tile not in SPECIAL_TILES], ids=str)
 def tile(request, fragment_gpu):
     if request.param in pipeline.TILES and not Card.of(fragment_gpu).is_hopper:
         pytest.skip("needs Hopper")
@@ -85,3 +93,40 @@ def test_what_a_ring_held_before_does_not_leak(fragment_gpu, tile, format):
     for settings in ways(tile, x, small):
         multiply(ways(tile, nans, w)[0], nans, w)
         assert_product(multiply(settings, x, small), x, values_of(small))
+
+
+def rounded_product(settings, x, w):
+    """With "mxfp4" activations, and the weight in the tile's layout."""
+    packed = w._packed
+    if settings.tile.layout == "aiter":
+        codes, scales = AITER.from_portable(w.codes, w.scales, packed.format)
+        is_padding = AITER.scales.tile(torch.ones_like(w.scales)) == 0
+        packed = Packed(packed.format, AITER, packed.shape, codes, scales.masked_fill(is_padding, 255), None)
+    sizes, out = (len(x), *w.shape), x.new_empty(len(x), len(w))
+    request = Request(
+        packed.format, packed.layout, packed.reach, *sizes, x.dtype, x.dtype, None, Treatment("mxfp4")
+    )
+    routes.on_16_bit_units(settings, request, Card.of(x.device)).run(x, None, packed, None, out)
+    return out
+
+
+@pytest.mark.parametrize("tile", SPECIAL_TILES, ids=str, indirect=True)
+def test_special_tiles_on_awkward_shapes(fragment_gpu, tile):
+    format = "mxfp4" if tile.layout == "aiter" else "nvfp4"
+    for m, n in ((1, 16), (tile.block_m - 1, 48), (5 * tile.block_m + 1, 2 * tile.block_n + 16)):
+        for k in (64, 320, columns_in_a_lap(tile) + 704):
+            w, x = weight(n, k, format, fragment_gpu), rows(m, k, torch.bfloat16, fragment_gpu)
+            rounded, values = rounded_activations(x, "mxfp4"), values_of(w)
+            for settings in ways(tile, x, w):
+                assert_product(rounded_product(settings, x, w), rounded, values)
+
+
+@pytest.mark.parametrize("tile", SPECIAL_TILES, ids=str, indirect=True)
+def test_special_tiles_on_a_full_card(fragment_gpu, tile):
+    w = weight(70 * tile.block_n, 8192, "mxfp4", fragment_gpu)
+    x = rows(3 * tile.block_m - 3, 8192, torch.bfloat16, fragment_gpu)
+    rounded, values = rounded_activations(x, "mxfp4"), values_of(w)
+    for settings in ways(tile, x, w):
+        first = rounded_product(settings, x, w)
+        assert_product(first, rounded, values)
+        assert torch.equal(rounded_product(settings, x, w), first)

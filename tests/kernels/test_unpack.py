@@ -3,15 +3,17 @@
 Gluon has no interpreter, so without a GPU this is as much of those kernels as can be run.
 """
 
+import importlib
 import types
 
 import pytest
 import torch
 
-from fp4kit import formats
-from fp4kit.kernels.fragment import reach
+from fp4kit import formats, reference
+from fp4kit.kernels import reach
 from fp4kit.layouts import FRAGMENT
 from fp4kit.packed import Reach
+from fp4kit.treatment import Treatment
 from tests import oracles
 from tests.kernels.emulation import as_python
 
@@ -32,39 +34,65 @@ def rotate_right(word, bits):
     return ((unsigned << 32 | unsigned) >> bits % 32).int()
 
 
+def on_bf16(operation, *pairs):
+    """In fp64, and then rounded once."""
+    result = operation(*(halves(pair, torch.bfloat16).double() for pair in pairs))
+    return result.bfloat16().contiguous().view(torch.int32).squeeze(-1)
+
+
 def multiply_by_half(pair, factors, half, dtype):
-    return halves(pair, TORCH_TYPES[dtype]) * halves(factors, TORCH_TYPES[dtype])[..., half, None]
+    return on_halves(lambda a, b: a * b[..., half, None], pair, factors, TORCH_TYPES[dtype])
+
+
+def pick_bytes(low, high, picks):
+    both = torch.cat([halves(word, torch.uint8) for word in (low, high + 0 * low)], -1)
+    return (
+        both[..., [picks >> shift & 7 for shift in (0, 4, 8, 12)]].contiguous().view(torch.int32).squeeze(-1)
+    )
+
+
+KERNEL_LANGUAGE = types.SimpleNamespace(
+    bfloat16=gl.bfloat16,
+    int32=torch.int32,
+    maximum=torch.clamp_min,
+    join=lambda a, b: torch.stack((a, b), -1),
+    static_range=range,
+)
+ALU = types.SimpleNamespace(
+    rotate_right=rotate_right,
+    pick_bytes=pick_bytes,
+    min_of_halves=lambda a, b: on_halves(torch.fmin, a, b, torch.float16),
+    abs_of_halves=lambda pair: pair & 0x7FFF7FFF,
+    abs_of_bf16=lambda pair: pair & 0x7FFF7FFF,
+    min_of_bf16=lambda a, b: on_bf16(torch.minimum, a, b),
+    max_of_bf16=lambda a, b: on_bf16(torch.maximum, a, b),
+    multiply_add_bf16=lambda a, b, c: on_bf16(lambda a, b, c: a * b + c, a, b, c),
+    select=lambda mask, where_set, elsewhere: where_set & mask | elsewhere & ~mask,
+    multiply_pairs=lambda a, b, dtype: on_halves(torch.mul, a, b, TORCH_TYPES[dtype]),
+    from_lane=lambda word, lane: word[..., lane, None, :],
+    from_partner=lambda word, bit: word[..., torch.arange(4) ^ bit],
+    multiply_by_half=multiply_by_half,
+    elements_of=lambda pair, dtype: halves(pair, TORCH_TYPES[dtype]),
+)
+
+
+def emulated(name):
+    """The module's functions as plain Python."""
+    return as_python(importlib.import_module(f"fp4kit.kernels.fragment.{name}"), gl=KERNEL_LANGUAGE, alu=ALU)
 
 
 @pytest.fixture
 def unpack():
-    """The module's functions as plain Python."""
-    from fp4kit.kernels.fragment import unpack as module
-
-    kernel_language = types.SimpleNamespace(
-        bfloat16=gl.bfloat16,
-        int32=torch.int32,
-        maximum=torch.clamp_min,
-        join=lambda a, b: torch.stack((a, b), -1),
-    )
-    alu = types.SimpleNamespace(
-        rotate_right=rotate_right,
-        spread_bytes=lambda word, byte: word >> 8 * byte & 0x00FF00FF,
-        min_of_halves=lambda a, b: on_halves(torch.fmin, a, b, torch.float16),
-        abs_of_halves=lambda pair: pair & 0x7FFF7FFF,
-        select=lambda mask, where_set, elsewhere: where_set & mask | elsewhere & ~mask,
-        multiply_pairs=lambda a, b, dtype: on_halves(torch.mul, a, b, TORCH_TYPES[dtype]),
-        from_lane=lambda word, lane: word[..., lane, None, :],
-        multiply_by_half=multiply_by_half,
-    )
-    return as_python(module, gl=kernel_language, alu=alu)
+    return emulated("unpack")
 
 
 def decode_chunk(unpack, words, scale_words, tops, format, dtype):
     """Words [1, strips, 8, 4, 4] and scale words [1, strips, 8, count] to weights [rows, 64]."""
     c = torch.arange(4, dtype=torch.int32)[:, None]
     factors = unpack.factors_of(scale_words[..., c * scale_words.shape[-1] // 4], tops, c, format, dtype)
-    operands = [unpack.operand(*pair, dtype)[0] for pair in zip(words.split(1, -1), factors, strict=True)]
+    operands = [
+        unpack.operand(*pair, dtype, "fragment")[0] for pair in zip(words.split(1, -1), factors, strict=True)
+    ]
     return torch.cat(operands, 1)
 
 
@@ -77,9 +105,7 @@ def test_every_positive_e4m3_scale(unpack, dtype):
     assert torch.equal(operand.float() * 2**8, oracles.decode(codes, scales, "nvfp4"))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "needed"), [(gl.bfloat16, Reach.BF16), (gl.float16, Reach.BF16_AND_FP16)], ids=str
-)
+@pytest.mark.parametrize(("dtype", "needed"), [(gl.bfloat16, Reach.BF16), (gl.float16, Reach.FP16)], ids=str)
 def test_every_pair_of_e8m0_scales_within_reach(unpack, dtype, needed):
     top, other = torch.cartesian_prod(torch.arange(256), torch.arange(256)).to(torch.uint8).T
     codes = torch.randint(0, 256, (len(top), 32), dtype=torch.uint8)
@@ -93,8 +119,8 @@ def test_every_pair_of_e8m0_scales_within_reach(unpack, dtype, needed):
     operand = decode_chunk(unpack, words, scale_words, upper | lower << 16, formats.MXFP4, dtype)
     values = operand.double() * torch.exp2(tops.double() - 128)[:, None]
 
-    rows = zip(torch.minimum(top, other)[:, None], top[:, None], strict=True)
-    in_reach = torch.tensor([reach.survey(formats.MXFP4, *row)[1] >= needed for row in rows]) & (other < 255)
+    reaches = torch.vmap(lambda *row: reach.survey(formats.MXFP4, *row)[1])
+    in_reach = (reaches(torch.minimum(top, other)[:, None], top[:, None]) >= needed) & (other < 255)
     assert in_reach.sum() > 30_000
     assert torch.equal(values[in_reach], oracles.decode(codes, scales, "mxfp4").double()[in_reach])
 
@@ -109,3 +135,25 @@ def test_any_bytes_decode_to_finite_weights(unpack, format, dtype):
     )
     upper, lower = unpack.top_exponent(torch.randint(0, 253, (2, 1, 4096, 8, 1, 1)), dtype)
     assert decode_chunk(unpack, words, scale_words, upper | lower << 16, format, dtype).isfinite().all()
+
+
+def test_aiters_codes_under_every_scale_byte():
+    aiter, byte = emulated("aiter"), torch.arange(256, dtype=torch.int32)[:, None]
+    words = torch.randint(-(1 << 31), 1 << 31, (256, 64), dtype=torch.int32)
+    factors = aiter.factors_of(byte | byte.flip(0) << 16)
+    codes = oracles.nibbles(halves(words, torch.uint8)).long()
+    for index, (pair, nibble) in enumerate(zip(aiter.code_pairs(words), (0, 2, 1, 3), strict=True)):
+        scales = oracles.SCALES["mxfp4"][byte.flip(0) if index % 2 else byte]
+        values = halves(multiply_by_half(pair, factors, index % 2, gl.bfloat16), torch.bfloat16)
+        oracles.assert_same(values.float(), oracles.ELEMENTS[codes[..., nibble::4]] * scales[..., None])
+
+
+def test_rounding_in_registers_under_every_peak():
+    peaks = torch.arange(1 << 16, dtype=torch.int32).short().view(torch.bfloat16)[:, None]
+    x = (peaks * torch.randint(-56, 57, (len(peaks), 32)).div(56)).bfloat16()
+    x.scatter_(1, torch.randint(0, 32, peaks.shape), peaks)
+    # chunk, block, pair, lane
+    pairs = x.view(torch.int32).view(-1, 2, 4, 4)
+    rounded = emulated("warp.rounding").to_mxfp4(*(block.unbind(1) for block in pairs.unbind(1)))
+    expected, _ = reference.prepare(x, Treatment("mxfp4"), None)
+    oracles.assert_same(torch.stack(rounded, 1).view(torch.bfloat16).view(x.shape), expected)

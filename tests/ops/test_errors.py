@@ -9,6 +9,7 @@ from fp4kit import FP4Tensor, explain, linear, quantize
 
 X = torch.ones(2, 48)
 W = quantize(torch.ones(4, 48))
+ROTATED = quantize(torch.ones(4, 48), rotation=16)
 CODES, SCALES = W.codes, W.scales
 
 
@@ -48,7 +49,15 @@ CODES, SCALES = W.codes, W.scales
         (lambda: W.double(), TypeError, "got torch.float64"),
         (lambda: W.clone().copy_(quantize(X)), ValueError, r"same format and shape, got .*\[2, 48\]"),
         (lambda: linear(X, X), TypeError, "w must be an FP4Tensor .* got Tensor"),
-        (lambda: linear(W, W), TypeError, "x must not be an FP4Tensor"),
+        (lambda: linear(W, W, activations="fp8"), ValueError, "already nvfp4, got activations='fp8'"),
+        (lambda: linear(W, W, input_scale=2.0), ValueError, "scales of its own, got input_scale=2.0"),
+        (lambda: linear(W, ROTATED), ValueError, "w's rotation=16, got rotation=None"),
+        (lambda: W.clone().copy_(ROTATED), ValueError, "same rotation, got .*rotation=16"),
+        (lambda: quantize(X, rotation=8), ValueError, "16, 32, 64, 128 or None, got 8"),
+        (lambda: quantize(X, rotation=16.0), ValueError, "got 16.0"),
+        (lambda: quantize(X, rotation=32), ValueError, "multiple of the rotation 32, got K = 48"),
+        (lambda: FP4Tensor.from_packed(CODES, SCALES, "nvfp4", rotation=True), ValueError, "got True"),
+        (lambda: linear(X, W, activations="fp8", input_scale=1.0), ValueError, "got activations='fp8'"),
         (lambda: linear(X.long(), W), TypeError, "got torch.int64"),
         (lambda: linear(X[:, :32], W), ValueError, r"\[\.\.\., 48\] .* got \[2, 32\]"),
         (lambda: explain(X[0, 0], W), ValueError, r"got \[\]"),

@@ -1,5 +1,6 @@
 """What only a real GPU shows: graphs, streams, syncs, memory, and offsets past 32 bits."""
 
+import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -36,6 +37,19 @@ def test_a_multiply_neither_syncs_nor_uploads(gpu, format, m, options):
     x.copy_(rows(m, 4096, BF16, gpu))
     graph.replay()
     assert_same(y, fp4kit.linear(x, w, **options))
+
+
+def test_one_quantisation_feeds_two_products_in_a_graph(gpu, format):
+    ws, x = [weight(n, 512, format, gpu) for n in (64, 200)], rows(5, 512, BF16, gpu)
+
+    def products():
+        quantised = fp4kit.quantize(x, format)
+        return torch.cat([fp4kit.linear(quantised, w) for w in ws], 1)
+
+    graph, y = captured(products)
+    x.copy_(rows(5, 512, BF16, gpu))
+    graph.replay()
+    assert_same(y, products())
 
 
 @pytest.mark.parametrize("global_scale", [None, 0.5])
@@ -82,16 +96,18 @@ def test_work_goes_to_the_current_stream(gpu, format, m):
         assert_same(fp4kit.linear(late.copy_(x), w), expected)
 
 
-@pytest.mark.parametrize("m", [1, 16, 64, 300])
-def test_each_launch_sees_what_the_one_before_wrote(fragment_gpu, format, m):
+@pytest.mark.parametrize("m", [1, 16, 64, 300, 4096])
+@pytest.mark.parametrize("activations", [None, "mxfp4", "nvfp4"])
+def test_each_launch_sees_what_the_one_before_wrote(fragment_gpu, format, m, activations):
     """Launches overlap, and each here reads the last one's output, or weights copied just before."""
     ws = [fp4kit.quantize(torch.randn(2048, 2048, device=fragment_gpu) / 45, format) for _ in range(3)]
     x, scratch = rows(m, 2048, BF16, fragment_gpu), ws[0].clone()
+    linear = functools.partial(fp4kit.linear, activations=activations)
 
     def chain(between):
         y = x
         for w in ws * 4:
-            y = between(fp4kit.linear(between(fp4kit.linear(y, w)), between(scratch.copy_(w))))
+            y = between(linear(between(linear(y, w)), between(scratch.copy_(w))))
         return y
 
     expected = chain(lambda value: (torch.cuda.synchronize(), value)[1])

@@ -1,5 +1,6 @@
 """`linear` among torch's other machinery: autocast, autograd, tracing and compiling."""
 
+import functools
 import subprocess
 import sys
 
@@ -80,6 +81,27 @@ def test_the_operators_keep_torchs_rules(w, device):
     rows = x.detach()[0].requires_grad_()
     torch.library.opcheck(torch.ops.fp4kit.linear, (*operands(w), rows, bias, "mxfp4", None, torch.float32))
     torch.library.opcheck(torch.ops.fp4kit.dequantize, (*operands(w), torch.float16))
+
+
+def test_quantised_x_compiles_and_gives_the_bias_its_gradient(w, device, format):
+    def model(x, bias):
+        return fp4kit.linear(x, w, bias).relu() + F.linear(x, w)
+
+    dense, bias = inputs(device)
+    x = fp4kit.quantize(dense, format)
+    expected = model(x, bias)
+    assert_same(torch.compile(model, fullgraph=True, backend="aot_eager")(x, bias), expected)
+    assert_same(torch.autograd.grad(fp4kit.linear(x, w, bias).sum(), bias)[0], torch.full_like(bias, 10))
+    torch.library.opcheck(
+        torch.ops.fp4kit.linear_of_packed, (*operands(w), *operands(x), bias, torch.float32)
+    )
+
+
+def test_a_rotated_weight_compiles(device, format):
+    torch.compiler.reset()
+    w, (x, bias) = fp4kit.quantize(varied(48, 128).to(device), format, rotation=32), inputs(device)
+    model = functools.partial(fp4kit.linear, activations="fp8")
+    assert_same(torch.compile(model, fullgraph=True, backend="aot_eager")(x, w, bias), model(x, w, bias))
 
 
 def test_tracing_records_the_operator(w, device):

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4kit import reference
+from fp4kit import dispatch, reference
 from fp4kit.bench import timing
 from fp4kit.bench.cases import Case
-from fp4kit.formats import FORMATS
 from fp4kit.ops import explain, linear, quantize
 from fp4kit.tensor import FP4Tensor
+from fp4kit.treatment import UNTREATED, Treatment
 
 # Given x, the weight and how many copies of it to make, another library's calls by contender.
 Peer = Callable[[Tensor, FP4Tensor, int], Mapping[str, Sequence[Callable[[], Tensor]]]]
@@ -34,6 +34,7 @@ class Options:
     dtype: torch.dtype = torch.bfloat16
     activations: str | None = None
     separated: bool = False
+    rotation: int | None = None
 
 
 @dataclass(frozen=True)
@@ -64,10 +65,26 @@ def _relative_error(y: Tensor, exact: Tensor) -> float:
     return float((y.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
-def exact_product(x: Tensor, weight: Tensor, activations: str | None) -> Tensor:
-    format = None if activations is None else FORMATS[activations]
+def exact_product(x: Tensor, weight: Tensor, treatment: Treatment = UNTREATED) -> Tensor:
     bands = weight.split(max(1, (1 << 24) // weight.shape[1]))
-    return torch.cat([reference.linear(x, band, activations=format) for band in bands], dim=1)
+    return torch.cat([reference.linear(x, band, treatment) for band in bands], dim=1)
+
+
+class Check(NamedTuple):
+    """Some rows of a product, and their values in fp64."""
+
+    rows: Tensor
+    exact: Tensor
+    error: float
+    is_correct: bool
+
+
+def check(y: Tensor, x: Tensor, w: FP4Tensor, activations: str | None) -> Check:
+    rows = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), dtype=torch.float64).long().to(x.device)
+    stored = dispatch.dequantize(replace(w._packed, rotation=None), torch.float32)
+    exact = exact_product(x[rows], stored, Treatment(activations, w.rotation))
+    error = _relative_error(y[rows], exact)
+    return Check(rows, exact, error, error <= _relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR)
 
 
 def operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
@@ -84,12 +101,9 @@ def operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
 def measure(case: Case, format: str, options: Options, peer: Peer | None = None) -> Result:
     device, activations = options.device, options.activations
     x, dense = operands(case, options)
-    w = quantize(dense, format)
-
-    rows = torch.linspace(0, case.m - 1, min(case.m, CHECKED_ROWS), dtype=torch.float64).long().to(device)
-    exact = exact_product(x[rows], w.dequantize(torch.float32), activations)
+    w = quantize(dense, format, rotation=options.rotation)
     y = linear(x, w, activations=activations)
-    error = _relative_error(y[rows], exact)
+    rows, exact, error, is_correct = check(y, x, w, activations)
 
     copies = timing.copies_needed(w.nbytes, device)
     ours = [functools.partial(linear, x, copy, activations=activations) for copy in with_copies(w, copies)]
@@ -122,8 +136,8 @@ def measure(case: Case, format: str, options: Options, peer: Peer | None = None)
         weight_bytes=w.nbytes,
         dense_bytes=dense.nbytes,
         error=error,
-        quantisation_error=_relative_error(y[rows], exact_product(x[rows], dense, None)),
-        correct=error <= _relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR,
+        quantisation_error=_relative_error(y[rows], exact_product(x[rows], dense)),
+        correct=is_correct,
         peer_us={name: times[name].microseconds for name in peers},
     )
 

@@ -101,6 +101,7 @@ def as_json(results: Sequence[Result], options: Options) -> str:
         **describe(options.device),
         "dtype": SHORT_DTYPES[str(options.dtype)],
         "activations": options.activations,
+        "rotation": options.rotation,
         "separated": options.separated,
         "results": [dataclasses.asdict(result) for result in results],
     }

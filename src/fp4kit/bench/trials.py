@@ -79,7 +79,7 @@ def run(problem: Problem, candidates: Sequence[Settings], card: Card, options: O
     """The first candidate is the default. Every output of each is checked against fp64, on dirty memory."""
     x, dense = operands(Case("", problem.m, problem.n, problem.k), options)
     w = quantize(dense, problem.format.name)
-    exact = exact_product(x, w.dequantize(torch.float32), None).float()
+    exact = exact_product(x, w.dequantize(torch.float32)).float()
     typical = exact.square().mean().sqrt()
     allowance = exact.abs() * (torch.finfo(x.dtype).eps / 2) + SUMMING_ERROR * typical
     weights = [copy._packed for copy in with_copies(w, timing.copies_needed(w.nbytes, x.device))]

@@ -49,7 +49,10 @@ def bench(
     ] = None,
     dtype: Annotated[str, typer.Option(help="Of x and of the dense weight: bf16, fp16 or fp32.")] = "bf16",
     activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Quantise x too: mxfp4 or nvfp4.")
+        str | None, typer.Option(metavar="NAME", help="Quantise x too: mxfp4, nvfp4 or fp8.")
+    ] = None,
+    rotation: Annotated[
+        int | None, typer.Option(metavar="SIZE", help="Use a Hadamard rotation: 16, 32, 64 or 128.")
     ] = None,
     separated: Annotated[
         bool, typer.Option("--separated", help="On a GPU, run a small torch kernel between calls.")
@@ -72,11 +75,15 @@ def bench(
     """Quantise, multiply, check the result, and time it against the dense product."""
     if dtype not in DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
-    options = Options(find_device(device), DTYPES[dtype], activations, separated)
+    options = Options(
+        find_device(device), DTYPES[dtype], activations, separated, checks.rotation(rotation, 0)
+    )
     formats = list(dict.fromkeys(format or FORMATS))
     used = [format_named(name, "--format") for name in formats]
     if activations is not None:
-        used.append(format_named(activations, "--activations"))
+        checks.activations(activations, 0, "--activations")
+    if activations in FORMATS:
+        used.append(FORMATS[activations])
     strictest = max(used, key=lambda spec: spec.block_size)
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     _check_outputs(json_file, plot, overwrite)
@@ -89,11 +96,13 @@ def bench(
     elif shapes:
         raise ValueError("give --weights or --shapes, not both")
     else:
-        chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, strictest.block_size, limit)
+        multiple = max(strictest.block_size, rotation or 0)
+        chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, multiple, limit)
         if available > limit:
             notes.print(f"Taking {limit} of {available} matrices; --limit takes more.")
     for case in chosen:
         checks.whole_blocks(case.k, strictest)
+        checks.rotation(rotation, case.k)
 
     results = run(chosen, formats, options)
     if json == STANDARD_OUTPUT:

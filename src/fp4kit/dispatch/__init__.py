@@ -1,6 +1,14 @@
 """Device, format, layout and shape to the kernel that runs, and the reason why."""
 
-from fp4kit.dispatch.packing import copy, copy_into, dequantize, from_portable, quantize, to_portable
+from fp4kit.dispatch.packing import (
+    copy,
+    copy_into,
+    dequantize,
+    from_portable,
+    quantize,
+    quantize_into,
+    to_portable,
+)
 from fp4kit.dispatch.platforms import Platform, SlowPathWarning, platform_of
 from fp4kit.dispatch.product import Explanation, explain, linear
 
@@ -16,5 +24,6 @@ __all__ = [
     "linear",
     "platform_of",
     "quantize",
+    "quantize_into",
     "to_portable",
 ]

@@ -8,10 +8,10 @@ import math
 import torch
 from torch import Tensor
 
-from fp4kit import reference
+from fp4kit import checks, reference
 from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.formats import Format
-from fp4kit.kernels.fragment.reach import survey
+from fp4kit.kernels.reach import survey
 from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
 from fp4kit.packed import Packed, Reach, as_matrices
 
@@ -21,31 +21,54 @@ def _has_data(packed: Packed) -> bool:
 
 
 def quantize(
-    x: Tensor, format: Format, rule: str, global_scale: Tensor | None, platform: Platform | None = None
+    x: Tensor,
+    format: Format,
+    rule: str,
+    global_scale: Tensor | None,
+    rotation: int | None,
+    platform: Platform | None = None,
 ) -> Packed:
     platform = platform or platform_of(x.device)
+    return _sealed(
+        quantize_into(platform.layout, x, format, rule, global_scale, rotation, platform), platform
+    )
+
+
+def quantize_into(
+    layout: Layout,
+    x: Tensor,
+    format: Format,
+    rule: str,
+    global_scale: Tensor | None,
+    rotation: int | None,
+    platform: Platform,
+) -> Packed:
+    """Just the bytes and the global scale, with no sync."""
     shape = tuple(x.shape)
     matrices = x.reshape(as_matrices(shape))
-    packed = Packed.empty(format, platform.layout, shape, global_scale, x.device)
+    written = PORTABLE if platform.family == "cpu" else layout
+    packed = Packed.empty(format, written, shape, global_scale, x.device, rotation)
     with platform.current():
         if format.has_global_scale and global_scale is None:
             if _has_data(packed):
-                peaks = platform.converters.matrix_peaks(matrices)
+                peaks = platform.converters.matrix_peaks(matrices, rotation)
             else:
                 peaks = x.new_zeros(len(matrices), dtype=torch.float32)
             per_matrix = (*shape[:-2], 1, 1) if len(shape) > 2 else ()
             packed.global_scale = reference.global_scale_for(peaks, rule).view(per_matrix)
         if _has_data(packed):
             platform.converters.quantize(matrices, packed, rule)
-        return _sealed(packed, platform)
+    return _in_layout(packed, layout)
 
 
-def from_portable(codes: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None) -> Packed:
+def from_portable(
+    codes: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None, rotation: int | None
+) -> Packed:
     platform = platform_of(codes.device)
     shape = (*codes.shape[:-1], codes.shape[-1] * 2)
-    packed = Packed(format, PORTABLE, shape, codes.contiguous(), scales.contiguous(), global_scale)
-    with platform.current():
-        return _sealed(_in_layout(packed, platform.layout), platform)
+    codes, scales = codes.contiguous(), scales.contiguous()
+    packed = Packed(format, PORTABLE, shape, codes, scales, global_scale, rotation=rotation)
+    return _sealed(_in_layout(packed, platform.layout), platform)
 
 
 def to_portable(packed: Packed) -> Packed:
@@ -55,7 +78,9 @@ def to_portable(packed: Packed) -> Packed:
 def _in_layout(packed: Packed, layout: Layout) -> Packed:
     if packed.layout is layout:
         return packed
-    out = Packed.empty(packed.format, layout, packed.shape, packed.global_scale, packed.device)
+    out = Packed.empty(
+        packed.format, layout, packed.shape, packed.global_scale, packed.device, packed.rotation
+    )
     if _has_data(packed):
         platform = platform_of(packed.device)
         with platform.current():
@@ -70,18 +95,18 @@ def _sealed(packed: Packed, platform: Platform) -> Packed:
     facts: dict[str, Tensor] = {}
     if packed.global_scale is not None:
         facts["least"], facts["greatest"] = packed.global_scale.aminmax()
-    if packed.layout is FRAGMENT:
-        packed.row_exponents, facts["reach"] = survey(
-            packed.format, *platform.converters.scale_ranges(packed)
-        )
-    if not facts:
+    if packed.layout is not PORTABLE:
+        with platform.current():
+            packed.row_exponents, facts["reach"] = survey(
+                packed.format, *platform.converters.scale_ranges(packed)
+            )
+    # A graph cannot wait for the answer. What is quantised in one is x, whose reach is not needed.
+    if not facts or (packed.codes.is_cuda and torch.cuda.is_current_stream_capturing()):
         return packed
 
     values = dict(zip(facts, torch.stack([fact.float() for fact in facts.values()]).tolist(), strict=True))
-    packed.reach = Reach(int(values.pop("reach", Reach.NEITHER)))
-    for value in values.values():
-        if not 0 < value < math.inf:
-            raise ValueError(f"global_scale must be positive and finite in fp32, got {value}")
+    packed.reach = Reach(int(values.pop("reach", Reach.UNKNOWN)))
+    checks.positive_global_scales(values.values())
     return packed
 
 
@@ -96,7 +121,8 @@ def copy(packed: Packed, device: torch.device) -> Packed:
     if device != packed.device:
         source = to_portable(packed)
         global_scale = None if source.global_scale is None else source.global_scale.to(device)
-        return from_portable(source.codes.to(device), source.scales.to(device), source.format, global_scale)
+        codes, scales = source.codes.to(device), source.scales.to(device)
+        return from_portable(codes, scales, source.format, global_scale, source.rotation)
     result = dataclasses.replace(packed)
     for name, part in packed.tensors.items():
         setattr(result, name, part.clone())
@@ -119,7 +145,7 @@ def copy_into(target: Packed, source: Packed) -> None:
 
 
 def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None)) -> Tensor:
-    """The values, or a band of their columns that starts at a multiple of 64."""
+    """The values, or a band of their columns that starts at a multiple of 128."""
     matrices, n, k = as_matrices(packed.shape)
     first, stop, _ = columns.indices(k)
     out = torch.empty((*packed.shape[:-1], stop - first), dtype=dtype, device=packed.device)

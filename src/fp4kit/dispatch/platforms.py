@@ -12,6 +12,7 @@ from types import ModuleType
 import torch
 
 from fp4kit.kernels.card import Card
+from fp4kit.kernels.scaled.settings import UNITS
 from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
 
 # The test suite has been run on this pair. Everywhere else a family first checks itself.
@@ -27,13 +28,15 @@ class SlowPathWarning(UserWarning):
 @dataclass(frozen=True, eq=False)
 class Platform:
     device: torch.device
-    # The fastest family that works here: "fragment", "general" or "cpu".
+    # The fastest family that works here: "fragment", "scaled", "general" or "cpu".
     family: str
     reason: str
     card: Card | None = None
 
     @property
     def layout(self) -> Layout:
+        if self.family == "scaled" and self.card is not None:
+            return UNITS[self.card.architecture].layout
         return FRAGMENT if self.family == "fragment" else PORTABLE
 
     @functools.cached_property
@@ -90,6 +93,8 @@ def choose_platform(device: torch.device, card: Card, triton_version: str) -> Pl
 
     if card.architecture in FRAGMENT_ARCHITECTURES:
         families, reason = ["fragment", "general"], f"{card.architecture} has tuned kernels"
+    elif card.architecture in UNITS:
+        families, reason = ["scaled", "general"], f"{card.architecture} has FP4 units"
     else:
         families, reason = ["general"], f"{card.architecture} has no tuned kernels"
     tested = card.architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)

@@ -1,27 +1,27 @@
-"""Chooses the kernel for a product, and runs it."""
+"""Chooses the kernels for a product, and runs them."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4kit.dispatch import tuned
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
-from fp4kit.formats import Format
-from fp4kit.kernels import cpu
-from fp4kit.kernels.fragment import heuristic
-from fp4kit.kernels.fragment import reach as fragment_reach
+from fp4kit.kernels import cpu, reach
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment import routes as fragment_routes
 from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
-from fp4kit.packed import Packed, Reach
-
-# Takes x [M, K], its row scales, the weight, the bias and the output [M, N].
-Run = Callable[[Tensor, Tensor | None, Packed, Tensor | None, Tensor], None]
+from fp4kit.kernels.request import Request, Route, Run, after_conversion
+from fp4kit.kernels.scaled import settings as scaled_settings
+from fp4kit.layouts import FRAGMENT
+from fp4kit.packed import Packed
+from fp4kit.treatment import UNTREATED, Treatment
 
 
 @dataclass(frozen=True)
@@ -42,73 +42,101 @@ class Plan(NamedTuple):
     is_fallback: bool
 
 
-@functools.lru_cache(maxsize=8192)
-def plan(
-    platform: Platform, format: Format, reach: Reach, m: int, n: int, k: int, dtype: torch.dtype
-) -> Plan:
-    """Compiles nothing; that waits for the plan's first run."""
-    card, reason = platform.card, platform.reason
-    if platform.family == "cpu" or card is None:
-        is_fallback = platform.device.type not in ("cpu", "meta")
-        return Plan(Explanation("cpu", "torch tiles", reason), cpu.linear, is_fallback)
-
-    if platform.family == "fragment":
-        obstacle = fragment_reach.obstacle(format, reach, dtype)
-        if obstacle is None:
-            problem = Problem(format, dtype, m, n, k)
-            if choice := tuned.settings_for(problem, card):
-                reason += ", and these settings are from the tuning file"
-            else:
-                choice = heuristic.choose(problem, card)
-            run = choice.launcher(problem, card)
-            return Plan(Explanation("fragment", str(choice), reason), run, is_fallback=False)
-        reason = obstacle
-
-    from fp4kit.kernels.general.linear import linear as general_linear
-
-    tile = general_settings.choose(m, dtype, card)
-    is_fallback = platform.device.type == "cuda"
-    return Plan(
-        Explanation("general", str(tile), reason), functools.partial(general_linear, tile), is_fallback
+def _obstacle(family: str, request: Request, card: Card) -> str | None:
+    """Why the platform's fast family cannot take the product, or None if it can."""
+    if family == "scaled":
+        return scaled_settings.obstacle(request, card)
+    # The decoder for aiter's layout takes any scale byte.
+    return (
+        reach.obstacle(request.format, request.reach, request.operand_dtype)
+        if request.layout is FRAGMENT
+        else None
     )
 
 
-def explain(m: int, dtype: torch.dtype, w: Packed, activations: Format | None) -> Explanation:
-    platform = platform_of(w.device)
-    if m == 0 or 0 in w.shape:
-        return Explanation(platform.family, "none", "the product is empty")
-    if activations is None:
-        return plan(platform, w.format, w.reach, m, *w.shape, dtype).explanation
-    product = plan(platform, w.format, w.reach, m, *w.shape, torch.bfloat16).explanation
-    return Explanation(product.backend, f"round x to {activations}, then {product.kernel}", product.reason)
+@functools.lru_cache(maxsize=8192)
+def plan(platform: Platform, *fields: Any) -> Plan:
+    """Takes a `Request` as its fields. Compiles nothing; that waits for the plan's first run."""
+    request, family, card, reason = Request(*fields), platform.family, platform.card, platform.reason
+    if card and family in ("fragment", "scaled") and (obstacle := _obstacle(family, request, card)):
+        family, reason = "general", obstacle
+
+    if family == "cpu" or card is None:
+        route = after_conversion(Route("torch tiles", cpu.linear), request, cpu)
+    elif family == "fragment":
+        settings = tuned.settings_for(Problem.of(request), card) if request.layout is FRAGMENT else None
+        route = fragment_routes.choose(request, card, settings)
+        if settings and str(settings) in route.description:
+            reason += ", and these settings are from the tuning file"
+    elif family == "scaled":
+        from fp4kit.kernels.scaled.launcher import route_for
+
+        route = route_for(scaled_settings.choose(request, card), request, card)
+    else:
+        from fp4kit.kernels.general.linear import linear as general_linear
+
+        tile = general_settings.choose(request.m, request.operand_dtype, card)
+        route = after_conversion(
+            Route(str(tile), functools.partial(general_linear, tile)), request, platform.converters
+        )
+
+    is_fallback = family in ("general", "cpu") and platform.device.type not in ("cpu", "meta")
+    return Plan(Explanation(family, route.description, reason), route.run, is_fallback)
+
+
+def _rows(x: Tensor | Packed) -> int:
+    return math.prod(x.shape[:-1]) if isinstance(x, Packed) else x.shape[0]
+
+
+def _plan_for(
+    x: Tensor | Packed,
+    w: Packed,
+    bias: Tensor | None,
+    activations: str | None,
+    input_scale: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Plan:
+    x_reach, treatment = None, UNTREATED
+    if isinstance(x, Packed):
+        dtype, x_reach, treatment = torch.bfloat16, x.reach, Treatment(x.format.name)
+    else:
+        dtype = x.dtype
+        if activations is not None or w.rotation is not None:
+            treatment = Treatment(activations, w.rotation, input_scale is not None)
+    dtypes = dtype, out_dtype, None if bias is None else bias.dtype
+    return plan(
+        platform_of(w.device), w.format, w.layout, w.reach, _rows(x), *w.shape, *dtypes, treatment, x_reach
+    )
+
+
+def explain(x: Tensor | Packed, w: Packed, activations: str | None, out_dtype: torch.dtype) -> Explanation:
+    """x need only have the right shape and dtype."""
+    if _rows(x) == 0 or 0 in w.shape:
+        return Explanation(platform_of(w.device).family, "none", "the product is empty")
+    return _plan_for(x, w, None, activations, None, out_dtype).explanation
 
 
 def linear(
-    x: Tensor,
+    x: Tensor | Packed,
     w: Packed,
     bias: Tensor | None,
-    activations: Format | None,
+    activations: str | None,
     input_scale: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """x [M, K] times the weight [N, K], transposed. The arguments have been checked."""
+    """x [M, K], or packed rows of any shape, times the weight [N, K], transposed. They have been checked."""
     device = x.device
-    if x.is_cuda and device.index != torch._C._cuda_getDevice():
+    if w.codes.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return linear(x, w, bias, activations, input_scale, out_dtype)
 
-    m, k = x.shape
-    n = w.shape[0]
+    m, (n, k) = _rows(x), w.shape
     out = torch.empty(m, n, dtype=out_dtype, device=device)
     if m == 0 or n == 0 or k == 0:
         return out.zero_() if bias is None else out.copy_(bias)
 
-    platform = platform_of(device)
-    x_scales = None
-    if activations is not None:
-        x, x_scales = platform.converters.round_activations(x, activations, input_scale)
-    explanation, run, is_fallback = plan(platform, w.format, w.reach, m, n, k, x.dtype)
+    explanation, run, is_fallback = _plan_for(x, w, bias, activations, input_scale, out_dtype)
     if is_fallback:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
-    run(x, x_scales, w, None if bias is None else bias.contiguous(), out)
+    run(x, input_scale, w, None if bias is None else bias.contiguous(), out)
     return out

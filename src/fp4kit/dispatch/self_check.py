@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import torch
 
 from fp4kit import reference
@@ -9,8 +11,12 @@ from fp4kit.dispatch import packing, product
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.formats import MXFP4, NVFP4, Format
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment import heuristic, routes
 from fp4kit.kernels.fragment.settings import Problem, Settings
+from fp4kit.kernels.request import Request, Route
+from fp4kit.kernels.scaled import settings as scaled_settings
+from fp4kit.packed import Packed
+from fp4kit.treatment import UNTREATED, Treatment
 
 # Ragged in both directions, and long enough for every pipeline to wrap round.
 N, K = 1000, 2208
@@ -48,6 +54,36 @@ def settings_for(problem: Problem, card: Card) -> Settings:
     return heuristic.choose(problem, card)
 
 
+def _routes(w: Packed, platform: Platform) -> Iterator[tuple[Request, Route]]:
+    """Products with x as it is, and then each way that the family has of rounding it."""
+    family, card, format = platform.family, platform.card, w.format
+
+    def request(m: int, dtype: torch.dtype = torch.bfloat16, treatment: Treatment = UNTREATED) -> Request:
+        return Request(format, w.layout, w.reach, m, N, K, dtype, dtype, None, treatment)
+
+    def planned(each: Request) -> tuple[Request, Route]:
+        explanation, run, _ = product.plan(platform, *each)
+        return each, Route(explanation.kernel, run)
+
+    own = Treatment(format.name)
+    for m, dtype in PRODUCTS[format]:
+        each = request(m, dtype)
+        if card and family == "fragment":
+            yield each, routes.on_16_bit_units(settings_for(Problem.of(each), card), each, card)
+        else:
+            yield planned(each)
+    yield planned(request(3, treatment=own))
+
+    tall = request(TALLEST, treatment=own)
+    if card and family == "fragment" and routes.suits_fp8_units(tall, card):
+        yield tall, routes.on_fp8_units(tall, card)
+    if card and family == "scaled" and not scaled_settings.obstacle(tall, card):
+        from fp4kit.kernels.scaled.launcher import route_for
+
+        widest = scaled_settings.UNITS[card.architecture].tiles["codes"][-1]
+        yield tall, route_for(scaled_settings.Settings("codes", widest), tall, card)
+
+
 def _fault_with(format: Format, platform: Platform) -> str | None:
     generator = torch.Generator("cpu").manual_seed(0)
 
@@ -55,7 +91,7 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
         return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float32)
 
     weight, rule = normal(N, K), format.activation_rule
-    w = packing.quantize(weight.to(platform.device), format, rule, None, platform)
+    w = packing.quantize(weight.to(platform.device), format, rule, None, None, platform)
     global_scale = None if w.global_scale is None else w.global_scale.cpu()
     codes, scales = reference.quantize(weight, format, rule, global_scale)
     stored = w.layout.from_portable(codes, scales, format)
@@ -63,17 +99,14 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
         return f"{format} quantised to the wrong bytes"
 
     weight = reference.dequantize(codes, scales, format, global_scale)
-    for m, dtype in PRODUCTS[format]:
-        x = normal(m, K).to(dtype)
-        y = torch.empty((m, N), dtype=dtype, device=platform.device)
-        if platform.family == "fragment" and platform.card is not None:
-            problem = Problem(format, dtype, m, N, K)
-            run: product.Run = settings_for(problem, platform.card).launcher(problem, platform.card)
-        else:
-            run = product.plan(platform, format, w.reach, m, N, K, dtype).run
-        run(x.to(y.device), None, w, None, y)
-        exact = reference.linear(x, weight)
+    for request, route in _routes(w, platform):
+        x = normal(request.m, K).to(request.dtype)
+        y = torch.empty((request.m, N), dtype=x.dtype, device=platform.device)
+        route.run(x.to(y.device), None, w, None, y)
+        exact = reference.linear(x, weight, request.treatment)
         error = float((y.cpu() - exact).norm() / exact.norm())
-        if not error < TOLERANCES[dtype]:
-            return f"{format} times {m} rows of {dtype} was off by {error:.1e}"
+        if not error < TOLERANCES[x.dtype]:
+            return (
+                f"{format} times {request.m} rows of {x.dtype} ({route.description}) was off by {error:.1e}"
+            )
     return None

@@ -48,7 +48,12 @@ def entry_name(problem: Problem) -> str:
 
 def record(settings: Settings) -> dict[str, Any]:
     kernel = "warp" if isinstance(settings, WarpSettings) else "pipeline"
-    return {"kernel": kernel, **dataclasses.asdict(settings)}
+    fields = dataclasses.asdict(settings)
+    # Only the plain tiles are tuned.
+    fields["tile"] = {
+        name: value for name, value in fields["tile"].items() if name not in ("layout", "rounds_x")
+    }
+    return {"kernel": kernel, **fields}
 
 
 def read(file: Path) -> Sections:

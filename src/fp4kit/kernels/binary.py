@@ -1,4 +1,4 @@
-"""Compiles a Gluon kernel for a stated signature, with or without a GPU.
+"""Compiles a Gluon or Triton kernel for a stated signature, with or without a GPU.
 
 So the tests can read exactly the machine code that a launch would run.
 """
@@ -15,12 +15,15 @@ from typing import Any
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 
 _POINTERS = {
     torch.bfloat16: "*bf16",
     torch.float16: "*fp16",
     torch.float32: "*fp32",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.float8_e5m2: "*fp8e5",
     torch.int32: "*i32",
     torch.uint8: "*u8",
 }
@@ -75,11 +78,12 @@ def _type(argument: Argument) -> object:
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
-    files = [package / "formats.py", *sorted((package / "kernels").rglob("*.py"))]
+    folders = (package / name for name in ("kernels", "layouts", "reference"))
+    files = [package / "formats.py", *sorted(file for folder in folders for file in folder.rglob("*.py"))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-class _Source(GluonASTSource):
+class _TritonSource(ASTSource):
     def hash(self) -> str:
         """The key in Triton's cache.
 
@@ -88,6 +92,10 @@ class _Source(GluonASTSource):
         """
         facts = _source_digest(), self.name, self.signature, self.attrs, self.constants
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+class _GluonSource(_TritonSource, GluonASTSource):
+    pass
 
 
 @dataclass(frozen=True)
@@ -118,8 +126,9 @@ class Binary:
             for index, value in enumerate(self.arguments)
             if isinstance(value, Value)
         }
+        source = _GluonSource if self.kernel.is_gluon() else _TritonSource
         compiled = triton.compile(
-            _Source(self.kernel, types, constants, attributes),
+            source(self.kernel, types, constants, attributes),
             target=GPUTarget("cuda", self.capability, 32),
             options={"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True},
         )

@@ -21,6 +21,11 @@ FP32_MAX = tl.constexpr(formats.FP32_MAX)
 FP32_INFINITY_BITS = tl.constexpr(0x7F800000)
 FP32_NAN_BITS = tl.constexpr(0x7FC00000)
 
+# It divides by its last operand, and leaves the register's other three bytes as they were.
+_CDNA4_CONVERT = tl.constexpr("v_cvt_scalef32_pk_fp4_f32 $0, $1, $2, 1.0")
+# Its first operand goes to the high four bits.
+_BLACKWELL_CONVERT = tl.constexpr("{ .reg .b8 b; cvt.rn.satfinite.e2m1x2.f32 b, $2, $1; cvt.u32.u8 $0, b; }")
+
 
 @triton.jit
 def bits_of(value: tl.tensor) -> tl.tensor:
@@ -87,8 +92,39 @@ def round_to_e2m1(magnitude: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def nearest_unbounded(value: tl.tensor, MANTISSA_BITS: tl.constexpr, least_normal: tl.tensor) -> tl.tensor:
+    """Rounds to a small float's grid, with no top. Sums of either sign stay in the addend's binade."""
+    ADDEND: tl.constexpr = 1.5 * 2.0 ** (23 - MANTISSA_BITS)
+    binade = tl.maximum(from_bits(bits_of(value) & 0x7F800000), least_normal)
+    return tl.fma(binade, -ADDEND, tl.fma(binade, ADDEND, value))
+
+
+@triton.jit
+def nearest_e2m1(value: tl.tensor) -> tl.tensor:
+    return nearest_unbounded(tl.clamp(value, -E2M1_MAX, E2M1_MAX), 1, 1.0)
+
+
+@triton.jit
+def nearest_e4m3(value: tl.tensor) -> tl.tensor:
+    return nearest_unbounded(tl.clamp(value, -E4M3_MAX, E4M3_MAX), 3, 2.0**-6)
+
+
+@triton.jit
 def encode_e2m1(value: tl.tensor) -> tl.tensor:
     return _encode(tl.minimum(tl.abs(value), E2M1_MAX), 1, 0) | tl.where(value < 0, 8, 0)
+
+
+@triton.jit
+def encode_pairs(ratios: tl.tensor, CONVERTS: tl.constexpr) -> tl.tensor:
+    """[rows, columns] to bytes of two codes, through the FP4 converts of the hardware named, if any."""
+    even, odd = tl.split(ratios.reshape(ratios.shape[0], ratios.shape[1] // 2, 2))
+    if CONVERTS == "cdna4":
+        pairs = tl.inline_asm_elementwise(_CDNA4_CONVERT, "=v,v,v", [even, odd], tl.int32, True, 1)
+    elif CONVERTS == "blackwell":
+        pairs = tl.inline_asm_elementwise(_BLACKWELL_CONVERT, "=r,f,f", [even, odd], tl.int32, True, 1)
+    else:
+        pairs = encode_e2m1(even) | encode_e2m1(odd) << 4
+    return pairs.to(tl.uint8)
 
 
 @triton.jit

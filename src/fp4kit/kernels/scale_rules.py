@@ -26,7 +26,7 @@ def _mantissa_carry(rule: str) -> int:
 
 
 @triton.jit
-def _power_of_two(peak: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+def power_of_two(peak: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
     exponent = (codecs.bits_of(peak) + _mantissa_carry(RULE)) >> 23
     return tl.minimum(tl.maximum(exponent - 2, 0), E8M0_MAX_FINITE_BYTE)
 
@@ -95,9 +95,9 @@ def _choose_scales(
 ) -> tl.tensor:
     if FORMAT.scale_type == "e8m0":
         if RULE == "search":
-            scales = _search(magnitudes, _power_of_two(peak, "even"), global_scale, FORMAT)
+            scales = _search(magnitudes, power_of_two(peak, "even"), global_scale, FORMAT)
         else:
-            scales = _power_of_two(peak, RULE)
+            scales = power_of_two(peak, RULE)
     else:
         if RULE == "search":
             largest = _fitting(peak, SEARCH_LEAST_PEAK, global_scale)
@@ -113,24 +113,27 @@ def _choose_scales(
 
 
 @triton.jit
-def quantize_tile(x: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
-    """fp32 [rows, columns] under global scales [rows] to codes and scale bytes."""
-    ROWS: tl.constexpr = x.shape[0]
-    COLUMNS: tl.constexpr = x.shape[1]
-    BLOCKS: tl.constexpr = COLUMNS // FORMAT.block_size
-    blocks = x.reshape(ROWS, BLOCKS, FORMAT.block_size)
-    global_scale = row_scales[:, None, None]
-
+def block_scales(
+    blocks: tl.tensor, global_scale: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr
+) -> tl.tuple:
+    """The scale byte and the peak of each of the fp32 blocks [rows, blocks, block]."""
     peak_bits = tl.max(codecs.magnitude_bits(blocks), 2, keep_dims=True)
     finite = peak_bits < codecs.FP32_INFINITY_BITS
-    blocks = tl.where(finite, blocks, 0.0)
     peak = tl.where(finite, codecs.from_bits(peak_bits), 0.0)
-
     scales = _choose_scales(tl.abs(blocks), peak, global_scale, FORMAT, RULE)
+    return tl.where(finite, scales, FORMAT.nan_scale_byte), peak
+
+
+@triton.jit
+def quantize_tile(x: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
+    """fp32 [rows, columns] under global scales [rows] to codes and scale bytes."""
+    blocks = x.reshape(x.shape[0], x.shape[1] // FORMAT.block_size, FORMAT.block_size)
+    global_scale = row_scales[:, None, None]
+    scales, _ = block_scales(blocks, global_scale, FORMAT, RULE)
     if FORMAT.scale_type == "e8m0":
         # The reciprocal of a power of two is exact.
         ratios = blocks * codecs.decode_scale(254 - scales, FORMAT)
     else:
         ratios = tl.div_rn(blocks, codecs.decode_scale(scales, FORMAT) * global_scale)
-    scales = tl.where(finite, scales, FORMAT.nan_scale_byte)
-    return codecs.encode_e2m1(ratios).reshape(ROWS, COLUMNS), scales.reshape(ROWS, BLOCKS)
+    codes = tl.where(scales == FORMAT.nan_scale_byte, 0, codecs.encode_e2m1(ratios))
+    return codes.reshape(x.shape), scales.reshape(blocks.shape[0], blocks.shape[1])

@@ -9,6 +9,16 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from fp4kit import layouts
+from fp4kit.kernels import codecs
+
+
+@triton.constexpr_function
+def tiling_of(layout: str, per: int) -> str:
+    """The tiling of a layout's codes, which have a byte for every 2 columns, or else of its scales."""
+    tiled = layouts.TILED_LAYOUTS[layout]
+    return (tiled.codes if per == 2 else tiled.scales).name
+
 
 @triton.jit
 def locate(n: tl.tensor, k: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
@@ -19,16 +29,47 @@ def locate(n: tl.tensor, k: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 
 
 @triton.jit
-def _portable_offsets(
-    at: tl.tuple, n: tl.tensor, k: tl.tensor, ROWS: tl.constexpr, BYTES: tl.constexpr, PER: tl.constexpr
+def byte_offsets(
+    matrix: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    n: tl.tensor,
+    width: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """Where bytes lie in a stack of matrices of n rows and `width` bytes."""
+    if TILING == "row major":
+        return (matrix * n + rows) * width + columns
+    elif TILING == "aiter codes":
+        tile = (matrix * tl.cdiv(n, 16) + rows // 16) * (tl.cdiv(width, 32) * 2) + columns // 16
+        return tile * 256 + (rows % 16 * 16 + columns % 16)
+    elif TILING == "aiter scales":
+        tile = (matrix * tl.cdiv(n, 256) * 8 + rows // 32) * tl.cdiv(width, 8) + columns // 8
+        return tile * 256 + (columns % 4 * 64 + rows % 16 * 4 + columns // 4 % 2 * 2 + rows // 16 % 2)
+    else:
+        tile = (matrix * tl.cdiv(n, 128) + rows // 128) * tl.cdiv(width, 4) + columns // 4
+        return tile * 512 + (rows % 32 * 16 + rows // 32 % 4 * 4 + columns % 4)
+
+
+@triton.jit
+def _tiled_offsets(
+    at: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    ROWS: tl.constexpr,
+    BYTES: tl.constexpr,
+    PER: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     """Offsets and mask [ROWS, BYTES] in a tensor with one byte for every PER columns."""
     matrix, first_row, first_column = at
     rows = first_row + tl.arange(0, ROWS)[:, None]
     # K is a multiple of 16; saying so lets the loads be wide.
-    row_bytes = k // 16 * 8 if PER == 2 else k // PER
+    width = k // 16 * 8 if PER == 2 else k // PER
     columns = tl.multiple_of(first_column // PER, 64 // PER) + tl.arange(0, BYTES)[None, :]
-    return (matrix * n + rows) * row_bytes + columns, (rows < n) & (columns < row_bytes)
+    return byte_offsets(matrix, rows, columns, n, width, tiling_of(LAYOUT, PER)), (rows < n) & (
+        columns < width
+    )
 
 
 @triton.jit
@@ -103,11 +144,11 @@ def load_tile(
     COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     BLOCKS: tl.constexpr = COLUMNS // FORMAT.block_size
-    if LAYOUT == "portable":
-        offsets, inside = _portable_offsets(at, n, k, ROWS, COLUMNS // 2, 2)
+    if LAYOUT != "fragment":
+        offsets, inside = _tiled_offsets(at, n, k, ROWS, COLUMNS // 2, 2, LAYOUT)
         pairs = tl.load(codes_ptr + offsets, inside, other=0).to(tl.int32)
         codes = tl.join(pairs & 0xF, pairs >> 4)
-        offsets, inside = _portable_offsets(at, n, k, ROWS, BLOCKS, FORMAT.block_size)
+        offsets, inside = _tiled_offsets(at, n, k, ROWS, BLOCKS, FORMAT.block_size, LAYOUT)
         scales = tl.load(scales_ptr + offsets, inside, other=0).to(tl.int32)
     else:
         STRIPS: tl.constexpr = ROWS // 16
@@ -124,6 +165,23 @@ def load_tile(
 
 
 @triton.jit
+def load_values(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    at: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """A tile in fp32, short of any global scale."""
+    codes, scales = load_tile(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, ROWS, COLUMNS)
+    return codecs.apply_scales(codes, codecs.decode_scale(scales, FORMAT))
+
+
+@triton.jit
 def store_tile(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -135,14 +193,14 @@ def store_tile(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> None:
-    """Whatever the tile holds past the edge of the matrix becomes padding, so must be zero."""
+    """Whatever the tile holds past the edge of the matrix may become padding, so must be zero."""
     ROWS: tl.constexpr = codes.shape[0]
     COLUMNS: tl.constexpr = codes.shape[1]
-    if LAYOUT == "portable":
+    if LAYOUT != "fragment":
         even, odd = tl.split(codes.reshape(ROWS, COLUMNS // 2, 2))
-        offsets, inside = _portable_offsets(at, n, k, ROWS, COLUMNS // 2, 2)
+        offsets, inside = _tiled_offsets(at, n, k, ROWS, COLUMNS // 2, 2, LAYOUT)
         tl.store(codes_ptr + offsets, (even | odd << 4).to(tl.uint8), inside)
-        offsets, inside = _portable_offsets(at, n, k, ROWS, scales.shape[1], FORMAT.block_size)
+        offsets, inside = _tiled_offsets(at, n, k, ROWS, scales.shape[1], FORMAT.block_size, LAYOUT)
         tl.store(scales_ptr + offsets, scales.to(tl.uint8), inside)
     else:
         STRIPS: tl.constexpr = ROWS // 16

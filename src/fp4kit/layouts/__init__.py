@@ -2,8 +2,8 @@
 
 from fp4kit.layouts.base import Layout
 from fp4kit.layouts.fragment import FRAGMENT
-from fp4kit.layouts.portable import PORTABLE
+from fp4kit.layouts.tiled import AITER, BLOCKED, PORTABLE, TILED_LAYOUTS
 
-LAYOUTS = {layout.name: layout for layout in (PORTABLE, FRAGMENT)}
+LAYOUTS: dict[str, Layout] = {FRAGMENT.name: FRAGMENT, **TILED_LAYOUTS}
 
-__all__ = ["FRAGMENT", "LAYOUTS", "PORTABLE", "Layout"]
+__all__ = ["AITER", "BLOCKED", "FRAGMENT", "LAYOUTS", "PORTABLE", "TILED_LAYOUTS", "Layout"]

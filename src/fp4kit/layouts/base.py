@@ -21,6 +21,8 @@ class Layout(ABC):
 
     name: str
     storage_dtype: torch.dtype
+    # Whether there is padding that no kernel writes.
+    needs_zeroing: bool = False
 
     def __repr__(self) -> str:
         return self.name

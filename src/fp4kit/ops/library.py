@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +10,21 @@ import torch
 from torch import Tensor
 
 from fp4kit import dispatch
-from fp4kit.formats import FORMATS
 from fp4kit.packed import Packed
 from fp4kit.tensor import from_operands
+from fp4kit.treatment import ROTATIONS
 
 # The backward pass expands about this many weights at a time.
 CPU_BAND_ELEMENTS = 1 << 20
 GPU_BAND_ELEMENTS = 1 << 24
+# A band starts on a whole chunk of every layout, and on a whole rotation.
+BAND_ALIGNMENT = max(ROTATIONS)
 
-_WEIGHT_SCHEMA = (
-    "Tensor codes, Tensor scales, Tensor? global_scale, Tensor? row_exponents, "
-    "str format, str layout, SymInt[] shape, int reach"
+_PACKED_SCHEMA = (
+    "Tensor {0}_codes, Tensor {0}_scales, Tensor? {0}_global_scale, Tensor? {0}_row_exponents, "
+    "str {0}_format, str {0}_layout, SymInt[] {0}_shape, int {0}_reach, int? {0}_rotation"
 )
-_WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 4, 8
+_WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 4, 9
 _library = torch.library.Library("fp4kit", "DEF")
 
 
@@ -35,22 +38,19 @@ def _define(name: str, schema: str, body: Callable[..., Tensor], shape: Callable
         w = from_operands(*args[:_WEIGHT_ARGUMENTS])
         return w.codes.new_empty(shape(w, *args[_WEIGHT_ARGUMENTS:]), dtype=args[-1])
 
-    _library.define(f"{name}({_WEIGHT_SCHEMA}, {schema}) -> Tensor")
+    _library.define(f"{name}({_PACKED_SCHEMA.format('w')}, {schema}) -> Tensor")
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp4kit::{name}", fake, lib=_library)
     return getattr(torch.ops.fp4kit, name).default
 
 
-def _linear(
-    w: Packed,
-    x: Tensor,
-    bias: Tensor | None,
-    activations: str | None,
-    input_scale: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    format = None if activations is None else FORMATS[activations]
-    return dispatch.linear(x, w, bias, format, input_scale, dtype)
+def _linear(w: Packed, x: Tensor, *options: Any) -> Tensor:
+    return dispatch.linear(x, w, *options)
+
+
+def _linear_of_packed(w: Packed, *rest: Any) -> Tensor:
+    *x, bias, dtype = rest
+    return dispatch.linear(from_operands(*x), w, bias, None, None, dtype)
 
 
 def _input_gradient(w: Packed, dy: Tensor, dtype: torch.dtype) -> Tensor:
@@ -59,7 +59,8 @@ def _input_gradient(w: Packed, dy: Tensor, dtype: torch.dtype) -> Tensor:
     dx = dy.new_empty((len(dy), k), dtype=dtype)
     # Many CPUs have no fast 16-bit product.
     dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
-    width = max(1, (CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS) // max(n, 1) // 64) * 64
+    elements = CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS
+    width = max(1, elements // max(n, 1) // BAND_ALIGNMENT) * BAND_ALIGNMENT
     with torch.autocast(dy.device.type, enabled=False):
         for first in range(0, k, width):
             columns = slice(first, first + width)
@@ -73,6 +74,12 @@ linear = _define(
     "Tensor x, Tensor? bias, str? activations, Tensor? input_scale, ScalarType dtype",
     _linear,
     lambda w, x, *_: (x.shape[0], w.shape[0]),
+)
+linear_of_packed = _define(
+    "linear_of_packed",
+    _PACKED_SCHEMA.format("x") + ", Tensor? bias, ScalarType dtype",
+    _linear_of_packed,
+    lambda w, *rest: (math.prod(from_operands(*rest[:-2]).shape[:-1]), w.shape[0]),
 )
 input_gradient = _define(
     "input_gradient",
@@ -96,12 +103,18 @@ def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return *[None] * _WEIGHT_ARGUMENTS, dx, dbias, None, None, None
 
 
+def _linear_of_packed_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    return *[None] * (2 * _WEIGHT_ARGUMENTS), dy.sum(0, dtype=torch.float32).to(ctx.dtypes[-2]), None
+
+
 def _input_gradient_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
     ddy = linear(*ctx.saved_tensors, *ctx.constants, ddx, None, None, None, ctx.dtypes[0])
     return *[None] * _WEIGHT_ARGUMENTS, ddy, None
 
 
-torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight, lib=_library)
-torch.library.register_autograd(
-    input_gradient, _input_gradient_backward, setup_context=_save_weight, lib=_library
-)
+for _operator, _backward in (
+    (linear, _linear_backward),
+    (linear_of_packed, _linear_of_packed_backward),
+    (input_gradient, _input_gradient_backward),
+):
+    torch.library.register_autograd(_operator, _backward, setup_context=_save_weight, lib=_library)

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fp4kit import checks, dispatch, formats
 from fp4kit.dispatch import Explanation
-from fp4kit.formats import Format, format_named
 from fp4kit.ops import library
 from fp4kit.tensor import FP4Tensor, operands
 
@@ -29,40 +28,56 @@ def linear(
     """`x @ w.T + bias` with the weight staying packed, summed in fp32 and rounded once.
 
     Args:
-        x: [..., K] in bf16, fp16 or fp32, with any strides.
+        x: [..., K] in bf16, fp16 or fp32, with any strides. Or an FP4Tensor with w's rotation.
         w: [N, K], on x's device.
         bias: [N], in any of x's possible dtypes.
-        activations: "mxfp4" or "nvfp4" quantises x too. None leaves it as it is.
+        activations: "mxfp4", "nvfp4" or "fp8" quantises x too. None leaves it as it is.
         input_scale: a fixed global scale for "nvfp4" activations, in place of one for each row.
         out_dtype: the result's dtype. By default it is x's, or autocast's where that is on.
 
     Gradients flow to x and bias, straight through the quantisation of x.
     """
-    n, k, activation_format = _check_operands(x, w, activations)
+    n, k = _check_operands(x, w, activations)
     if bias is not None:
         _check_bias(bias, n, x)
     if input_scale is not None:
-        input_scale = _checked_input_scale(input_scale, activation_format, x)
-    if (dtype := _compute_dtype(x)) is not x.dtype:
-        x = x.to(dtype)
+        input_scale = _checked_input_scale(input_scale, activations, x)
+    dtype = _compute_dtype(x)
     if out_dtype is None:
         out_dtype = dtype
     else:
         checks.float_dtype(out_dtype, "out_dtype")
+    if isinstance(x, FP4Tensor):
+        return _linear_of_packed(x, w, bias, out_dtype)
 
-    is_matrix = x.dim() == 2
+    x, is_matrix = x if dtype is x.dtype else x.to(dtype), x.dim() == 2
     rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
     if _torch_must_see(rows, bias):
         y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)
     else:
-        y = dispatch.linear(rows, w._packed, bias, activation_format, input_scale, out_dtype)
+        y = dispatch.linear(rows, w._packed, bias, activations, input_scale, out_dtype)
     return y if is_matrix else y.view(*x.shape[:-1], n)
 
 
-def explain(x: Tensor, w: FP4Tensor, *, activations: str | None = None) -> Explanation:
+def _linear_of_packed(x: FP4Tensor, w: FP4Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    if _torch_must_see(x._codes, bias):
+        y = library.linear_of_packed(*operands(w), *operands(x), bias, out_dtype)
+    else:
+        y = dispatch.linear(x._packed, w._packed, bias, None, None, out_dtype)
+    return y.view(*x._shape[:-1], w._shape[0])
+
+
+def explain(
+    x: Tensor, w: FP4Tensor, *, activations: str | None = None, out_dtype: torch.dtype | None = None
+) -> Explanation:
     """What `linear` would run for these arguments: its `.backend`, `.kernel` and `.reason`."""
-    _, _, activation_format = _check_operands(x, w, activations)
-    return dispatch.explain(math.prod(x.shape[:-1]), _compute_dtype(x), w._packed, activation_format)
+    _, k = _check_operands(x, w, activations)
+    dtype = _compute_dtype(x)
+    checks.float_dtype(out_dtype := dtype if out_dtype is None else out_dtype, "out_dtype")
+    if isinstance(x, FP4Tensor):
+        return dispatch.explain(x._packed, w._packed, None, out_dtype)
+    rows = torch.empty(math.prod(x.shape[:-1]), k, dtype=dtype, device="meta")
+    return dispatch.explain(rows, w._packed, activations, out_dtype)
 
 
 def _torch_must_see(x: Tensor, bias: Tensor | None) -> bool:
@@ -85,14 +100,13 @@ def _compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _check_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, int, Format | None]:
+def _check_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, int]:
     if not isinstance(w, FP4Tensor):
         raise TypeError(f"w must be an FP4Tensor from fp4kit.quantize, got {type(w).__name__}")
     if isinstance(x, FP4Tensor):
-        raise TypeError(
-            "x must not be an FP4Tensor; pass it unquantised, with activations='mxfp4' or 'nvfp4'"
-        )
-    checks.dense_tensor(x, "x")
+        _check_quantised(x, w, activations)
+    else:
+        checks.dense_tensor(x, "x")
     checks.float_dtype(x.dtype, "x's dtype")
     w_shape, x_shape = w._shape, x.shape
     if len(w_shape) != 2:
@@ -104,11 +118,16 @@ def _check_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[i
         raise ValueError(f"x must have at most 2^30 rows, got shape {list(x_shape)}")
     if x.device != w._codes.device:
         raise ValueError(f"x is on {x.device}, but w is on {w._codes.device}")
-    if activations is None:
-        return n, k, None
-    activation_format = format_named(activations, "activations, if given,")
-    checks.whole_blocks(k, activation_format)
-    return n, k, activation_format
+    if activations is not None:
+        checks.activations(activations, k)
+    return n, k
+
+
+def _check_quantised(x: FP4Tensor, w: FP4Tensor, activations: str | None) -> None:
+    if activations not in (None, x.format):
+        raise ValueError(f"x is already {x.format}, got activations={activations!r}")
+    if x.rotation != w.rotation:
+        raise ValueError(f"x must be quantised with w's rotation={w.rotation}, got rotation={x.rotation}")
 
 
 def _check_bias(bias: Tensor, n: int, x: Tensor) -> None:
@@ -122,10 +141,11 @@ def _check_bias(bias: Tensor, n: int, x: Tensor) -> None:
         raise ValueError(f"x is on {x.device}, but bias is on {bias.device}")
 
 
-def _checked_input_scale(scale: float | Tensor, activations: Format | None, x: Tensor) -> Tensor:
-    if activations is None or not activations.has_global_scale:
-        given = None if activations is None else activations.name
-        raise ValueError(f"input_scale needs activations='nvfp4', got activations={given!r}")
+def _checked_input_scale(scale: float | Tensor, activations: str | None, x: Tensor) -> Tensor:
+    if isinstance(x, FP4Tensor):
+        raise ValueError(f"x is already {x.format}, with scales of its own, got input_scale={scale!r}")
+    if activations != "nvfp4":
+        raise ValueError(f"input_scale needs activations='nvfp4', got activations={activations!r}")
     if isinstance(scale, Tensor):
         if scale.numel() != 1:
             raise ValueError(f"input_scale must have one element, got shape {list(scale.shape)}")

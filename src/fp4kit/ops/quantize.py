@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fp4kit import checks, dispatch
-from fp4kit.formats import format_named
+from fp4kit.formats import Format, format_named
 from fp4kit.tensor import FP4Tensor
 
 
@@ -15,6 +15,7 @@ def quantize(
     *,
     scale_rule: str = "search",
     global_scale: float | Tensor | None = None,
+    rotation: int | None = None,
 ) -> FP4Tensor:
     """Quantises x [..., N, K] in blocks along K, ready for the fastest kernels on its device.
 
@@ -25,7 +26,16 @@ def quantize(
             "floor", "even", "ceil" and "rceil"; NVFP4 has "absmax" and "four_over_six".
         global_scale: NVFP4's positive multiplier, which broadcasts to [..., N, 1]. By default each
             matrix gets its own, from its largest finite magnitude.
+        rotation: 16, 32, 64 or 128 stores x under a block Hadamard rotation of that size, which
+            spreads outliers. `linear` rotates its input to match, and `dequantize` undoes it.
     """
+    return FP4Tensor(dispatch.quantize(*checked(x, format, scale_rule, global_scale, rotation)), x.dtype)
+
+
+def checked(
+    x: Tensor, format: str, scale_rule: str, global_scale: float | Tensor | None, rotation: int | None
+) -> tuple[Tensor, Format, str, Tensor | None, int | None]:
+    """The arguments as `dispatch.quantize` takes them."""
     checks.dense_tensor(x, "x")
     if isinstance(x, FP4Tensor):
         raise TypeError(f"x is already {x.format}; call .dequantize() first to quantise it again")
@@ -36,4 +46,4 @@ def quantize(
         raise ValueError(f"scale_rule for {format} must be one of {rules}, got {scale_rule!r}")
     checks.quantisable_shape(tuple(x.shape), spec)
     multiplier = checks.global_scale(global_scale, spec, tuple(x.shape), x.device)
-    return FP4Tensor(dispatch.quantize(x.detach(), spec, scale_rule, multiplier), x.dtype)
+    return x.detach(), spec, scale_rule, multiplier, checks.rotation(rotation, x.shape[-1])

@@ -44,6 +44,8 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Te
         raise unsupported("copy_ from an ordinary tensor (fp4kit.quantize it)")
     if (source.format, source.shape) != (target.format, target.shape):
         raise ValueError(f"copy_ needs the same format and shape, got {source} to copy into {target}")
+    if source.rotation != target.rotation:
+        raise ValueError(f"copy_ needs the same rotation, got {source} to copy into {target}")
     dispatch.copy_into(target._packed, source._packed)
     return target
 

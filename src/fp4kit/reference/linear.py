@@ -5,34 +5,43 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4kit.formats import Format
+from fp4kit.formats import E4M3_MAX, FORMATS, Format
 from fp4kit.reference.quantize import dequantize, finite_peak, global_scale_for, quantize
+from fp4kit.reference.rotation import rotate
+from fp4kit.treatment import UNTREATED, Treatment
 
 
-def round_activations(x: Tensor, format: Format, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Rows [M, K] on the format's grid: exact bf16 values, and NVFP4's global scales [M]."""
+def _round_to_fp4(x: Tensor, format: Format, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     rule = format.activation_rule
     global_scale = None
     if input_scale is not None:
         global_scale = input_scale.expand(len(x), 1)
     elif format.has_global_scale:
         global_scale = global_scale_for(finite_peak(x), rule)
-    values = dequantize(*quantize(x, format, rule, global_scale), format, None).bfloat16()
+    values = dequantize(*quantize(x, format, rule, global_scale), format, None)
     return values, None if global_scale is None else global_scale.squeeze(-1)
 
 
+def _round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    scale = global_scale_for(x.abs().amax(-1, keepdim=True).float(), "fp8")
+    values = (x.float() / scale).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    return values, torch.where(scale.isfinite(), scale, torch.nan).squeeze(-1)
+
+
+def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Rows [M, K] as the product takes them: their values, and any scale for each row [M]."""
+    values, row_scales = rotate(x, treatment.rotation), None
+    if treatment.rounding == "fp8":
+        values, row_scales = _round_to_fp8(values)
+    elif treatment.rounding is not None:
+        values, row_scales = _round_to_fp4(values, FORMATS[treatment.rounding], input_scale)
+    return values.to(treatment.result_dtype(x.dtype)), row_scales
+
+
 def linear(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    activations: Format | None = None,
-    input_scale: Tensor | None = None,
-    out_dtype: torch.dtype = torch.float64,
+    x: Tensor, weight: Tensor, treatment: Treatment = UNTREATED, input_scale: Tensor | None = None
 ) -> Tensor:
-    """Rows [M, K] times a dequantised weight [N, K], transposed."""
-    rows = x.double()
-    if activations is not None:
-        values, row_scales = round_activations(x, activations, input_scale)
-        rows = values.double() if row_scales is None else values.double() * row_scales[:, None]
-    y = rows @ weight.double().T
-    return (y if bias is None else y + bias).to(out_dtype)
+    """Rows [M, K] times the values that a weight stores [N, K], transposed, in fp64."""
+    values, row_scales = prepare(x, treatment, input_scale)
+    rows = values.double() if row_scales is None else values.double() * row_scales[:, None]
+    return rows @ weight.double().T

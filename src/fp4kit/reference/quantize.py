@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp4kit import formats
 from fp4kit.formats import Format
+from fp4kit.reference.rotation import rotate
 from fp4kit.reference.scale_rules import PEAK_OVER_GLOBAL_SCALE, choose_scales
 
 
@@ -41,6 +42,7 @@ def dequantize(
     format: Format,
     global_scale: Tensor | None,
     dtype: torch.dtype = torch.float32,
+    rotation: int | None = None,
 ) -> Tensor:
     factors = format.decode_scales(scales)
     if global_scale is not None:
@@ -50,8 +52,9 @@ def dequantize(
 
     limit = torch.finfo(dtype).max
     if global_scale is not None:
-        values = values.clamp_(-limit, limit)
-    elif dtype != torch.float32:
+        values = values.clamp_(-formats.FP32_MAX, formats.FP32_MAX)
+    values = rotate(values, rotation)
+    if dtype != torch.float32:
         # The E8M0 bytes past fp32's range come only from other writers, and stay infinite.
         values = torch.where(values.isinf(), values, values.clamp(-limit, limit))
     return values.to(dtype)

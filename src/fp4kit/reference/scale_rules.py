@@ -22,7 +22,7 @@ MANTISSA_CARRY = {
 
 # The global scale is the matrix's peak divided by this. The last two leave room above the peak's
 # own block scale for the larger ones they may prefer. Half of absmax's keeps absmax's candidates.
-PEAK_OVER_GLOBAL_SCALE = {"absmax": 6 * 448.0, "four_over_six": 6 * 256.0, "search": 6 * 224.0}
+PEAK_OVER_GLOBAL_SCALE = {"fp8": 448.0, "absmax": 6 * 448.0, "four_over_six": 6 * 256.0, "search": 6 * 224.0}
 
 # With the peak under 3.5 scales only the codes up to 3 are used, and half the scale has all of them.
 SEARCH_LEAST_PEAK = 3.5

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp4kit.kernels import codecs, tiles
 from fp4kit.kernels.convert.grid import COLUMNS, ROWS, global_scale_arguments, grid_over, load_row_scales
+from fp4kit.kernels.rotation import rotate
 from fp4kit.kernels.scale_rules import quantize_tile
 from fp4kit.packed import Packed
 
@@ -24,10 +25,15 @@ def _load_values(x_ptr: tl.tensor, strides: tl.tuple, at: tl.tuple, n: tl.tensor
 
 @triton.jit(do_not_specialize=["n"])
 def peak_kernel(
-    x_ptr: tl.tensor, strides: tl.tuple, peaks_ptr: tl.tensor, n: tl.tensor, k: tl.tensor
+    x_ptr: tl.tensor,
+    strides: tl.tuple,
+    peaks_ptr: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    ROTATION: tl.constexpr,
 ) -> None:
     at = tiles.locate(n, k, ROWS, COLUMNS)
-    bits = codecs.magnitude_bits(_load_values(x_ptr, strides, at, n, k))
+    bits = codecs.magnitude_bits(rotate(_load_values(x_ptr, strides, at, n, k), ROTATION))
     peak = tl.max(tl.where(bits < codecs.FP32_INFINITY_BITS, bits, 0))
     tl.atomic_max(peaks_ptr + at[0], peak, sem="relaxed")
 
@@ -46,9 +52,10 @@ def quantize_kernel(
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
     RULE: tl.constexpr,
+    ROTATION: tl.constexpr,
 ) -> None:
     at = tiles.locate(n, k, ROWS, COLUMNS)
-    x = _load_values(x_ptr, strides, at, n, k)
+    x = rotate(_load_values(x_ptr, strides, at, n, k), ROTATION)
     row_scales = load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n)
     codes, scales = quantize_tile(x, row_scales, FORMAT, RULE)
 
@@ -58,15 +65,15 @@ def quantize_kernel(
     tiles.store_tile(codes_ptr, scales_ptr, codes, scales, at, n, k, FORMAT, LAYOUT)
 
 
-def matrix_peaks(x: Tensor) -> Tensor:
-    """The largest finite magnitude in each of the matrices [matrices, N, K]."""
+def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
+    """The largest finite magnitude in each of the matrices [matrices, N, K], once rotated."""
     peak_bits = x.new_zeros(len(x), dtype=torch.int32)
-    peak_kernel[grid_over(*x.shape)](x, x.stride(), peak_bits, *x.shape[1:], **codecs.OPTIONS)
+    peak_kernel[grid_over(*x.shape)](x, x.stride(), peak_bits, *x.shape[1:], rotation, **codecs.OPTIONS)
     return peak_bits.view(torch.float32)
 
 
 def quantize(x: Tensor, out: Packed, rule: str) -> None:
-    """Fills `out`, which brings the format, layout and global scale, from x [matrices, N, K]."""
+    """Fills `out`, which brings the format, layout, global scale and rotation, from x [matrices, N, K]."""
     quantize_kernel[grid_over(*x.shape)](
         x,
         x.stride(),
@@ -77,5 +84,6 @@ def quantize(x: Tensor, out: Packed, rule: str) -> None:
         out.format,
         out.layout.name,
         rule,
+        out.rotation,
         **codecs.OPTIONS,
     )

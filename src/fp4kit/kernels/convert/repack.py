@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fp4kit.kernels import codecs, tiles
 from fp4kit.kernels.convert.grid import COLUMNS, ROWS, global_scale_arguments, grid_over, load_row_scales
+from fp4kit.kernels.rotation import rotate
 from fp4kit.packed import Packed, as_matrices
 
 
@@ -43,6 +44,7 @@ def dequantize_kernel(
     width: tl.tensor,
     FORMAT: tl.constexpr,
     LAYOUT: tl.constexpr,
+    ROTATION: tl.constexpr,
     LIMIT: tl.constexpr,
 ) -> None:
     matrix, row, column = tiles.locate(n, width, ROWS, COLUMNS)
@@ -52,9 +54,9 @@ def dequantize_kernel(
     if FORMAT.has_global_scale:
         factors *= load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n)[:, None]
         values = codecs.apply_scales(codes, codecs.saturate(factors, codecs.FP32_MAX))
-        values = codecs.saturate(values, LIMIT)
+        values = codecs.saturate(rotate(codecs.saturate(values, codecs.FP32_MAX), ROTATION), LIMIT)
     else:
-        values = codecs.apply_scales(codes, factors)
+        values = rotate(codecs.apply_scales(codes, factors), ROTATION)
         values = tl.where(tl.abs(values) > codecs.FP32_MAX, values, codecs.saturate(values, LIMIT))
 
     rows = row + tl.arange(0, ROWS)[:, None]
@@ -109,7 +111,7 @@ def repack(packed: Packed, out: Packed) -> None:
 
 
 def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
-    """Fills contiguous `out` [matrices, N, columns] from `first_column`, a multiple of 64, on."""
+    """Fills contiguous `out` [matrices, N, columns] from `first_column`, a multiple of 128, on."""
     _, n, k = as_matrices(packed.shape)
     dequantize_kernel[grid_over(*out.shape)](
         packed.codes,
@@ -122,6 +124,7 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
         out.shape[-1],
         packed.format,
         packed.layout.name,
+        packed.rotation,
         torch.finfo(out.dtype).max,
         **codecs.OPTIONS,
     )

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.formats import Format
 from fp4kit.kernels.cpu.tiling import TILE_ELEMENTS, TileViews, spans, tiles
-from fp4kit.packed import Packed, as_matrices
+from fp4kit.packed import Packed, as_matrices, row_scales
+from fp4kit.treatment import Treatment
 
 
-def matrix_peaks(x: Tensor) -> Tensor:
-    """The largest finite magnitude in each of the matrices [matrices, N, K]."""
+def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
+    """The largest finite magnitude in each of the matrices [matrices, N, K], once rotated."""
     matrices, n, k = x.shape
     peaks = x.new_zeros(matrices, dtype=torch.float32)
     for tile in tiles(matrices, n, 0, k):
-        peaks[tile.matrices].clamp_(min=reference.finite_peak(x[tile]).amax((1, 2)))
+        peaks[tile.matrices].clamp_(
+            min=reference.finite_peak(reference.rotate(x[tile], rotation)).amax((1, 2))
+        )
     return peaks
 
 
 def quantize(x: Tensor, out: Packed, rule: str) -> None:
-    """Fills `out`, which brings the format and the global scale, from x [matrices, N, K]."""
+    """Fills `out`, which brings the format, global scale and rotation, from x [matrices, N, K]."""
     matrices, n, k = x.shape
     views = TileViews(out)
     for tile in tiles(matrices, n, 0, k):
         codes, scales, global_scale = views[tile]
-        codes[:], scales[:] = reference.quantize(x[tile], out.format, rule, global_scale)
+        values = reference.rotate(x[tile], out.rotation)
+        codes[:], scales[:] = reference.quantize(values, out.format, rule, global_scale)
 
 
 def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
@@ -37,16 +42,31 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
         codes, scales, global_scale = views[tile]
         columns = slice(tile.columns.start - first_column, tile.columns.stop - first_column)
         out[tile.matrices, tile.rows, columns] = reference.dequantize(
-            codes, scales, packed.format, global_scale, out.dtype
+            codes, scales, packed.format, global_scale, out.dtype, packed.rotation
         )
 
 
-def round_activations(x: Tensor, format: Format, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+def repack(packed: Packed, out: Packed) -> None:
+    """Copies the codes and scales into the layout of `out`."""
+    portable = packed.layout.to_portable(packed.codes, packed.scales, packed.shape, packed.format)
+    out.codes[:], out.scales[:] = out.layout.from_portable(*portable, packed.format)
+
+
+def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Treated rows [M, K], and any scale for each."""
     m, k = x.shape
-    values = x.new_empty((m, k), dtype=torch.bfloat16)
-    scales = x.new_empty(m, dtype=torch.float32) if format.has_global_scale else None
+    values = x.new_empty((m, k), dtype=treatment.result_dtype(x.dtype))
+    scales = x.new_empty(m, dtype=torch.float32) if treatment.has_row_scales else None
     for rows in spans(0, m, max(1, TILE_ELEMENTS // k)):
-        values[rows], row_scales = reference.round_activations(x[rows], format, input_scale)
-        if scales is not None and row_scales is not None:
-            scales[rows] = row_scales
+        values[rows], some_scales = reference.prepare(x[rows], treatment, input_scale)
+        if scales is not None and some_scales is not None:
+            scales[rows] = some_scales
     return values, scales
+
+
+def expand(x: Packed) -> tuple[Tensor, Tensor | None]:
+    """What `prepare` gives, for rows that are quantised already."""
+    values = x.codes.new_empty(as_matrices(x.shape), dtype=torch.bfloat16)
+    dequantize(dataclasses.replace(x, global_scale=None, rotation=None), values, 0)
+    scales = row_scales(x.global_scale, x.shape)
+    return values.flatten(0, 1), None if scales is None else scales.flatten()

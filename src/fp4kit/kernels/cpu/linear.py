@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from fp4kit import reference
 from fp4kit.kernels.cpu.tiling import TileViews, tiles
+from fp4kit.layouts import PORTABLE
 from fp4kit.packed import Packed
 
 
 def linear(x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor) -> None:
     n, k = w.shape
     rows = x.float()
+    if w.layout is not PORTABLE:
+        codes, scales = w.layout.to_portable(w.codes, w.scales, w.shape, w.format)
+        w = dataclasses.replace(w, layout=PORTABLE, codes=codes, scales=scales)
     views = TileViews(w)
     for tile in tiles(1, n, 0, k):
         codes, scales, global_scale = views[tile]

@@ -14,6 +14,13 @@ def from_lane(word: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def from_partner(word: gl.tensor, BIT: gl.constexpr) -> gl.tensor:
+    """From the lane whose number differs in this bit."""
+    TEXT: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 0x1F, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, BIT], gl.int32, False, 1)
+
+
+@gluon.jit
 def rotate_right(word: gl.tensor, bits: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         "shf.r.wrap.b32 $0, $1, $1, $2;", "=r,r,r", [word, bits], gl.int32, True, 1
@@ -29,10 +36,11 @@ def select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) -> gl
 
 
 @gluon.jit
-def spread_bytes(word: gl.tensor, BYTE: gl.constexpr) -> gl.tensor:
-    """Byte 0 or 1 of each half, zero-extended in its half."""
-    selector = 0x4240 + BYTE * 0x0101
-    return gl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [word, selector], gl.int32, True, 1)
+def pick_bytes(low: gl.tensor, high: gl.tensor, PICKS: gl.constexpr) -> gl.tensor:
+    """Each hexadecimal digit of PICKS names one of the eight bytes."""
+    return gl.inline_asm_elementwise(
+        "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, PICKS], gl.int32, True, 1
+    )
 
 
 @gluon.jit
@@ -45,6 +53,28 @@ def min_of_halves(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 def abs_of_halves(pair: gl.tensor) -> gl.tensor:
     """It costs nothing: the next instruction takes it as a flag."""
     return gl.inline_asm_elementwise("abs.f16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
+
+
+@gluon.jit
+def abs_of_bf16(pair: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("abs.bf16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
+
+
+@gluon.jit
+def min_of_bf16(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("min.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def max_of_bf16(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def multiply_add_bf16(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise(
+        "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], gl.int32, True, 1
+    )
 
 
 @gluon.constexpr_function
@@ -64,8 +94,8 @@ def multiply_pairs(a: gl.tensor, b: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor
 def _multiply_by_half(dtype: gl.dtype, half: int) -> str:
     # The moves cost nothing: the multiply can read one half of a register twice.
     return (
-        f"{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $3; mov.b32 both, {{h{half}, h{half}}};"
-        f"{_multiply(dtype, 'both', '$2', 'both')} mov.b32 {{$0, $1}}, both; }}"
+        f"{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}};"
+        f"{_multiply(dtype, '$0', '$1', 'both')} }}"
     )
 
 
@@ -73,8 +103,16 @@ def _multiply_by_half(dtype: gl.dtype, half: int) -> str:
 def multiply_by_half(
     pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr
 ) -> gl.tensor:
-    """Appends an axis with the pair's two elements, each times one half of `factors`."""
+    """Both elements of the pair times one half of `factors`."""
+    return gl.inline_asm_elementwise(
+        _multiply_by_half(DTYPE, HALF), "=r,r,r", [pair, factors], gl.int32, True, 1
+    )
+
+
+@gluon.jit
+def elements_of(pair: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Appends an axis with the pair's two elements. An MMA takes them as one register again."""
     even, odd = gl.inline_asm_elementwise(
-        _multiply_by_half(DTYPE, HALF), "=h,=h,r,r", [pair, factors], (gl.int16, gl.int16), True, 1
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (gl.int16, gl.int16), True, 1
     )
     return gl.join(even, odd).to(DTYPE, bitcast=True)

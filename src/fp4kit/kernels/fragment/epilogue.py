@@ -18,6 +18,8 @@ def load_row_terms(
     rows = gl.minimum(rows, weight.rows - 1)
     if FORMAT.has_global_scale:
         scale = gl.load(weight.global_scale + rows * weight.global_scale_stride)
+    elif weight.row_exponents is None:
+        scale = rows * 0 + unpack.BF16_UNSHIFTED_BYTE
     else:
         scale = gl.load(weight.row_exponents + rows)
     if bias_ptr is None:

@@ -28,7 +28,12 @@ WORTH_TIMING = 1.75
 
 
 def tiles_for(card: Card) -> list[Tile]:
-    return [*warp.SLICED_TILES, *(pipeline.TILES if card.is_hopper else warp.WIDE_TILES)]
+    """For the fragment layout, and x as it is."""
+    return [*warp.SLICED_TILES, *(pipeline.PLAIN_TILES if card.is_hopper else warp.WIDE_TILES)]
+
+
+def special_tiles_for(card: Card) -> list[Tile]:
+    return [*warp.SPECIAL_TILES, *(pipeline.AITER_TILES if card.is_hopper else ())]
 
 
 def estimates(tiles: Iterable[Tile], problem: Problem, card: Card) -> dict[Settings, float]:

@@ -17,11 +17,33 @@ from fp4kit.packed import Packed
 Variant = tuple[torch.dtype, torch.dtype | None, bool]
 
 
+def allocate(size: int, stream: int) -> int:
+    """From torch's allocator like any tensor, at a fraction of a tensor's host time."""
+    return int(torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream))
+
+
+def free(address: int) -> None:
+    torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
+
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Asynchronous copies move 16 aligned bytes."""
+    row_stride, column_stride = x.stride()
+    if column_stride != 1 or row_stride % 16 or row_stride < x.shape[1] or x.data_ptr() % 16:
+        return x.new_empty(x.shape).copy_(x)
+    return x
+
+
 class Launcher(ABC):
     """One problem's launch, with everything that does not depend on the tensors worked out once."""
 
-    def __init__(self, problem: Problem, card: Card, scratch_bytes: int) -> None:
+    def __init__(self, problem: Problem, card: Card, layout: str, scratch_bytes: int) -> None:
         self._problem, self._card, self._scratch_bytes = problem, card, scratch_bytes
+        self._has_row_exponents = layout == "fragment"
         self._launches: dict[Variant, list[Launch]] = {}
 
     @abstractmethod
@@ -48,7 +70,7 @@ class Launcher(ABC):
         out_dtype, bias_dtype, has_x_scales = variant
         return {
             "x_scales": pointer(torch.float32 if has_x_scales else None),
-            "row_exponents": pointer(torch.uint8),
+            "row_exponents": pointer(torch.uint8 if self._has_row_exponents else None),
             "global_scale": pointer(torch.float32),
             "global_scale_stride": Value("i32"),
             "bias": pointer(bias_dtype),
@@ -58,31 +80,38 @@ class Launcher(ABC):
     def __call__(
         self, x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
     ) -> None:
-        device_index = x.get_device()
-        variant = out.dtype, None if bias is None else bias.dtype, x_scales is not None
+        x, device_index = aligned(x), x.get_device()
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        self.run(device_index, stream, x.data_ptr(), x.stride(0), address_of(x_scales), w, bias, out)
+
+    def run(
+        self,
+        device_index: int,
+        stream: int,
+        x: int,
+        x_stride: int,
+        x_scales: int,
+        w: Packed,
+        bias: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Takes x and its row scales by address."""
+        variant = out.dtype, None if bias is None else bias.dtype, x_scales != 0
         if (launches := self._launches.get(variant)) is None:
             launches = self._launches[variant] = self._load(variant, device_index)
 
-        k, x_address, (row_stride, column_stride) = self._problem.k, x.data_ptr(), x.stride()
-        if column_stride != 1 or row_stride % 16 or row_stride < k or x_address % 16:
-            # Asynchronous copies move 16 aligned bytes.
-            x = x.clone(memory_format=torch.contiguous_format)
-            x_address, row_stride = x.data_ptr(), k
-
         global_scale, row_exponents = w.global_scale, w.row_exponents
         epilogue = (
-            0 if x_scales is None else x_scales.data_ptr(),
-            0 if row_exponents is None else row_exponents.data_ptr(),
-            0 if global_scale is None else global_scale.data_ptr(),
+            x_scales,
+            address_of(row_exponents),
+            address_of(global_scale),
             global_scale is not None and global_scale.numel() > 1,
-            0 if bias is None else bias.data_ptr(),
+            address_of(bias),
             out.data_ptr(),
         )
-        stream, size = torch._C._cuda_getCurrentRawStream(device_index), self._scratch_bytes
-        # From torch's allocator like any tensor, at a fraction of a tensor's host time.
-        scratch = size and torch._C._cuda_cudaCachingAllocator_raw_alloc(size, stream)
+        scratch = self._scratch_bytes and allocate(self._scratch_bytes, stream)
         try:
-            self._launch(launches, stream, x_address, row_stride, w, epilogue, scratch)
+            self._launch(launches, stream, x, x_stride, w, epilogue, scratch)
         finally:
             if scratch:
-                torch._C._cuda_cudaCachingAllocator_raw_delete(scratch)
+                free(scratch)

@@ -44,16 +44,37 @@ def shared_memory() -> gl.tensor:
 
 
 @gluon.jit
+def load_byte(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.u8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
 def load_word(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
 
 
 @gluon.jit
-def load_four_words(address: gl.tensor) -> gl.tuple:
-    TEXT: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
+def _load_four(TEXT: gl.constexpr, address: gl.tensor) -> gl.tuple:
+    CONSTRAINTS: gl.constexpr = "=r,=r,=r,=r,l" if address.dtype == gl.int64 else "=r,=r,=r,=r,r"
     return gl.inline_asm_elementwise(
-        TEXT, "=r,=r,=r,=r,r", [address], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
+        TEXT, CONSTRAINTS, [address], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
     )
+
+
+@gluon.jit
+def load_four_words(address: gl.tensor) -> gl.tuple:
+    return _load_four("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address)
+
+
+@gluon.jit
+def load_four_global_words(address: gl.tensor) -> gl.tuple:
+    return _load_four("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address)
+
+
+@gluon.jit
+def load_matrices(address: gl.tensor) -> gl.tuple:
+    """Each lane names a row of 16 bytes. Lane 4r + c gets word c of rows r, 8 + r, 16 + r and 24 + r."""
+    return _load_four("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", address)
 
 
 @gluon.jit

@@ -11,6 +11,7 @@ from fp4kit.formats import Format
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.warp.tile import WarpTile
+from fp4kit.kernels.request import Request
 
 if TYPE_CHECKING:
     from fp4kit.kernels.fragment.launcher import Launcher
@@ -22,6 +23,11 @@ class Problem(NamedTuple):
     m: int
     n: int
     k: int
+
+    @classmethod
+    def of(cls, request: Request) -> Problem:
+        """What is left once x has been treated."""
+        return cls(request.format, request.operand_dtype, request.m, request.n, request.k)
 
 
 @dataclass(frozen=True)

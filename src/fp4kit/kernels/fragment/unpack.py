@@ -15,7 +15,8 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import alu, ptx, reach
+from fp4kit.kernels import reach
+from fp4kit.kernels.fragment import aiter, alu, ptx
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Weight
 from fp4kit.kernels.fragment.settings import Tile
@@ -47,7 +48,7 @@ def load_tops(
     weight: Weight, first_n: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tensor:
     """MXFP4's top exponents for a tile's rows, paired as factors are."""
-    if FORMAT.scale_type == "e8m0":
+    if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
         rows = first_n + indices(TILE.strips, 1, word_layout(TILE)) * 16 + indices(8, 2, word_layout(TILE))
         upper = top_exponent(gl.load(weight.row_exponents + gl.minimum(rows, weight.rows - 1)), DTYPE)
         lower = top_exponent(gl.load(weight.row_exponents + gl.minimum(rows + 8, weight.rows - 1)), DTYPE)
@@ -61,7 +62,7 @@ def e8m0_factors(scales: gl.tensor, BYTE: gl.constexpr, tops: gl.tensor, DTYPE: 
     """Moves each exponent so that the row's top one becomes the type's largest."""
     # An all-zero block may have any scale byte. Each `min` sees that its factor is still finite.
     if DTYPE == gl.bfloat16:
-        exponents = alu.min_of_halves(alu.spread_bytes(scales, BYTE), tops)
+        exponents = alu.min_of_halves(alu.pick_bytes(scales, 0, 0x4240 + BYTE * 0x0101), tops)
         return exponents * (1 << 7) + (254 * HALVES - tops) * (1 << 7)
     else:
         # Exponents have five bits, so they add modulo 32, and carry into the sign.
@@ -99,17 +100,16 @@ def _code_pairs(word: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """Words and their factors [slices, strips, 8 r, 4 c, 1] to weights [slices, rows, 16]."""
-    pair0, pair1, pair2, pair3 = _code_pairs(words, DTYPE)
-    left = gl.join(
-        alu.multiply_by_half(pair0, factors, 0, DTYPE), alu.multiply_by_half(pair1, factors, 1, DTYPE)
-    )
-    right = gl.join(
-        alu.multiply_by_half(pair2, factors, 0, DTYPE), alu.multiply_by_half(pair3, factors, 1, DTYPE)
-    )
+    codes = aiter.code_pairs(words) if LAYOUT == "aiter" else _code_pairs(words, DTYPE)
+    pairs: gl.tuple = ()
+    for pair in gl.static_range(4):
+        pairs += (alu.elements_of(alu.multiply_by_half(codes[pair], factors, pair % 2, DTYPE), DTYPE),)
     # slice, strip, r, c, step, element, row half, column half  ->  slice | row | column
-    weights = gl.join(left, right).permute(0, 1, 6, 2, 4, 7, 3, 5)
+    weights = gl.join(gl.join(pairs[0], pairs[1]), gl.join(pairs[2], pairs[3])).permute(
+        0, 1, 6, 2, 4, 7, 3, 5
+    )
     return weights.reshape(words.shape[0], words.shape[1] * 16, 16)
 
 

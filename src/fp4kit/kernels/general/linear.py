@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4kit.kernels import codecs, tiles
+from fp4kit.kernels import codecs, epilogue, tiles
 from fp4kit.kernels.general.settings import Settings
 from fp4kit.packed import Packed
 
@@ -44,22 +44,16 @@ def general_kernel(
         x_ptrs = x_ptr + ms[:, None] * x_strides[0] + ks.to(tl.int64)[None, :] * x_strides[1]
         x = tl.load(x_ptrs, (ms < m)[:, None] & (ks < k)[None, :], other=0.0)
         at = (matrix, first_n, step * BLOCK_K)
-        codes, scales = tiles.load_tile(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K)
-        w = codecs.apply_scales(codes, codecs.decode_scale(scales, FORMAT))
+        w = tiles.load_values(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K)
         if OPERANDS == "bf16":
             total = tl.dot(x, w.to(tl.bfloat16).T, total)
         else:
             total = tl.dot(codecs.widen(x), w.T, total, input_precision=OPERANDS)
         step += 1
 
-    if global_scale_ptr is not None:
-        total *= tl.load(global_scale_ptr + ns * global_scale_stride, ns < n, other=0.0)[None, :]
-    if x_scales_ptr is not None:
-        total *= tl.load(x_scales_ptr + ms, ms < m, other=0.0)[:, None]
-    if bias_ptr is not None:
-        total += codecs.widen(tl.load(bias_ptr + ns, ns < n, other=0.0))[None, :]
-    y = codecs.narrow(total, out_ptr.dtype.element_ty)
-    tl.store(out_ptr + ms[:, None] * n + ns[None, :], y, (ms < m)[:, None] & (ns < n)[None, :])
+    epilogue.store(
+        out_ptr, total, ms, ns, m, n, x_scales_ptr, global_scale_ptr, global_scale_stride, bias_ptr
+    )
 
 
 def linear(

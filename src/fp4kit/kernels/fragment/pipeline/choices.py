@@ -21,7 +21,7 @@ class Cost(NamedTuple):
     stint: float
 
 
-TILES = {
+PLAIN_TILES = {
     PipelineTile(16, 128, chunks=4, resident=2): Cost(0.155, 0.138, 0.96),
     PipelineTile(32, 64, chunks=4, resident=2): Cost(0.106, 0.083, 0.72),
     PipelineTile(32, 128, chunks=4, resident=2): Cost(0.175, 0.158, 0.82),
@@ -36,6 +36,12 @@ TILES = {
     PipelineTile(192, 128, chunks=2, resident=1): Cost(0.470, 0.470, 2.00),
     PipelineTile(256, 128, chunks=1, resident=1): Cost(0.622, 0.622, 2.48),
 }
+AITER_TILES = {
+    PipelineTile(64, 64, 2, 2, "aiter"): Cost(0.185, 0.155, 0.76),
+    PipelineTile(64, 128, 2, 2, "aiter"): Cost(0.270, 0.255, 0.90),
+    PipelineTile(128, 128, 2, 1, "aiter"): Cost(0.375, 0.375, 1.52),
+}
+TILES = PLAIN_TILES | AITER_TILES
 LAUNCH = 1.2
 # Blocks that leave no room for the next launch keep it from filling its rings early.
 NO_HEAD_START = 0.48

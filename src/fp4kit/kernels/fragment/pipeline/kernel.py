@@ -24,6 +24,8 @@ class Product(NamedTuple):
     weight: Weight
     bias: gl.tensor
     out: gl.tensor
+    # Along K.
+    chunks: gl.tensor
 
 
 @gluon.jit
@@ -64,7 +66,7 @@ def _consume(
         rows = stint.first_n + indices(TILE.block_n, 0, wgmma.band_layout(TILE))
         row_terms = epilogue.load_row_terms(product.weight, product.bias, rows, True, FORMAT)
 
-        sums, cursor = loop.multiply(cursor, stint, tops, FORMAT, DTYPE, TILE)
+        sums, cursor = loop.multiply(cursor, stint, product.chunks, tops, FORMAT, DTYPE, TILE)
 
         if hopper.cluster_size() > 1:
             cluster.scatter(sums, TILE)
@@ -94,6 +96,7 @@ def pipeline_kernel(
     shelves: Depot,
     m: gl.tensor,
     n: gl.tensor,
+    chunks: gl.tensor,
     stages: gl.tensor,
     plan: Schedule,
     FORMAT: gl.constexpr,
@@ -101,7 +104,7 @@ def pipeline_kernel(
     TILE: gl.constexpr,
 ) -> None:
     weight = Weight(row_exponents_ptr, global_scale_ptr, global_scale_stride, n)
-    product = Product(Activations(m, x_scales_ptr), weight, bias_ptr, out_ptr)
+    product = Product(Activations(m, x_scales_ptr), weight, bias_ptr, out_ptr, chunks)
     ring.init(stages, TILE)
     gl.warp_specialize(
         [

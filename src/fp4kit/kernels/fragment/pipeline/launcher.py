@@ -51,14 +51,19 @@ class PipelineLauncher(Launcher):
             shared_tiles=settings.shared_tiles,
             rows=rows,
         )
-        self._sizes = flatten((m, n, tile.stages(format, settings.shared_memory), self.schedule))
+        self._sizes = flatten(
+            (m, n, ceil_div(k, 64), tile.stages(format, settings.shared_memory), self.schedule)
+        )
         self._x = Matrix(2, (m, k), (rows, 64), is_swizzled=True)
         self._codes = _matrix_of_strips(512, problem, tile)
-        self._scales = _matrix_of_strips(1024 // format.block_size, problem, tile)
+        if tile.layout == "aiter":
+            shape = ceil_div(n, 32), ceil_div(k, 256) * 32
+            self._scales = Matrix(8, shape, (tile.strips // 2, 32), is_swizzled=False)
+        else:
+            self._scales = _matrix_of_strips(1024 // format.block_size, problem, tile)
 
-        super().__init__(
-            problem, card, settings.blocks * (tile.sum_bytes + 8) if settings.uses_scratch else 0
-        )
+        scratch_bytes = settings.blocks * (tile.sum_bytes + 8) if settings.uses_scratch else 0
+        super().__init__(problem, card, tile.layout, scratch_bytes)
 
     def binaries(self, variant: Variant) -> list[Binary]:
         format, dtype, _, n, _ = self._problem
@@ -70,6 +75,7 @@ class PipelineLauncher(Launcher):
             "depot": Depot(long, long),
             "m": short,
             "n": Value("i32", multiple_of_16=n % 16 == 0),
+            "chunks": short,
             "stages": short,
             "plan": Schedule(pair, pair, pair, pair, short, short, short, short),
         }

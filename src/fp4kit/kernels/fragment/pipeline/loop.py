@@ -5,7 +5,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import unpack
+from fp4kit.kernels.fragment import aiter, unpack
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.pipeline import hopper, ring, wgmma
 from fp4kit.kernels.fragment.pipeline.ring import Cursor
@@ -13,10 +13,34 @@ from fp4kit.kernels.fragment.pipeline.schedule import Stint
 
 
 @gluon.jit
+def _read_step(
+    cursor: Cursor,
+    step: gl.tensor,
+    chunk_count: gl.tensor,
+    tops: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    _, codes, scales = ring.parts(cursor, TILE)
+    strips = indices(TILE.strips, 1, unpack.word_layout(TILE))
+    chunks: gl.tuple = ()
+    for index in gl.static_range(gl.constexpr(TILE.chunks)):
+        places, chunk = strips * TILE.chunks + index, step * TILE.chunks + index
+        if TILE.layout == "aiter":
+            among = scales + (strips // 2 * 2 + chunk % 2) * 128
+            chunks += (aiter.read_chunks(codes + places * 512, among, strips, chunk, chunk < chunk_count),)
+        else:
+            chunks += (unpack.read_chunks(codes, scales, places, tops, FORMAT, DTYPE),)
+    return chunks
+
+
+@gluon.jit
 def _decode(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
     """One of a step's operands [n, 16]."""
     words, factors = chunks[INDEX // 4]
-    weights = unpack.operand(words[INDEX % 4], factors[INDEX % 4], DTYPE).reshape(TILE.block_n, 16)
+    weights = unpack.operand(words[INDEX % 4], factors[INDEX % 4], DTYPE, gl.constexpr(TILE.layout))
+    weights = weights.reshape(TILE.block_n, 16)
     return gl.convert_layout(weights, wgmma.band_layout(TILE), assert_trivial=True)
 
 
@@ -24,6 +48,7 @@ def _decode(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl
 def multiply(
     cursor: Cursor,
     stint: Stint,
+    chunk_count: gl.tensor,
     tops: gl.tensor,
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
@@ -33,7 +58,6 @@ def multiply(
     CHUNKS: gl.constexpr = TILE.chunks
     # The operands that go to the tensor cores together. Three batches have registers at once.
     BATCH: gl.constexpr = min(CHUNKS, 2)
-    strips = indices(TILE.strips, 1, unpack.word_layout(TILE))
     sums: gl.tuple = ()
     for _band in gl.static_range(gl.constexpr(TILE.bands)):
         sums += (gl.full([TILE.block_n, 16], 0, gl.float32, wgmma.band_layout(TILE)),)
@@ -41,19 +65,16 @@ def multiply(
     previous = gl.to_tensor(0)
     # Given a branch round the loop or inside it, ptxas would wait for every wgmma as it is issued.
     gl.assume(stint.first_step < stint.end_step)
-    for _ in range(stint.first_step, stint.end_step):
-        x, codes, scales = ring.parts(cursor, TILE)
+    for step in range(stint.first_step, stint.end_step):
         hopper.wait(cursor.full, cursor.parity)
-        chunks: gl.tuple = ()
-        for chunk in gl.static_range(CHUNKS):
-            chunks += (unpack.read_chunks(codes, scales, strips * CHUNKS + chunk, tops, FORMAT, DTYPE),)
+        chunks = _read_step(cursor, step, chunk_count, tops, FORMAT, DTYPE, TILE)
 
         for first in gl.static_range(0, 4 * CHUNKS, BATCH):
             operands: gl.tuple = ()
             for index in gl.static_range(first, first + BATCH):
                 operands += (_decode(chunks, index, DTYPE, TILE),)
             offset = first // 4 * TILE.block_m * 128 + first % 4 * 32
-            sums = wgmma.multiply(sums, operands, wgmma.describe(x) + offset // 16)
+            sums = wgmma.multiply(sums, operands, wgmma.describe(cursor.slot) + offset // 16)
             if first == BATCH:
                 # Only this step's two batches are running, so the previous step's slot is free.
                 hopper.arrive_for_warp_if_any(previous)

@@ -29,19 +29,26 @@ def _stream_weights(
     codes_map, scales_map = hopper.tensor_map(1), hopper.tensor_map(2)
     hopper.prefetch_map(codes_map)
     hopper.prefetch_map(scales_map)
-    # Both maps count in 8-byte elements, and have a row for each strip.
+    if TILE.layout == "aiter":
+        # These are the caller's, and come with no fence.
+        ptx.wait_for_previous_launch()
+    # Both maps count in 8-byte elements, and have a row for each strip, or for each two of aiter's scales.
     CODES: gl.constexpr = TILE.chunks * 64
-    SCALES: gl.constexpr = CODES * 2 // FORMAT.block_size
+    SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
     for index in range(share.stints):
         stint = schedule.stint(plan, share, index, TILE.block_n)
-        if FORMAT.scale_type == "e8m0":
+        if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
             # The consumers cannot start the stint without these.
             ptx.execute("prefetch.global.L1 [$1]", ((weight.row_exponents + stint.first_n).to(gl.int64),))
         for step in range(stint.first_step, stint.end_step):
             _, codes, scales = ring.parts(cursor, TILE)
             ring.claim(cursor, TILE.strips * (CODES + SCALES) * 8)
             hopper.copy_box(codes, codes_map, stint.first_n // 16, step * CODES, cursor.full)
-            hopper.copy_box(scales, scales_map, stint.first_n // 16, step * SCALES, cursor.full)
+            if TILE.layout == "aiter":
+                row, column = stint.first_n // 32, step * TILE.chunks // 4 * (2 * SCALES)
+            else:
+                row, column = stint.first_n // 16, step * SCALES
+            hopper.copy_box(scales, scales_map, row, column, cursor.full)
             cursor = ring.advance(cursor, FORMAT, TILE)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fp4kit.formats import Format
+from fp4kit.kernels import forms
 
 # Sums are held, handed over and stored in bands of this many rows of x.
 BAND = 16
@@ -28,9 +29,18 @@ class PipelineTile:
     chunks: int
     # How many blocks a multiprocessor's registers hold.
     resident: int
+    # The weight's: "fragment" or "aiter".
+    layout: str = "fragment"
+
+    # x's operand is read from shared memory, so it cannot be rounded on its way.
+    rounds_x = False
 
     def __str__(self) -> str:
-        return f"wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
+        return "aiter " * (self.layout == "aiter") + f"wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
+
+    @property
+    def x_form(self) -> forms.Form:
+        return forms.AITER_VALUES if self.layout == "aiter" else forms.VALUES
 
     @property
     def strips(self) -> int:
@@ -81,9 +91,12 @@ class PipelineTile:
     def steps(self, k: int) -> int:
         return -(-k // (64 * self.chunks))
 
+    def scale_bytes(self, format: Format) -> int:
+        """aiter's scales come four chunks at a time, however few a step has."""
+        return self.block_n * 64 * (4 if self.layout == "aiter" else self.chunks) // format.block_size
+
     def slot_bytes(self, format: Format) -> int:
-        scale_bytes = self.code_bytes * 2 // format.block_size
-        return -(-(self.x_bytes + self.code_bytes + scale_bytes) // ALIGNMENT) * ALIGNMENT
+        return -(-(self.x_bytes + self.code_bytes + self.scale_bytes(format)) // ALIGNMENT) * ALIGNMENT
 
     def stages(self, format: Format, shared_memory: int) -> int:
         return min(MAX_STAGES, (shared_memory - self.first_slot) // self.slot_bytes(format))

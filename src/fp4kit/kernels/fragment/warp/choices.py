@@ -37,7 +37,17 @@ WIDE_TILES = {
     WarpTile(32, 128, warps=4, slices=1, stages=4, resident=3): Cost(0.00, 0.085, 0.179),
     WarpTile(64, 128, warps=4, slices=1, stages=4, resident=2): Cost(0.00, 0.123, 0.288),
 }
-TILES = SLICED_TILES | WIDE_TILES
+# Those that round x, and those that read aiter's layout.
+SPECIAL_TILES = {
+    WarpTile(8, 32, 8, 8, 4, 3, rounds_x=True): Cost(0.37, 0.054, 0.315),
+    WarpTile(16, 32, 8, 8, 3, 2, rounds_x=True): Cost(0.43, 0.043, 0.490),
+    WarpTile(16, 64, 4, 4, 3, 3, rounds_x=True): Cost(0.30, 0.141, 0.330),
+    WarpTile(8, 32, 8, 8, 4, 3, "aiter", rounds_x=True): Cost(0.37, 0.054, 0.470),
+    WarpTile(16, 64, 4, 4, 3, 3, "aiter", rounds_x=True): Cost(0.30, 0.141, 0.520),
+    WarpTile(8, 32, 8, 8, 4, 3, "aiter"): Cost(0.37, 0.054, 0.335),
+    WarpTile(16, 32, 8, 8, 3, 2, "aiter"): Cost(0.43, 0.043, 0.420),
+}
+TILES = SLICED_TILES | WIDE_TILES | SPECIAL_TILES
 LAUNCH = 0.76
 WAVE = 0.53
 # With room for the next launch, a block starts with a full ring. Its reads then compete with that launch's.

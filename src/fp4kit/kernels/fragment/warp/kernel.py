@@ -69,7 +69,10 @@ def warp_kernel(
     weight = Weight(row_exponents_ptr, global_scale_ptr, global_scale_stride, n)
     block = _locate(m, n, k, chunks_per_split, TILE)
 
-    # Weights are never written by the launch just ahead, so they can fill the ring while it ends.
+    if OVERLAP and TILE.layout == "aiter":
+        # These weights are the caller's, and come with no fence.
+        ptx.wait_for_previous_launch()
+    # Other weights are never written by the launch just ahead, so they can fill the ring while it ends.
     weights = ring.weight_sources(codes_ptr, scales_ptr, block, n, k, FORMAT, TILE)
     for stage in gl.static_range(gl.constexpr(TILE.stages)):
         ring.fetch_weights(weights, stage, FORMAT, TILE)

@@ -22,7 +22,7 @@ class WarpLauncher(Launcher):
         self._settings, self._splits = settings, -(-chunks // chunks_per_split)
         self._part_size = m * n if self._splits > 1 else 0
         self._sizes = self._part_size, m, n, k, chunks_per_split
-        super().__init__(problem, card, self._splits * self._part_size * 4)
+        super().__init__(problem, card, settings.tile.layout, self._splits * self._part_size * 4)
 
     def binaries(self, variant: Variant) -> list[Binary]:
         words, parts = pointer(torch.int32, aligned=True), pointer(torch.float32, aligned=True)

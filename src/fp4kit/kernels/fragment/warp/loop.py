@@ -11,9 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from fp4kit.kernels.fragment import ptx, unpack
+from fp4kit.kernels.fragment import aiter, ptx, unpack
 from fp4kit.kernels.fragment.indexing import indices
-from fp4kit.kernels.fragment.warp import ring
+from fp4kit.kernels.fragment.warp import ring, rounding, x_operand
 from fp4kit.kernels.fragment.warp.ring import Source
 from fp4kit.kernels.fragment.warp.tile import WarpTile
 
@@ -42,31 +42,27 @@ def result_layout(tile: WarpTile) -> gl.SliceLayout:
 
 @gluon.jit
 def _read_weights(
-    slot: gl.tensor, tops: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
+    slot: gl.tensor,
+    step: gl.tensor,
+    block: gl.tuple,
+    tops: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
 ) -> gl.tuple:
     LAYOUT: gl.constexpr = unpack.word_layout(TILE)
-    chunks = indices(TILE.slices, 0, LAYOUT) * TILE.strips + indices(TILE.strips, 1, LAYOUT)
-    codes = slot + TILE.x_bytes
-    return unpack.read_chunks(codes, codes + TILE.code_bytes, chunks, tops, FORMAT, DTYPE)
-
-
-@gluon.jit
-def _read_x(slot: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
-    """The two operands [slices, 16, m] of one half of a chunk."""
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(1, _mma_layout(TILE), 2)
-    # ldmatrix takes a row's address from each lane: eight rows of one vector, then of the next three.
-    lane = indices(TILE.block_m, 2, LAYOUT) % 8 * 4 + indices(16, 1, LAYOUT) % 8 // 2
-    rows = indices(TILE.block_m, 2, LAYOUT) // 8 * 8 + lane % 8
-    places = ring.x_place(indices(TILE.slices, 0, LAYOUT), rows, HALF * 4 + lane // 8, TILE)
-    first, second = gl.inline_asm_elementwise(
-        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];",
-        "=r,=r,=r,=r,r,r,r,r",
-        [slot + places],
-        (gl.int16, gl.int16),
-        False,
-        4,
+    slices, strips = indices(TILE.slices, 0, LAYOUT), indices(TILE.strips, 1, LAYOUT)
+    chunks, codes, scales = (
+        slices * TILE.strips + strips,
+        slot + TILE.x_bytes,
+        slot + (TILE.x_bytes + TILE.code_bytes),
     )
-    return first.to(DTYPE, bitcast=True), second.to(DTYPE, bitcast=True)
+    if TILE.layout == "aiter":
+        is_within_k = step * TILE.slices + slices < block.chunk_count
+        strip = block.first_n // 16 + strips
+        return aiter.read_chunks(codes + chunks * 512, scales + chunks * 128, strip, slices, is_within_k)
+    else:
+        return unpack.read_chunks(codes, scales, chunks, tops, FORMAT, DTYPE)
 
 
 @gluon.jit
@@ -105,16 +101,20 @@ def multiply(
                 ring.wait(STAGES - 1)
                 _sync(TILE)
                 slot = first_slot + ring.slot_offset(stage, FORMAT, TILE)
-                words, factors = _read_weights(slot, tops, FORMAT, DTYPE, TILE)
-                b = _read_x(slot, 0, DTYPE, TILE) + _read_x(slot, 1, DTYPE, TILE)
+                words, factors = _read_weights(slot, lap_start + stage, block, tops, FORMAT, DTYPE, TILE)
+                x_pairs = x_operand.read_block(slot, 0, TILE) + x_operand.read_block(slot, 1, TILE)
                 # The slot is in registers now, so it can refill while they are decoded.
                 _sync(TILE)
                 ring.fetch_weights(weights, stage, FORMAT, TILE)
                 ring.fetch_x(x, stage, FORMAT, TILE)
+                if TILE.rounds_x:
+                    x_pairs = rounding.to_mxfp4(x_pairs[:4], x_pairs[4:])
                 for index in gl.static_range(4):
-                    a = unpack.operand(words[index], factors[index], DTYPE)
+                    a = unpack.operand(words[index], factors[index], DTYPE, gl.constexpr(TILE.layout))
+                    b = x_operand.operand(x_pairs[2 * index], x_pairs[2 * index + 1], DTYPE, TILE)
                     a = gl.convert_layout(a, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
-                    sums = mma_v2(a, b[index], sums)
+                    b = gl.convert_layout(b, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True)
+                    sums = mma_v2(a, b, sums)
 
     # The last copies write zeros, into memory that the reduction is about to reuse.
     ring.wait(0)

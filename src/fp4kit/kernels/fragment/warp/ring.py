@@ -44,6 +44,11 @@ def slot_offset(stage: int, format: Format, tile: WarpTile) -> int:
     return stage * tile.slot_bytes(format)
 
 
+@gluon.constexpr_function
+def _scale_vectors(format: Format, tile: WarpTile) -> int:
+    return tile.scale_vectors(format)
+
+
 @gluon.jit
 def _weight_source(
     base: gl.tensor,
@@ -52,9 +57,10 @@ def _weight_source(
     k: gl.tensor,
     FIRST_PLACE: gl.constexpr,
     VECTORS: gl.constexpr,
+    IS_SHUFFLED: gl.constexpr,
     TILE: gl.constexpr,
 ) -> Source:
-    """For a tensor with VECTORS vectors in each chunk of a strip."""
+    """For a tensor with VECTORS vectors in each chunk of a strip. aiter's scales are shuffled."""
     # [slices, warps over strips, a warp's vectors], so that its few scales take a single copy.
     WARPS: gl.constexpr = TILE.warps // TILE.slices
     LAYOUT: gl.constexpr = _vector_layout(TILE, 32)
@@ -63,10 +69,16 @@ def _weight_source(
     strips, vectors = own // VECTORS * WARPS + indices(WARPS, 1, LAYOUT), own % VECTORS
     # Strips past the end repeat the last one. Their results are never stored.
     stored = gl.minimum(block.first_n // 16 + strips, (n - 1) // 16)
-    chunks = stored.to(gl.int64) * gl.cdiv(k, 64) + (block.first_chunk + slices)
+    if IS_SHUFFLED:
+        # Two strips share 256 bytes for four chunks, and a step is a whole number of those.
+        gl.static_assert(TILE.slices % 4 == 0)
+        chunks = ((stored // 2).to(gl.int64) * gl.cdiv(k, 256) + slices // 4) * 2 + slices % 2
+    else:
+        chunks = stored.to(gl.int64) * gl.cdiv(k, 64) + (block.first_chunk + slices)
     place = FIRST_PLACE + ((slices * TILE.strips + strips) * VECTORS + vectors) * 16
     address = base.to(gl.int64) + (chunks * VECTORS + vectors) * 16
-    steps, stride = gl.cdiv(block.chunk_count - slices, TILE.slices), gl.to_tensor(TILE.slices * VECTORS * 16)
+    steps = gl.cdiv(block.chunk_count - slices, TILE.slices)
+    stride = gl.to_tensor(TILE.slices * VECTORS * (8 if IS_SHUFFLED else 16))
     return Source(address, ptx.shared_memory() + place, own < COUNT, steps, stride)
 
 
@@ -82,8 +94,10 @@ def weight_sources(
 ) -> gl.tuple:
     SCALES_PLACE: gl.constexpr = TILE.x_bytes + TILE.code_bytes
     return (
-        _weight_source(codes, block, n, k, gl.constexpr(TILE.x_bytes), 32, TILE),
-        _weight_source(scales, block, n, k, SCALES_PLACE, 64 // FORMAT.block_size, TILE),
+        _weight_source(codes, block, n, k, gl.constexpr(TILE.x_bytes), 32, False, TILE),
+        _weight_source(
+            scales, block, n, k, SCALES_PLACE, _scale_vectors(FORMAT, TILE), TILE.layout == "aiter", TILE
+        ),
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fp4kit.formats import Format
+from fp4kit.kernels import forms
 
 # The most parts that blocks split K into, and how many outputs one block adds up afterwards.
 MAX_SPLITS = 8
@@ -21,9 +22,16 @@ class WarpTile:
     stages: int
     # How many blocks a multiprocessor's registers hold.
     resident: int
+    # The weight's: "fragment" or "aiter".
+    layout: str = "fragment"
+    # Whether x is bf16, and is rounded to MXFP4 in the kernel.
+    rounds_x: bool = False
+
+    x_form = forms.VALUES
 
     def __str__(self) -> str:
         loop = "mma" if self.slices == 1 else f"{self.slices}-slice decode"
+        loop = "rounding " * self.rounds_x + "aiter " * (self.layout == "aiter") + loop
         return f"{loop} {self.block_m}x{self.block_n}, {self.warps} warps, {self.stages} stages"
 
     @property
@@ -53,9 +61,14 @@ class WarpTile:
     def code_bytes(self) -> int:
         return self.slices * self.block_n * 32
 
+    def scale_vectors(self, format: Format) -> int:
+        """For a chunk of a strip. aiter's scales lie among those of three others."""
+        return 8 if self.layout == "aiter" else 64 // format.block_size
+
     def slot_bytes(self, format: Format) -> int:
         """x, then codes, then scales. x's swizzle needs whole rows of 128 bytes."""
-        return -(-(self.x_bytes + self.code_bytes + self.code_bytes * 2 // format.block_size) // 128) * 128
+        scale_bytes = self.slices * self.strips * self.scale_vectors(format) * 16
+        return -(-(self.x_bytes + self.code_bytes + scale_bytes) // 128) * 128
 
     def shared_memory(self, format: Format) -> int:
         # The epilogue reuses the ring's memory, for the slices' fp32 sums or for the 16-bit output.

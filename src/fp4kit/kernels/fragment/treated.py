@@ -1,0 +1,77 @@
+"""Launches a product whose x is first rotated or rounded, into scratch memory."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp4kit.kernels.binary import Binary, Value, pointer
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.convert.activations import prepare_kernel
+from fp4kit.kernels.driver import Launch
+from fp4kit.kernels.forms import Form
+from fp4kit.kernels.fragment.launcher import address_of, aligned, allocate, free
+from fp4kit.kernels.fragment.settings import Problem, Settings
+from fp4kit.kernels.request import Request
+from fp4kit.kernels.spans import Spans
+from fp4kit.packed import Packed
+
+
+class Preparation:
+    """The launch that treats x. Like a product, it goes through the driver and overlaps its neighbours."""
+
+    def __init__(self, request: Request, form: Form, card: Card) -> None:
+        treatment = request.treatment
+        spans = Spans.choose(request.m, request.k, treatment, form, card.is_hopper)
+        values = {
+            "x": pointer(request.dtype, aligned=True),
+            "row_stride": Value("i64", multiple_of_16=True),
+            "column_stride": None,
+            "input_scale": pointer(torch.float32 if treatment.has_input_scale else None),
+            "out": pointer(form.dtype(treatment, request.dtype), aligned=True),
+            "row_scales": pointer(torch.float32 if form.has_row_scales(treatment) else None),
+            "block_scales": None,
+            "misfits": pointer(torch.uint8 if form.has_misfits(treatment) else None),
+            "m": Value("i32"),
+            "k": Value("i32", multiple_of_16=True),
+            "splits": Value("i32"),
+        }
+        constants = treatment.rounding, treatment.rotation, form, spans, card.is_hopper
+        self.binary = Binary(
+            prepare_kernel, tuple(values.values()), constants, card.capability, spans.warps, card.is_hopper
+        )
+        self._spans, self._sizes = spans, (request.m, request.k, spans.splits(request.k))
+        self._launch: Launch | None = None
+
+    def __call__(
+        self, stream: int, x: Tensor, input_scale: Tensor | None, out: int, row_scales: int, misfits: int
+    ) -> None:
+        """x is aligned, and the rest are addresses."""
+        if self._launch is None:
+            (m, k, splits), spans = self._sizes, self._spans
+            cluster = splits if spans.in_cluster else 1
+            self._launch = Launch(self.binary, x.get_device(), (spans.blocks(m, k), 1), cluster=cluster)
+        given = x.data_ptr(), x.stride(0), 0, address_of(input_scale)
+        self._launch(stream, *given, out, row_scales, 0, misfits, *self._sizes)
+
+
+class TreatedLauncher:
+    def __init__(self, settings: Settings, request: Request, card: Card) -> None:
+        self.preparation = Preparation(request, settings.tile.x_form, card)
+        self.product = settings.launcher(Problem.of(request), card)
+        # Scratch holds the values, and then any row scales.
+        self._value_bytes = request.m * request.k * request.operand_dtype.itemsize
+        self._scale_bytes = 4 * request.m * request.treatment.has_row_scales
+
+    def __call__(
+        self, x: Tensor, input_scale: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
+    ) -> None:
+        x, device_index = aligned(x), x.get_device()
+        stream = torch._C._cuda_getCurrentRawStream(device_index)
+        values = allocate(self._value_bytes + self._scale_bytes, stream)
+        row_scales = self._scale_bytes and values + self._value_bytes
+        try:
+            self.preparation(stream, x, input_scale, values, row_scales, 0)
+            self.product.run(device_index, stream, values, x.shape[1], row_scales, w, bias, out)
+        finally:
+            free(values)

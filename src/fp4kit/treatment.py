@@ -1,0 +1,41 @@
+"""What happens to x on its way into a product."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+ACTIVATIONS = ("mxfp4", "nvfp4", "fp8")
+ROTATIONS = (16, 32, 64, 128)
+
+
+class Treatment(NamedTuple):
+    """x is rotated as the weight was, and then rounded to the grid that `rounding` names."""
+
+    rounding: str | None = None
+    rotation: int | None = None
+    # NVFP4's global scale is given, and not found for each row.
+    has_input_scale: bool = False
+
+    def __str__(self) -> str:
+        steps = (
+            self.rotation and f"rotate x in {self.rotation}s",
+            self.rounding and f"round x to {self.rounding}",
+        )
+        return " and ".join(step for step in steps if step)
+
+    @property
+    def changes_x(self) -> bool:
+        return self.rounding is not None or self.rotation is not None
+
+    @property
+    def has_row_scales(self) -> bool:
+        return self.rounding in ("nvfp4", "fp8")
+
+    def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """bf16 holds a rounded value exactly, short of its row's scale."""
+        return dtype if self.rounding is None else torch.bfloat16
+
+
+UNTREATED = Treatment()

@@ -1,0 +1,148 @@
+"""Large MXFP4 products on the FP8 units."""
+
+import math
+
+import pytest
+import torch
+
+import fp4kit
+from fp4kit import FP4Tensor, reference
+from fp4kit.dispatch import platform_of, product
+from fp4kit.kernels.fragment import routes
+from fp4kit.treatment import Treatment
+from tests.oracles import assert_product, assert_same, relative_error, rounded_activations, values_of
+from tests.samples import identity, rows, weight
+
+BF16, FP16 = torch.bfloat16, torch.float16
+each_rounding = pytest.mark.parametrize("activations", ["mxfp4", "fp8"])
+
+
+@pytest.fixture
+def gpu(fragment_gpu):
+    if platform_of(fragment_gpu).card.capability not in routes.FP8_CAPABILITIES:
+        pytest.skip("needs FP8 units")
+    return fragment_gpu
+
+
+@pytest.fixture
+def linear(gpu, monkeypatch):
+    """On the FP8 units, however small the product."""
+    monkeypatch.setattr(routes, "_fp8_time", lambda *_: 0)
+    product.plan.cache_clear()
+
+    def on_fp8_units(x, w, bias=None, activations=None):
+        assert "FP8 units" in fp4kit.explain(x, w, activations=activations).kernel
+        return fp4kit.linear(x, w, bias, activations=activations)
+
+    return on_fp8_units
+
+
+@each_rounding
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 32), (70, 199, 96), (131, 48, 2880), (300, 256, 33056)])
+def test_awkward_shapes(gpu, linear, activations, dtype, m, n, k):
+    w, x = weight(n, k, "mxfp4", gpu), rows(m, k, dtype, gpu)
+    bias = torch.randn(n + 1, dtype=dtype, device=gpu)[1:]
+    y = linear(x, w, bias, activations)
+    assert_product(y, rounded_activations(x, activations), values_of(w), bias, on_fp8_units=True)
+
+
+@each_rounding
+def test_dispatch_takes_them_for_a_large_product(gpu, activations):
+    w = fp4kit.quantize(torch.randn(4096, 7168, device=gpu), "mxfp4")
+    x = torch.randn(2048, 7168, dtype=BF16, device=gpu)
+    assert "FP8 units" in fp4kit.explain(x, w, activations=activations).kernel
+    y, rounded = fp4kit.linear(x, w, activations=activations), rounded_activations(x[:256], activations)
+    assert_product(y[:256], rounded, values_of(w), on_fp8_units=True)
+    if activations == "mxfp4":
+        torch.testing.assert_close(
+            y[:256].double(), rounded.double() @ values_of(w).double().T, rtol=0.01, atol=0.01
+        )
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        again = fp4kit.linear(x, w, activations=activations)
+    graph.replay()
+    assert torch.equal(again, y)
+
+
+def test_weights_are_exact_up_to_the_spread_that_e4m3_holds(gpu, linear):
+    tops, x = torch.arange(40, 220)[:, None], torch.eye(480, dtype=BF16, device=gpu)
+    codes = torch.randint(0, 256, (len(tops), 240), dtype=torch.uint8)
+    w = FP4Tensor.from_packed(codes, (tops - torch.arange(15)).to(torch.uint8), "mxfp4").to(gpu)
+    assert_same(linear(x, w, None, "mxfp4").float(), values_of(w).T)
+
+    scales = w.scales
+    scales[7, -1] -= 1
+    too_wide = FP4Tensor.from_packed(w.codes, scales, "mxfp4")
+    assert "FP8 units" not in fp4kit.explain(x, too_wide, activations="mxfp4").kernel
+    assert_same(fp4kit.linear(x, too_wide, activations="mxfp4").float(), values_of(too_wide).T)
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
+def test_fp8_values_are_the_references(gpu, dtype):
+    from fp4kit.kernels import forms
+    from fp4kit.kernels.fragment.treated import Preparation
+    from tests.kernels.compiler import request_for
+
+    treatment = Treatment("fp8")
+    x = torch.where(
+        torch.rand(4096, 2048) < 0.5, torch.randint(-56, 57, (4096, 2048)), 8 * torch.randn(4096, 2048)
+    )
+    x = (x * torch.exp2(torch.linspace(-135, 120, 4096))[:, None]).to(gpu, dtype)
+    values, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(4096, dtype=torch.float32)
+    launch = Preparation(
+        request_for("mxfp4", "fragment", *x.shape, treatment, dtype), forms.FP8, platform_of(gpu).card
+    )
+    launch(torch.cuda.current_stream().cuda_stream, x, None, values.data_ptr(), scales.data_ptr(), 0)
+    expected = reference.prepare(x.cpu(), treatment, None)
+    assert_same(values.bfloat16(), expected[0])
+    assert_same(scales, expected[1])
+
+
+@pytest.mark.parametrize("outlier", [1e6, 1e8, 3e9, 1e20])
+@pytest.mark.parametrize("rotation", [None, 32])
+def test_an_outlier_does_not_cost_its_row_the_other_values(gpu, linear, outlier, rotation):
+    x = torch.randn(4200, 256, dtype=BF16, device=gpu)
+    x[[0, 17, 18, 4199], [3, 100, 255, 40]] = outlier
+    one = identity(256, "mxfp4", gpu)
+    w = FP4Tensor.from_packed(one.codes, one.scales, "mxfp4", rotation=rotation)
+    expected = rounded_activations(reference.rotate(x, rotation), "mxfp4")
+    assert_same(linear(x, w, None, "mxfp4").float(), expected)
+
+
+@pytest.mark.parametrize("outlier", [1e6, 1e12])
+def test_outliers_that_meet_zero_weights_leave_the_rest_accurate(gpu, linear, outlier):
+    dense, x = torch.randn(200, 1024, device=gpu), torch.randn(100, 1024, dtype=BF16, device=gpu)
+    dense[:, 70], x[::3, 70] = 0, outlier
+    w, bias = fp4kit.quantize(dense, "mxfp4"), torch.randn(200, dtype=BF16, device=gpu)
+    exact = rounded_activations(x, "mxfp4").double() @ values_of(w).double().T + bias
+    assert relative_error(linear(x, w, bias, "mxfp4")[::3], exact[::3]) < 2e-3
+
+
+@each_rounding
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_a_non_finite_input_spoils_only_its_row(gpu, linear, activations, poison):
+    w, x = weight(32, 4096, "mxfp4", gpu), rows(70, 4096, BF16, gpu)
+    x[3] = 0
+    expected = linear(x, w, None, activations)
+    assert not expected[3].any()
+    x[2, 5], expected[2] = poison, math.nan
+    assert_same(linear(x, w, None, activations), expected)
+
+
+@pytest.mark.parametrize("batch", [(70,), (3, 32), (3, 21)], ids=str)
+def test_x_that_is_quantised_already(gpu, linear, batch):
+    w, x = (
+        weight(48, 160, "mxfp4", gpu),
+        fp4kit.quantize(torch.randn(*batch, 160, dtype=BF16, device=gpu), "mxfp4"),
+    )
+    assert_product(linear(x, w).view(-1, 48), values_of(x).view(-1, 160), values_of(w), on_fp8_units=True)
+
+
+def test_a_large_weight_goes_in_bands(gpu, linear, monkeypatch):
+    w, x = weight(1000, 512, "mxfp4", gpu), rows(70, 512, BF16, gpu)
+    bias = torch.randn(1000, dtype=BF16, device=gpu)
+    monkeypatch.setattr("fp4kit.kernels.fragment.fp8.launcher.BAND_BYTES", 96 * 512)
+    y = linear(x, w, bias, "fp8")
+    assert_product(y, rounded_activations(x, "fp8"), values_of(w), bias, on_fp8_units=True)

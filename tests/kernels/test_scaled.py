@@ -1,0 +1,138 @@
+"""The scaled family's source, run as each architecture would run it. None of them is here."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import fp4kit
+from fp4kit import FP4Tensor
+from fp4kit.dispatch import platform_of, self_check
+from fp4kit.formats import FORMATS
+from fp4kit.kernels.request import Request
+from fp4kit.kernels.scaled import settings
+from fp4kit.kernels.scaled.settings import UNITS, Settings
+from fp4kit.packed import Reach
+from fp4kit.treatment import Treatment
+from tests.kernels.compiler import CARDS
+from tests.kernels.emulation import as_python
+from tests.oracles import BLOCK, assert_product, assert_same, rounded_activations, values_of
+from tests.samples import rows, varied, weight
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.fixture
+def card(fp4_units, format):
+    card = platform_of(fp4_units.device).card
+    if FORMATS[format] not in UNITS[card.architecture].formats:
+        pytest.skip("these units do not take the format")
+    return card
+
+
+@pytest.mark.parametrize("x_kind", ["rounds", "codes", "values"])
+def test_each_tile_whole_and_split_on_a_ragged_shape(fp4_units, card, format, x_kind):
+    from fp4kit.kernels.scaled.launcher import route_for
+
+    device, scale = fp4_units.device, 0.01 if (x_kind, format) == ("rounds", "nvfp4") else None
+    treatment = Treatment(None if x_kind == "values" else format, None, scale is not None)
+    for tile in UNITS[card.architecture].tiles[x_kind]:
+        m, n, k = tile.block_m + 3, tile.block_n + 7, 2 * tile.block_k + BLOCK[format]
+        w, bias = weight(n, k, format, device), torch.randn(n, device=device)
+        for splits, dtype in ((1, BF16), (2, FP16)):
+            x, y = rows(m, k, dtype, device), torch.empty(m, n, dtype=dtype, device=device)
+            request = Request(
+                FORMATS[format], w._packed.layout, Reach.FP16, m, n, k, dtype, dtype, FP32, treatment
+            )
+            route = route_for(Settings(x_kind, tile, splits), request, card)
+            route.run(x, scale and torch.tensor(scale, device=device), w._packed, bias, y)
+            assert_product(
+                y, x if x_kind == "values" else rounded_activations(x, format, scale), values_of(w), bias
+            )
+
+
+@pytest.mark.parametrize("case", ["gaussian.bf16", "heavy.bf16"])
+def test_golden_tensors_multiply_exactly(fp4_units, card, golden, format, case):
+    peer = golden("mxfp4_torchao_even" if format == "mxfp4" else "nvfp4_modelopt")
+    codes, scales, values = (
+        peer[f"{case}.{part}"].to(fp4_units.device) for part in ("codes", "scales", "dequant")
+    )
+    multiplier = peer[f"{case}.global_multiplier"].item() if format == "nvfp4" else None
+    w, x = (
+        FP4Tensor.from_packed(codes, scales, format, global_scale=multiplier),
+        golden("inputs")[f"{case}.input"],
+    )
+    assert fp4kit.explain(w, w).backend == "scaled"
+    assert_product(fp4kit.linear(w, w, out_dtype=FP32), values, values)
+    for some in (slice(5), slice(None)):
+        options = {"activations": format, "input_scale": multiplier, "out_dtype": FP32}
+        assert_product(fp4kit.linear(x[some].to(w.device), w, **options), values[some], values)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+def test_every_scale_byte_with_16_bit_x(fp4_units, card, format, dtype):
+    count = 253 if format == "mxfp4" else 127
+    scales = torch.arange(count)[:, None] - torch.arange(64 // BLOCK[format]) * 20
+    codes = torch.randint(0, 256, (count, 32), dtype=torch.uint8)
+    w = FP4Tensor.from_packed(codes, scales.clamp(min=0).to(torch.uint8), format).to(fp4_units.device)
+    x = torch.eye(64, dtype=dtype, device=w.device)
+    assert fp4kit.explain(x, w).backend == "scaled"
+    assert_same(fp4kit.linear(x, w, out_dtype=FP32), values_of(w).T)
+
+
+def test_the_stored_layout_serves_the_general_kernel_too(fp4_units, format):
+    dense = varied(2, 37, 96)
+    w = fp4kit.quantize(dense.to(fp4_units.device), format, scale_rule=FORMATS[format].activation_rule)
+    stored = w._packed.layout.from_portable(w.codes.cpu(), w.scales.cpu(), FORMATS[format])
+    assert_same(w._packed.codes, stored[0])
+    assert_same(w._packed.scales, stored[1])
+    w, x = weight(37, 96, format, w.device), rows(3, 96, FP32, w.device)
+    assert fp4kit.explain(x, w).backend == "general"
+    assert_product(fp4kit.linear(x, w), x, values_of(w))
+
+
+def test_the_self_check_passes_and_finds_a_wrong_convert(fp4_units, monkeypatch):
+    from fp4kit.kernels import convert
+
+    if fp4_units.is_interpreted:
+        for name, size in {"N": 40, "K": 288, "TALLEST": 40}.items():
+            monkeypatch.setattr(self_check, name, size)
+        monkeypatch.setattr(self_check, "PRODUCTS", {FORMATS["mxfp4"]: ((30, BF16),)})
+    platform, encode = platform_of(fp4_units.device), convert.encode
+    assert self_check.find_fault(platform) is None
+
+    def with_nibbles_swapped(*arguments):
+        codes, *scales = encode(*arguments)
+        return codes << 4 | codes >> 4, *scales
+
+    monkeypatch.setattr(convert, "encode", with_nibbles_swapped)
+    assert "was off by" in self_check.find_fault(platform)
+
+
+@given(tiles_m=st.integers(1, 20), tiles_n=st.integers(1, 20), splits=st.integers(1, 5))
+def test_each_chiplet_gets_an_unbroken_run_of_the_work(tiles_m, tiles_n, splits):
+    from fp4kit.kernels.scaled import kernel
+
+    locate = as_python(kernel, tl=type("tl", (), {"minimum": min})).locate
+    blocks = tiles_m * tiles_n * splits
+    in_order = [locate(block, blocks, tiles_m, tiles_n, 1) for block in range(blocks)]
+    assert set(in_order) == {(s, i, j) for s in range(splits) for i in range(tiles_m) for j in range(tiles_n)}
+    by_chiplet = sorted(range(blocks), key=lambda block: block % 8)
+    assert [locate(block, blocks, tiles_m, tiles_n, 8) for block in by_chiplet] == in_order
+
+
+@pytest.mark.parametrize("architecture", UNITS)
+@pytest.mark.parametrize("rounding", [None, "mxfp4"])
+@given(m=st.integers(1, 5000), n=st.integers(1, 30000), blocks=st.integers(1, 1000))
+def test_any_shape_gets_a_listed_tile_and_no_empty_part(architecture, rounding, m, n, blocks):
+    units, card, k = UNITS[architecture], CARDS[architecture], 32 * blocks
+    request = Request(
+        FORMATS["mxfp4"], units.layout, Reach.FP8, m, n, k, BF16, BF16, None, Treatment(rounding)
+    )
+    choice = settings.choose(request, card)
+    steps = -(-k // choice.tile.block_k)
+    assert choice.tile in units.tiles[choice.x_kind]
+    assert -(-steps // choice.splits) * (choice.splits - 1) < steps
+    assert choice.splits == 1 or choice.splits * choice.tile.blocks(m, n) <= card.multiprocessors
