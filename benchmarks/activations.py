@@ -94,6 +94,17 @@ def cold_microseconds(call: Callable[[], object], device: torch.device) -> float
     return statistics.mean(samples)
 
 
+def fp8_errors(device: torch.device) -> dict[str, float]:
+    """Relative L2 errors of the FP8 units with fp16 output, and of rounding the exact product to fp16."""
+    x, dense = operands(cases.Case("", 4096, 4096, 14336), Options(device, torch.float16))
+    w, errors = fp4kit.quantize(dense, "mxfp4"), {}
+    for activations in ("mxfp4", "fp8"):
+        _, exact, errors[activations], _ = check(
+            fp4kit.linear(x, w, activations=activations), x, w, activations
+        )
+    return {**errors, "rounding": float((exact.half() - exact).norm() / exact.norm())}
+
+
 def main() -> None:
     # fp4kit runs with its default settings, whatever has been tuned on this machine.
     os.environ["FP4KIT_CACHE_DIR"] = os.devnull
@@ -110,7 +121,7 @@ def main() -> None:
             }
         print(row, file=sys.stderr, flush=True)
         rows.append(row)
-    print(json.dumps({**describe(device), "results": rows}, indent=1))
+    print(json.dumps({**describe(device), "fp8 units' error": fp8_errors(device), "results": rows}, indent=1))
 
 
 if __name__ == "__main__":

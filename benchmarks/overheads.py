@@ -57,6 +57,7 @@ def host_time() -> dict[str, dict[str, float]]:
             {
                 "F.linear": functools.partial(F.linear, x, dense),
                 "fp4kit": functools.partial(fp4kit.linear, x, w),
+                "fp4kit, mxfp4 activations": functools.partial(fp4kit.linear, x, w, activations="mxfp4"),
                 "fp4kit, nvfp4 activations": functools.partial(fp4kit.linear, x, w, activations="nvfp4"),
             }
         )

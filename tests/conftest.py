@@ -18,6 +18,7 @@ INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find
 
 from fp4kit.dispatch import platforms, product, tuned  # noqa: E402
 from fp4kit.kernels.card import Card  # noqa: E402
+from fp4kit.kernels.general import settings as general_settings  # noqa: E402
 from fp4kit.kernels.scaled.settings import UNITS  # noqa: E402
 from fp4kit.kernels.spans import Spans  # noqa: E402
 from fp4kit.layouts import FRAGMENT  # noqa: E402
@@ -115,9 +116,8 @@ def emulate_fp4_units(architecture, device, monkeypatch):
     )
 
 
-def in_tall_tiles(*arguments, choose=Spans.choose, **options):
-    """The interpreter's time goes by the number of blocks."""
-    return replace(choose(*arguments, **options), rows=32)
+def with_changes(choose, **changes):
+    return lambda *arguments, **options: replace(choose(*arguments, **options), **changes)
 
 
 def use_backend(name, monkeypatch):
@@ -126,7 +126,10 @@ def use_backend(name, monkeypatch):
     if name.startswith("interpreter"):
         if not INTERPRETING:
             pytest.skip("needs Triton with TRITON_INTERPRET=1")
-        monkeypatch.setattr(Spans, "choose", in_tall_tiles)
+        # Its time goes by the number of blocks and steps, whatever their size.
+        monkeypatch.setattr(Spans, "choose", with_changes(Spans.choose, rows=32))
+        larger = with_changes(general_settings.choose, block_m=32, block_n=64, block_k=128)
+        monkeypatch.setattr(general_settings, "choose", larger)
         if (architecture := name.removeprefix("interpreter-")) in UNITS:
             emulate_fp4_units(architecture, CPU, monkeypatch)
             return Backend(name, CPU)

@@ -140,6 +140,7 @@ def explained(architecture, format, m, rounding, *, k=4096, rotation=None, stati
         (("sm_100", "nvfp4", 1, "nvfp4"), {}, "^round x to nvfp4, then FP4 dot 16x128"),
         (("sm_100", "nvfp4", 1, "nvfp4"), {"static": True}, "^rounding FP4 dot 16x128"),
         (("sm_120", "nvfp4", 1, "nvfp4"), {"x_reach": Reach.FP16}, "^repack x, then FP4 dot"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_reach": Reach.FP32}, "^expand x, then 16-bit dot"),
         (("sm_120", "nvfp4", 1, "nvfp4"), {"reach": Reach.FP32}, "then general"),
         (("sm_120", "mxfp4", 1, None), {"dtype": torch.float32}, "^general"),
     ],

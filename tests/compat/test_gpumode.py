@@ -6,6 +6,9 @@ import torch
 from fp4kit.bench.cases import CONTEST_SHAPES
 from fp4kit.compat import layouts
 from fp4kit.compat.gpumode import custom_kernel, generate_input
+from fp4kit.dispatch import platform_of
+from fp4kit.kernels.scaled.settings import UNITS, Settings
+from fp4kit.layouts import AITER
 from tests import oracles
 from tests.oracles import assert_same, rounded_activations
 
@@ -39,6 +42,16 @@ def test_the_golden_results_bit_for_bit(backend, golden, name):
 def test_the_golden_results_on_fp4_units(fp4_units, golden, name):
     tensors = golden(name, "contest")
     assert_same(golden_result(tensors, fp4_units.device), tensors["C"])
+
+
+def test_the_widest_tile_of_the_fp4_units(fp4_units, monkeypatch):
+    card = platform_of(fp4_units.device).card
+    widest = Settings(
+        "codes", [tile for tile in UNITS[card.architecture].tiles["codes"] if tile.reads(AITER)][-1]
+    )
+    monkeypatch.setattr("fp4kit.kernels.scaled.settings.choose", lambda *_: widest)
+    data = generate_input(9, 144, 320, 0, device=fp4_units.device)
+    assert_passes(custom_kernel(data), data)
 
 
 @pytest.mark.parametrize("shape", [*TEST_SHAPES, *CONTEST_SHAPES, (1, 16, 64), (4100, 272, 832)], ids=str)

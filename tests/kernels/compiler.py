@@ -13,7 +13,6 @@ from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
 from fp4kit.kernels.request import Request
-from fp4kit.kernels.scaled.settings import UNITS
 from fp4kit.layouts import LAYOUTS
 from fp4kit.packed import Packed, Reach
 from fp4kit.treatment import Treatment
@@ -49,7 +48,7 @@ def start():
     os.environ.pop("TRITON_INTERPRET", None)
 
 
-def _report(compiled):
+def _report(compiled, disassembles=True):
     if assembly := compiled.asm.get("amdgcn"):
         scratch, registers = (
             int(re.search(rf"\.{key}:\s+(\d+)", assembly)[1])
@@ -64,7 +63,7 @@ def _report(compiled):
         cubin.flush()
         usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
         disassemble = knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow"
-        listing = subprocess.check_output([*disassemble, cubin.name], text=True)
+        listing = subprocess.check_output([*disassemble, cubin.name], text=True) if disassembles else ""
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return Report(compiled.name, compiled.metadata.shared, stack, registers, listing, compiled.asm["ptx"])
 
@@ -83,7 +82,7 @@ def preparation(architecture, form, m, k, treatment, dtype):
     from fp4kit.kernels.fragment.treated import Preparation
 
     request = request_for("mxfp4", "fragment", m, k, treatment, dtype)
-    return _report(Preparation(request, form, CARDS[architecture]).binary.compile())
+    return _report(Preparation(request, form, CARDS[architecture]).binary.compile(), disassembles=False)
 
 
 def around_the_fp8_units(architecture, rotation):
@@ -112,7 +111,8 @@ def _compiled_by(architecture, launch):
 
     with mock.patch.object(triton.JITFunction, "run", compile_only):
         launch()
-    return [_report(kernel) for kernel in compiled]
+    # Only wgmma is looked for in these kernels' SASS, and disassembling takes as long as compiling.
+    return [_report(kernel, "wgmma" in kernel.asm.get("ptx", "")) for kernel in compiled]
 
 
 def _weight(format, layout, k=2048):
@@ -122,10 +122,10 @@ def _weight(format, layout, k=2048):
     return w
 
 
-def scaled(architecture, settings, format, k, dtype):
+def scaled(architecture, settings, format, layout, k, dtype):
     from fp4kit.kernels.scaled.launcher import route_for
 
-    m, layout, is_static = settings.tile.block_m, UNITS[architecture].layout.name, settings.x_kind == "rounds"
+    m, is_static = settings.tile.block_m, settings.x_kind == "rounds"
     input_scale = torch.ones(()) if is_static and format == "nvfp4" else None
     treatment = Treatment(None if settings.x_kind == "values" else format, None, input_scale is not None)
     route = route_for(settings, request_for(format, layout, m, k, treatment, dtype), CARDS[architecture])
@@ -152,10 +152,9 @@ def converters(architecture, format, layout, rules, rotation):
         for rule in rules:
             convert.quantize(x, w, rule)
         convert.dequantize(w, x, 0)
-        convert.prepare(x[0], Treatment(format, rotation), None)
-        convert.expand(w)
-        if layout != "portable":
-            convert.scale_ranges(w)
+        convert.scale_ranges(w)
+        if len(rules) > 1:
+            convert.expand(w)
             convert.repack(w, _weight(format, "portable"))
             convert.repack(_weight(format, "portable"), w)
 

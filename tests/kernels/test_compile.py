@@ -19,6 +19,7 @@ from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
 from fp4kit.kernels.scaled.settings import UNITS, Settings
+from fp4kit.layouts import LAYOUTS
 from fp4kit.treatment import Treatment
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import CARDS
@@ -164,20 +165,24 @@ ANY_MMA = r"^\s*(?:@\S+ )?((?:v_mfma|tcgen05\.mma|mma\.sync).*)"
     ("product", "k", "splits", "dtype"),
     half_of(
         [
-            (architecture, format.name, x_kind, tile)
+            (architecture, format, layout, x_kind, tile)
             for architecture, units in UNITS.items()
-            for format in units.formats
+            for format, layout in dict.fromkeys(
+                [*((each.name, units.layout.name) for each in units.formats), ("mxfp4", "aiter")]
+            )
             for x_kind, tiles in units.tiles.items()
+            if layout == units.layout.name or x_kind != "values"
             for tile in tiles
+            if tile.reads(LAYOUTS[layout])
         ],
         [(14336, 1, BF16), (720, 2, FP16)],
     ),
     ids=str,
 )
 def test_fp4_units(build, product, k, splits, dtype):
-    architecture, format, x_kind, tile = product
+    architecture, format, layout, x_kind, tile = product
     k += k % FORMATS[format].block_size
-    reports = build(compiler.scaled, architecture, Settings(x_kind, tile, splits), format, k, dtype)
+    reports = build(compiler.scaled, architecture, Settings(x_kind, tile, splits), format, layout, k, dtype)
     for report in reports:
         assert_sound(report, architecture)
     code = "\n".join(report.ptx or report.listing for report in reports)

@@ -131,7 +131,7 @@ def test_a_non_finite_input_spoils_only_its_row(gpu, linear, activations, poison
     assert_same(linear(x, w, None, activations), expected)
 
 
-@pytest.mark.parametrize("batch", [(70,), (3, 32), (3, 21)], ids=str)
+@pytest.mark.parametrize("batch", [(70,), (3, 32), (3, 41), (70, 1)], ids=str)
 def test_x_that_is_quantised_already(gpu, linear, batch):
     w, x = (
         weight(48, 160, "mxfp4", gpu),
@@ -146,3 +146,16 @@ def test_a_large_weight_goes_in_bands(gpu, linear, monkeypatch):
     monkeypatch.setattr("fp4kit.kernels.fragment.fp8.launcher.BAND_BYTES", 96 * 512)
     y = linear(x, w, bias, "fp8")
     assert_product(y, rounded_activations(x, "fp8"), values_of(w), bias, on_fp8_units=True)
+
+
+def test_gradients_and_autocast(gpu, linear):
+    w, x = weight(48, 64, "mxfp4", gpu), rows(70, 64, torch.float32, gpu).requires_grad_()
+    bias = torch.randn(48, dtype=BF16, device=gpu, requires_grad=True)
+    with torch.autocast("cuda", BF16):
+        y = linear(x, w, bias, "fp8")
+    y.sum().backward()
+    assert_product(
+        y.detach(), rounded_activations(x.detach().to(BF16), "fp8"), values_of(w), bias, on_fp8_units=True
+    )
+    assert (bias.grad == 70).all()
+    assert relative_error(x.grad, values_of(w).double().sum(0).expand(70, 64)) < 4e-3

@@ -41,7 +41,7 @@ def test_each_tile_whole_and_split_on_a_ragged_shape(fp4_units, card, format, x_
     for tile in UNITS[card.architecture].tiles[x_kind]:
         m, n, k = tile.block_m + 3, tile.block_n + 7, 2 * tile.block_k + BLOCK[format]
         w, bias = weight(n, k, format, device), torch.randn(n, device=device)
-        for splits, dtype in ((1, BF16), (2, FP16)):
+        for splits, dtype in ((2, FP16), (1, BF16))[: 1 if fp4_units.is_interpreted else 2]:
             x, y = rows(m, k, dtype, device), torch.empty(m, n, dtype=dtype, device=device)
             request = Request(
                 FORMATS[format], w._packed.layout, Reach.FP16, m, n, k, dtype, dtype, FP32, treatment

@@ -58,7 +58,7 @@ def quantize_into(
             packed.global_scale = reference.global_scale_for(peaks, rule).view(per_matrix)
         if _has_data(packed):
             platform.converters.quantize(matrices, packed, rule)
-    return _in_layout(packed, layout)
+    return in_layout(packed, layout, platform)
 
 
 def from_portable(
@@ -68,21 +68,22 @@ def from_portable(
     shape = (*codes.shape[:-1], codes.shape[-1] * 2)
     codes, scales = codes.contiguous(), scales.contiguous()
     packed = Packed(format, PORTABLE, shape, codes, scales, global_scale, rotation=rotation)
-    return _sealed(_in_layout(packed, platform.layout), platform)
+    return _sealed(in_layout(packed, platform.layout), platform)
 
 
 def to_portable(packed: Packed) -> Packed:
-    return _in_layout(packed, PORTABLE)
+    return in_layout(packed, PORTABLE)
 
 
-def _in_layout(packed: Packed, layout: Layout) -> Packed:
+def in_layout(packed: Packed, layout: Layout, platform: Platform | None = None) -> Packed:
+    """The same codes and scales, with nothing that a survey of them has found."""
     if packed.layout is layout:
         return packed
     out = Packed.empty(
         packed.format, layout, packed.shape, packed.global_scale, packed.device, packed.rotation
     )
     if _has_data(packed):
-        platform = platform_of(packed.device)
+        platform = platform or platform_of(packed.device)
         with platform.current():
             platform.converters.repack(packed, out)
     return out

@@ -94,7 +94,8 @@ def choose_platform(device: torch.device, card: Card, triton_version: str) -> Pl
     if card.architecture in FRAGMENT_ARCHITECTURES:
         families, reason = ["fragment", "general"], f"{card.architecture} has tuned kernels"
     elif card.architecture in UNITS:
-        families, reason = ["scaled", "general"], f"{card.architecture} has FP4 units"
+        families = ["scaled", "general"]
+        reason = f"{card.architecture} has FP4 units, whose kernels passed their check here but are untuned"
     else:
         families, reason = ["general"], f"{card.architecture} has no tuned kernels"
     tested = card.architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)

@@ -15,7 +15,8 @@ from fp4kit.kernels.fragment import heuristic, routes
 from fp4kit.kernels.fragment.settings import Problem, Settings
 from fp4kit.kernels.request import Request, Route
 from fp4kit.kernels.scaled import settings as scaled_settings
-from fp4kit.packed import Packed
+from fp4kit.layouts import AITER
+from fp4kit.packed import Packed, Reach
 from fp4kit.treatment import UNTREATED, Treatment
 
 # Ragged in both directions, and long enough for every pipeline to wrap round.
@@ -55,7 +56,7 @@ def settings_for(problem: Problem, card: Card) -> Settings:
 
 
 def _routes(w: Packed, platform: Platform) -> Iterator[tuple[Request, Route]]:
-    """Products with x as it is, and then each way that the family has of rounding it."""
+    """Products with x as it is, and then each way that the family has of rounding it, and the contest's."""
     family, card, format = platform.family, platform.card, w.format
 
     def request(m: int, dtype: torch.dtype = torch.bfloat16, treatment: Treatment = UNTREATED) -> Request:
@@ -73,6 +74,8 @@ def _routes(w: Packed, platform: Platform) -> Iterator[tuple[Request, Route]]:
         else:
             yield planned(each)
     yield planned(request(3, treatment=own))
+    if format is MXFP4 and w.layout is not AITER:
+        yield planned(request(100, treatment=own)._replace(layout=AITER, reach=Reach.UNKNOWN))
 
     tall = request(TALLEST, treatment=own)
     if card and family == "fragment" and routes.suits_fp8_units(tall, card):
@@ -102,7 +105,7 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
     for request, route in _routes(w, platform):
         x = normal(request.m, K).to(request.dtype)
         y = torch.empty((request.m, N), dtype=x.dtype, device=platform.device)
-        route.run(x.to(y.device), None, w, None, y)
+        route.run(x.to(y.device), None, packing.in_layout(w, request.layout, platform), None, y)
         exact = reference.linear(x, weight, request.treatment)
         error = float((y.cpu() - exact).norm() / exact.norm())
         if not error < TOLERANCES[x.dtype]:

@@ -11,7 +11,7 @@ from fp4kit.treatment import Treatment
 
 @dataclass(frozen=True)
 class Form:
-    # "values" of 16 or 32 bits, values in "fp8", or FP4 "codes" and block scales in the portable layout.
+    # "values" of 16 or 32 bits, values in "fp8", or FP4 "codes" and their block scales.
     kind: str = "values"
     # Whether a block's columns are in the order that aiter's layout decodes to.
     is_shuffled: bool = False

@@ -23,6 +23,8 @@ from fp4kit.reference.scale_rules import PEAK_OVER_GLOBAL_SCALE
 from fp4kit.treatment import Treatment
 
 FP32_MIN_NORMAL = tl.constexpr(formats.FP32_MIN_NORMAL)
+# Rows of block scales are padded to this many, so that they can be read as vectors.
+SCALE_VECTOR = tl.constexpr(8)
 
 
 class Outputs(NamedTuple):
@@ -97,7 +99,8 @@ def _emit(
         BLOCK: tl.constexpr = operand.format_of(ROUNDING).block_size
         codes, scales = operand.encoded(x, row_scales, ROUNDING, tl.constexpr(FORM.converts))
         operand.store_rows(out.elements, codes, rows, live, first // 2, k // 16 * 8)
-        operand.store_rows(out.block_scales, scales, rows, live, first // BLOCK, k // BLOCK)
+        width = tl.cdiv(k // BLOCK, SCALE_VECTOR) * SCALE_VECTOR
+        operand.store_rows(out.block_scales, scales, rows, live, first // BLOCK, width)
     else:
         if ROUNDING is None:
             values = codecs.narrow(x, DTYPE)
@@ -142,21 +145,20 @@ def prepare_kernel(
     if SPANS.in_cluster:
         overlap.join_cluster()
     overlap.follow_previous_launch(OVERLAP)
+
+    peak_bits, tile = tl.zeros([ROWS], tl.int32), 1
+    if SPANS.loops:
+        while tile < tl.cdiv(k, COLUMNS):
+            later = load_rotated(row_ptrs, column_stride, live, tile * COLUMNS, k, COLUMNS, ROTATION)
+            peak_bits, tile = tl.maximum(peak_bits, _peak_bits(later, ROUNDING)), tile + 1
     x = load_rotated(row_ptrs, column_stride, live, first, k, COLUMNS, ROTATION)
 
     row_scales = tl.full([ROWS], 1.0, tl.float32)
     if input_scale_ptr is not None:
         row_scales *= tl.load(input_scale_ptr)
     elif row_scales_ptr is not None:
-        peak_bits = _peak_bits(x, ROUNDING)
-        if SPANS.in_cluster:
-            peak_bits = overlap.cluster_max(peak_bits)
-        elif SPANS.loops:
-            tile = 1
-            while tile < tl.cdiv(k, COLUMNS):
-                more = load_rotated(row_ptrs, column_stride, live, tile * COLUMNS, k, COLUMNS, ROTATION)
-                peak_bits, tile = tl.maximum(peak_bits, _peak_bits(more, ROUNDING)), tile + 1
-        row_scales = _row_scales(peak_bits, ROUNDING)
+        peak_bits = tl.maximum(peak_bits, _peak_bits(x, ROUNDING))
+        row_scales = _row_scales(overlap.cluster_max(peak_bits) if SPANS.in_cluster else peak_bits, ROUNDING)
     if row_scales_ptr is not None:
         tl.store(row_scales_ptr + rows, row_scales, live & (first == 0))
 
@@ -203,7 +205,8 @@ def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tupl
 def encode(
     x: Tensor, treatment: Treatment, input_scale: Tensor | None, converts: str | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The same as portable codes and block scales, for a treatment that rounds to FP4."""
+    """The same as row-major codes and padded block scales, for a treatment that rounds to FP4."""
     (m, k), format = x.shape, formats.format_named(treatment.rounding)
-    codes, scales = (x.new_empty((m, k // per), dtype=torch.uint8) for per in (2, format.block_size))
+    blocks = triton.cdiv(k // format.block_size, SCALE_VECTOR.value) * SCALE_VECTOR.value
+    codes, scales = (x.new_empty((m, width), dtype=torch.uint8) for width in (k // 2, blocks))
     return codes, scales, _launch(x, treatment, input_scale, Form("codes", converts=converts), codes, scales)

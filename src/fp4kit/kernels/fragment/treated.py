@@ -38,7 +38,12 @@ class Preparation:
         }
         constants = treatment.rounding, treatment.rotation, form, spans, card.is_hopper
         self.binary = Binary(
-            prepare_kernel, tuple(values.values()), constants, card.capability, spans.warps, card.is_hopper
+            prepare_kernel,
+            tuple(values.values()),
+            constants,
+            card.capability,
+            spans.warps,
+            card.is_hopper,
         )
         self._spans, self._sizes = spans, (request.m, request.k, spans.splits(request.k))
         self._launch: Launch | None = None

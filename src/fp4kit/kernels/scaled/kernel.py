@@ -7,6 +7,7 @@ import triton.language as tl
 
 from fp4kit.kernels import codecs, epilogue
 from fp4kit.kernels.convert import operand
+from fp4kit.kernels.convert.activations import SCALE_VECTOR
 from fp4kit.kernels.scaled import dots, loads
 from fp4kit.kernels.tiles import tiling_of
 
@@ -32,7 +33,7 @@ def locate(
     return split, group * GROUP_M + within % height, within // height
 
 
-@triton.jit(do_not_specialize=["m", "global_scale_stride", "code_width", "steps_per_split"])
+@triton.jit(do_not_specialize=["m", "global_scale_stride", "code_width", "scale_width", "steps_per_split"])
 def scaled_kernel(
     x_ptr: tl.tensor,
     x_stride: tl.tensor,
@@ -78,23 +79,21 @@ def scaled_kernel(
     if input_scale_ptr is not None:
         input_scales *= tl.load(input_scale_ptr)
 
-    sums, first_step = tl.zeros([BLOCK_N, BLOCK_M], tl.float32), split * steps_per_split
-    for step in range(
-        first_step, tl.minimum(first_step + steps_per_split, tl.cdiv(code_width, BLOCK_K // 2))
-    ):
+    first_step = split * steps_per_split
+    end_step = tl.minimum(first_step + steps_per_split, tl.cdiv(code_width, BLOCK_K // 2))
+    sums = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for step in range(first_step, end_step):
         w = loads.load_bytes(codes_ptr, ns, n, step, code_width, BLOCK_K // 2, tiling_of(LAYOUT, 2))
         w_scales = loads.load_tiled_scales(
             scales_ptr, tile_n * BLOCK_N, n, step, scale_width, BLOCK_N, BLOCKS, tiling_of(LAYOUT, 32)
         )
         if X_KIND == "codes":
             x = loads.load_bytes(x_ptr, ms, m, step, code_width, BLOCK_K // 2, "row major")
-            x_scales = loads.load_bytes(x_block_scales_ptr, ms, m, step, scale_width, BLOCKS, "row major")
+            padded = tl.cdiv(scale_width, SCALE_VECTOR) * SCALE_VECTOR
+            x_scales = loads.load_bytes(x_block_scales_ptr, ms, m, step, padded, BLOCKS, "row major")
             sums = dots.with_codes(w, w_scales, x, x_scales, sums, FORMAT)
         else:
-            ks = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-            values = tl.load(
-                x_ptr + ms[:, None] * x_stride + ks, (ms < m)[:, None] & (ks < 2 * code_width), other=0.0
-            )
+            values = loads.load_values(x_ptr + ms * x_stride, ms < m, step, 2 * code_width, BLOCK_K)
             if X_KIND == "rounds":
                 x, x_scales = operand.encoded(
                     codecs.widen(values), input_scales, tl.constexpr(FORMAT.name), CONVERTS

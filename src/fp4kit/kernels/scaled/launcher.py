@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 
 import torch
+import torch.nn.functional as F
 import triton
 from torch import Tensor
 
 from fp4kit.kernels import codecs, convert
 from fp4kit.kernels.card import Card
+from fp4kit.kernels.convert.activations import SCALE_VECTOR
 from fp4kit.kernels.request import Request, Route, after_conversion
 from fp4kit.kernels.scaled.kernel import SUM_BLOCK, scaled_kernel, sum_parts_kernel
 from fp4kit.kernels.scaled.settings import UNITS, Settings, Units
@@ -56,13 +58,15 @@ def _multiply(
 def _codes_of(
     x: Tensor | Packed, treatment: Treatment, input_scale: Tensor | None, units: Units
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Portable codes and block scales, since a tile of x may have fewer rows than one of tiled scales."""
+    """Row-major codes and block scales, since a tile of x may have fewer rows than one of tiled scales."""
     if isinstance(x, Tensor):
         return convert.encode(x, treatment, input_scale, units.converts)
     portable = Packed.empty(x.format, PORTABLE, x.shape, None, x.device)
     convert.repack(x, portable)
     scales = row_scales(x.global_scale, x.shape)
     codes, block_scales = (part.view(-1, part.shape[-1]) for part in (portable.codes, portable.scales))
+    if padding := -block_scales.shape[1] % SCALE_VECTOR.value:
+        block_scales = F.pad(block_scales, (0, padding))
     return codes, block_scales, None if scales is None else scales.flatten().contiguous()
 
 

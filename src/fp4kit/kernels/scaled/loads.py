@@ -1,4 +1,4 @@
-"""Reads one step of each operand as the bytes that the FP4 units take. Past an edge, codes are zero."""
+"""Reads one step of each operand. Past an edge, codes and values are zero."""
 
 from __future__ import annotations
 
@@ -18,10 +18,18 @@ def load_bytes(
     BYTES: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BYTES] of a matrix whose rows lie in runs of 16 bytes or more."""
+    """[rows, BYTES] of a matrix whose rows lie in runs of whole vectors."""
     columns = step * BYTES + tl.arange(0, BYTES)[None, :]
     offsets = tiles.byte_offsets(0, rows[:, None], columns, row_count, width, TILING)
     return tl.load(base + offsets, (rows < row_count)[:, None] & (columns < width), other=0)
+
+
+@triton.jit
+def load_values(
+    row_ptrs: tl.tensor, live: tl.tensor, step: tl.tensor, k: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    columns = step * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return tl.load(row_ptrs[:, None] + columns, live[:, None] & (columns < k), other=0.0)
 
 
 @triton.jit

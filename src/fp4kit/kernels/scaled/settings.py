@@ -30,6 +30,10 @@ class Tile:
     warps: int
     stages: int
 
+    def reads(self, layout: Layout) -> bool:
+        """A step takes whole tiles of scales, and aiter's are 256 columns wide."""
+        return layout is not AITER or self.block_k % 256 == 0
+
     def blocks(self, m: int, n: int) -> int:
         return -(-m // self.block_m) * -(-n // self.block_n)
 
@@ -79,7 +83,7 @@ UNITS = {
         "blackwell",
         {
             "rounds": (Tile(16, 128, 256, 4, 3),),
-            "codes": (Tile(16, 128, 256, 4, 4), Tile(128, 128, 128, 8, 4)),
+            "codes": (Tile(16, 128, 256, 4, 4), Tile(64, 128, 256, 8, 3), Tile(128, 128, 128, 8, 4)),
             "values": (Tile(16, 128, 128, 8, 3), Tile(64, 128, 128, 8, 3)),
         },
         # Left to itself, ptxas spills to fit a second block.
@@ -101,16 +105,17 @@ class Settings:
 
 
 def _is_native(request: Request) -> bool:
-    return request.treatment.rounding == request.format.name
+    """Whether x and the weight both go to the FP4 units, which read every E8M0 byte but no negative E4M3."""
+    has_odd_scales = request.format is NVFP4 and Reach.FP32 in (request.reach, request.x_reach)
+    return request.treatment.rounding == request.format.name and not has_odd_scales
 
 
 def obstacle(request: Request, card: Card) -> str | None:
     if request.format not in UNITS[card.architecture].formats:
         return f"{card.architecture}'s FP4 units do not take {request.format}"
-    # The units themselves read every E8M0 byte, but no negative E4M3.
-    if _is_native(request) and (request.format is MXFP4 or request.reach > Reach.FP32):
-        return None
-    return reach.obstacle(request.format, request.reach, request.operand_dtype)
+    return (
+        None if _is_native(request) else reach.obstacle(request.format, request.reach, request.operand_dtype)
+    )
 
 
 def _x_kind(request: Request, units: Units) -> str:
@@ -127,7 +132,7 @@ def choose(request: Request, card: Card) -> Settings:
     """A wider tile if x fills most of it and blocks are plenty, and then K in parts to fill the card."""
     units, m, n = UNITS[card.architecture], request.m, request.n
     x_kind = _x_kind(request, units)
-    tile, *wider = units.tiles[x_kind]
+    tile, *wider = (each for each in units.tiles[x_kind] if each.reads(request.layout))
     for candidate in wider:
         if m > max(tile.block_m, candidate.block_m // 2) and tile.blocks(m, n) > card.multiprocessors // 2:
             tile = candidate

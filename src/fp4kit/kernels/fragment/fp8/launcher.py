@@ -43,36 +43,33 @@ def repair_binary(request: Request, card: Card) -> Binary:
 
 
 @functools.lru_cache(maxsize=1024)
-def _widen_launch(card: Card, device_index: int, n: int, k: int) -> Launch:
-    blocks = ceil_div(n, 16 * widen.STRIPS.value) * ceil_div(k, 64 * widen.CHUNKS.value)
+def _widen_launch(card: Card, device_index: int, blocks: int) -> Launch:
     return Launch(widen_binary(card), device_index, (blocks, 1))
 
 
-def _widen(
-    card: Card,
-    stream: int,
-    source: Packed,
-    first_strip: int,
-    first_row: int,
-    n: int,
-    out: Tensor,
-    scales: Tensor,
-) -> None:
-    """n rows of the source, which start at this strip of its codes and at this row of its exponents."""
-    rows, k = out.shape
-    chunks_before = first_strip * ceil_div(k, 64)
-    parts = source.codes.data_ptr() + 512 * chunks_before, source.scales.data_ptr() + 32 * chunks_before
-    exponents = address_of(source.row_exponents) + first_row
-    _widen_launch(card, out.get_device(), n, k)(
-        stream, *parts, exponents, out.data_ptr(), scales.data_ptr(), n, rows, k
+def _widened(source: Packed, rows: range, out_rows: int, card: Card, stream: int) -> tuple[Tensor, Tensor]:
+    """These rows of each matrix as E4M3, and a column of their scales. They start on a strip."""
+    matrices, _, k = as_matrices(source.shape)
+    values = source.codes.new_empty((matrices * out_rows, k), dtype=torch.float8_e4m3fn)
+    scales = source.codes.new_empty((matrices * out_rows, 1), dtype=torch.float32)
+    blocks = matrices * ceil_div(len(rows), 16 * widen.STRIPS.value) * ceil_div(k, 64 * widen.CHUNKS.value)
+    chunks_before = rows.start // 16 * ceil_div(k, 64)
+    _widen_launch(card, values.get_device(), blocks)(
+        stream,
+        source.codes.data_ptr() + 512 * chunks_before,
+        source.scales.data_ptr() + 32 * chunks_before,
+        address_of(source.row_exponents) + rows.start,
+        *(values.data_ptr(), scales.data_ptr()),
+        *(len(rows), out_rows, k),
     )
+    return values, scales
 
 
 class Fp8Launcher:
     def __init__(self, request: Request, card: Card) -> None:
         self._request, self._card = request, card
         self.preparation = Preparation(request, forms.FP8, card)
-        self._repairs = forms.FP8.has_misfits(request.treatment) and not request.x_is_packed
+        self._repairs = forms.FP8.has_misfits(request.treatment)
         self._repair: Launch | None = None
 
     def __call__(
@@ -81,12 +78,13 @@ class Fp8Launcher:
         request, device_index = self._request, out.get_device()
         m, n, k = request.m, request.n, request.k
         stream = torch._C._cuda_getCurrentRawStream(device_index)
-        x_scales = out.new_empty((m, 1), dtype=torch.float32)
         if isinstance(x, Packed):
-            self._multiply(stream, self._widen_x(stream, x, x_scales), x_scales, w, bias, out)
+            rows = as_matrices(x.shape)[1]
+            self._multiply(stream, *_widened(x, range(rows), rows, self._card, stream), w, bias, out)
             return
 
         x, values = aligned(x), out.new_empty((m, k), dtype=forms.FP8.dtype(request.treatment, x.dtype))
+        x_scales = out.new_empty((m, 1), dtype=torch.float32)
         misfits = out.new_empty(ceil_div(m, 16) * 16, dtype=torch.uint8) if self._repairs else None
         self.preparation(stream, x, None, values.data_ptr(), x_scales.data_ptr(), address_of(misfits))
         self._multiply(stream, values, x_scales, w, bias, out)
@@ -97,25 +95,6 @@ class Fp8Launcher:
             tensors = misfits, w.codes, w.scales, bias, out
             self._repair(stream, x.data_ptr(), x.stride(0), *map(address_of, tensors), m, n, k)
 
-    def _widen_x(self, stream: int, x: Packed, x_scales: Tensor) -> Tensor:
-        matrices, rows, k = as_matrices(x.shape)
-        values = x_scales.new_empty((matrices * rows, k), dtype=torch.float8_e4m3fn)
-        if rows % 16 == 0:
-            matrices, rows = 1, matrices * rows
-        for matrix in range(matrices):
-            own = slice(matrix * rows, (matrix + 1) * rows)
-            _widen(
-                self._card,
-                stream,
-                x,
-                matrix * ceil_div(rows, 16),
-                own.start,
-                rows,
-                values[own],
-                x_scales[own],
-            )
-        return values
-
     def _multiply(
         self, stream: int, x: Tensor, x_scales: Tensor, w: Packed, bias: Tensor | None, out: Tensor
     ) -> None:
@@ -125,16 +104,18 @@ class Fp8Launcher:
         if bias is not None and (n % 16 or bias.data_ptr() % 16):
             bias = torch.cat((bias, bias.new_zeros(-n % 16)))
         for first in range(0, n, band):
-            rows = min(band, n - first)
-            padded = ceil_div(rows, 16) * 16
-            weights = x.new_empty((padded, k), dtype=torch.float8_e4m3fn)
-            scales = x.new_empty((1, padded), dtype=torch.float32)
-            _widen(self._card, stream, w, first // 16, first, rows, weights, scales)
-            part = out if padded == rows == n else out.new_empty((len(out), padded))
+            rows = range(first, min(first + band, n))
+            padded = ceil_div(len(rows), 16) * 16
+            weights, scales = _widened(w, rows, padded, self._card, stream)
+            part = out if padded == len(rows) == n else out.new_empty((len(out), padded))
             some_bias = None if bias is None else bias[first : first + padded]
             torch._scaled_mm(
-                x, weights.T, x_scales, scales, some_bias, out_dtype=out.dtype, use_fast_accum=False, out=part
+                *(x, weights.T, x_scales, scales.view(1, padded), some_bias),
+                out_dtype=out.dtype,
+                use_fast_accum=False,
+                out=part,
             )
             if part is not out:
-                out[:, first : first + rows] = part[:, :rows]
+                out[:, first : rows.stop] = part[:, : len(rows)]
+            # The next band can then take their memory.
             del weights, part

@@ -15,6 +15,9 @@ STRIPS = gl.constexpr(2)
 CHUNKS = gl.constexpr(8)
 # The row's top scale goes to 2^6. The decoder leaves it at 2.
 TOP_EXPONENT = gl.constexpr(6)
+# [chunks, strips, 8 r, 4 c, 1] as it is read, and [rows, columns] as it is written.
+WORDS = gl.constexpr(gl.BlockedLayout([1] * 5, [1, 1, 8, 4, 1], [CHUNKS.value, 1, 1, 1, 1], [4, 3, 2, 1, 0]))
+VECTORS = gl.constexpr(gl.BlockedLayout([1, 16], [1, 32], [CHUNKS.value, 1], [1, 0]))
 
 
 @gluon.jit
@@ -35,29 +38,24 @@ def widen_kernel(
     k: gl.tensor,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """The output may have more rows than n, up to a whole strip. Those are zeros."""
-    WORDS: gl.constexpr = gl.BlockedLayout(
-        [1, 1, 1, 1, 1], [1, 1, 8, 4, 1], [CHUNKS, 1, 1, 1, 1], [4, 3, 2, 1, 0]
-    )
-    VECTORS: gl.constexpr = gl.BlockedLayout([1, 16], [1, 32], [CHUNKS, 1], [1, 0])
+    """Each matrix has n rows, and `out_rows` in the output: as many, or zeros up to a whole strip."""
     chunk_count = gl.cdiv(k, 64)
-    across = gl.cdiv(chunk_count, CHUNKS)
-    first_strip, first_chunk = gl.program_id(0) // across * STRIPS, gl.program_id(0) % across * CHUNKS
+    across, down = gl.cdiv(chunk_count, CHUNKS), gl.cdiv(n, 16 * STRIPS)
+    band, first_chunk = gl.program_id(0) // across, gl.program_id(0) % across * CHUNKS
+    matrix, first_strip = (band // down).to(gl.int64), band % down * STRIPS
+    row_exponents_ptr += matrix * n
     if OVERLAP:
         ptx.start_next_launch()
         ptx.wait_for_previous_launch()
 
     # Strips and chunks past the end repeat the last, and are never stored.
     strips = gl.minimum(first_strip + indices(STRIPS, 1, WORDS), (n - 1) // 16)
-    chunks = strips.to(gl.int64) * chunk_count + gl.minimum(
-        first_chunk + indices(CHUNKS, 0, WORDS), chunk_count - 1
-    )
+    chunks = gl.minimum(first_chunk + indices(CHUNKS, 0, WORDS), chunk_count - 1)
+    chunks += (matrix * gl.cdiv(n, 16) + strips) * chunk_count
     r, c = indices(8, 2, WORDS), indices(4, 3, WORDS)
     words = ptx.load_four_global_words(codes_ptr.to(gl.int64) + ((chunks * 8 + r) * 4 + c) * 16)
-    tops = (
-        _load_tops(row_exponents_ptr, strips * 16 + r, n)
-        | _load_tops(row_exponents_ptr, strips * 16 + r + 8, n) << 16
-    )
+    upper = strips * 16 + r
+    tops = _load_tops(row_exponents_ptr, upper, n) | _load_tops(row_exponents_ptr, upper + 8, n) << 16
     factors = unpack.factors_of(gl.load(scales_ptr + chunks * 8 + r), tops, c, FORMAT, gl.float16)
 
     steps: gl.tuple = ()
@@ -68,12 +66,10 @@ def widen_kernel(
     tile = gl.join(gl.join(steps[0], steps[2]), gl.join(steps[1], steps[3])).permute(1, 0, 3, 4, 2)
     tile = gl.convert_layout(tile.reshape(STRIPS * 16, CHUNKS * 64), VECTORS)
 
-    rows, columns = (
-        first_strip * 16 + indices(STRIPS * 16, 0, VECTORS),
-        first_chunk * 64 + indices(CHUNKS * 64, 1, VECTORS),
-    )
-    gl.store(out_ptr + rows.to(gl.int64) * k + columns, tile, (rows < out_rows) & (columns < k))
+    rows = first_strip * 16 + indices(STRIPS * 16, 0, VECTORS)
+    columns = first_chunk * 64 + indices(CHUNKS * 64, 1, VECTORS)
+    gl.store(out_ptr + (matrix * out_rows + rows) * k + columns, tile, (rows < out_rows) & (columns < k))
     if first_chunk == 0:
         own = first_strip * 16 + gl.arange(0, STRIPS * 16, gl.BlockedLayout([1], [32], [CHUNKS], [0]))
-        exponents = _load_tops(row_exponents_ptr, own, n) - TOP_EXPONENT
-        gl.store(row_scales_ptr + own, (exponents << 23).to(gl.float32, bitcast=True), own < out_rows)
+        bits = (_load_tops(row_exponents_ptr, own, n) - TOP_EXPONENT) << 23
+        gl.store(row_scales_ptr + matrix * out_rows + own, bits.to(gl.float32, bitcast=True), own < out_rows)
