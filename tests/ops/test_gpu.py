@@ -9,7 +9,7 @@ import torch
 
 import fp4kit
 from fp4kit.dispatch import platform_of, self_check
-from tests.oracles import BLOCK, assert_product, assert_same, decode, values_of
+from tests.oracles import BLOCK, assert_product, assert_same, decode, rounded_activations, values_of
 from tests.samples import rows, weight
 
 pytestmark = [
@@ -179,13 +179,15 @@ def test_a_weight_of_more_than_2_to_the_32_elements(roomy_gpu, format):
 
 
 @pytest.mark.xdist_group("large")
-@pytest.mark.parametrize("activations", [None, "mxfp4"])
+@pytest.mark.parametrize("activations", [None, "mxfp4", "nvfp4"])
 def test_an_input_and_output_of_more_than_2_to_the_31_elements(roomy_gpu, activations):
     w = weight(128, 128, "mxfp4", roomy_gpu)
     x = torch.zeros(2**24 + 70, 128, dtype=BF16, device=roomy_gpu)
     x[-70:] = values_of(weight(70, 128, "mxfp4", roomy_gpu))
     y = fp4kit.linear(x, w, activations=activations)
-    assert_product(y[-70:], x[-70:], values_of(w))
+    tail = rounded_activations(x[-70:], activations) if activations else x[-70:]
+    on_fp8_units = "FP8 units" in fp4kit.explain(x, w, activations=activations).kernel
+    assert_product(y[-70:], tail, values_of(w), on_fp8_units=on_fp8_units)
     assert not y[:-70].any()
 
 

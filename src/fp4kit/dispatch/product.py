@@ -46,12 +46,10 @@ def _obstacle(family: str, request: Request, card: Card) -> str | None:
     """Why the platform's fast family cannot take the product, or None if it can."""
     if family == "scaled":
         return scaled_settings.obstacle(request, card)
-    # The decoder for aiter's layout takes any scale byte.
-    return (
-        reach.obstacle(request.format, request.reach, request.operand_dtype)
-        if request.layout is FRAGMENT
-        else None
-    )
+    if request.layout is not FRAGMENT:
+        # The decoder for aiter's layout takes any scale byte.
+        return None
+    return reach.obstacle(request.format, request.reach, request.operand_dtype)
 
 
 @functools.lru_cache(maxsize=8192)
@@ -76,9 +74,8 @@ def plan(platform: Platform, *fields: Any) -> Plan:
         from fp4kit.kernels.general.linear import linear as general_linear
 
         tile = general_settings.choose(request.m, request.operand_dtype, card)
-        route = after_conversion(
-            Route(str(tile), functools.partial(general_linear, tile)), request, platform.converters
-        )
+        product = Route(str(tile), functools.partial(general_linear, tile))
+        route = after_conversion(product, request, platform.converters)
 
     is_fallback = family in ("general", "cpu") and platform.device.type not in ("cpu", "meta")
     return Plan(Explanation(family, route.description, reason), route.run, is_fallback)

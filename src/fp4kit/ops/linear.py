@@ -50,7 +50,9 @@ def linear(
     if isinstance(x, FP4Tensor):
         return _linear_of_packed(x, w, bias, out_dtype)
 
-    x, is_matrix = x if dtype is x.dtype else x.to(dtype), x.dim() == 2
+    if dtype is not x.dtype:
+        x = x.to(dtype)
+    is_matrix = x.dim() == 2
     rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
     if _torch_must_see(rows, bias):
         y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)

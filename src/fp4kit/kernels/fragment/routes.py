@@ -96,10 +96,7 @@ def on_16_bit_units(settings: Settings, request: Request, card: Card) -> Route:
     from fp4kit.kernels import convert
     from fp4kit.kernels.fragment.treated import TreatedLauncher
 
-    if settings.tile.rounds_x or not request.treatment.changes_x:
-        return Route(str(settings), settings.launcher(Problem.of(request), card))
-    if request.x_is_packed:
-        return after_conversion(
-            Route(str(settings), settings.launcher(Problem.of(request), card)), request, convert
-        )
-    return Route(f"{request.treatment}, then {settings}", TreatedLauncher(settings, request, card))
+    if request.treatment.changes_x and not (settings.tile.rounds_x or request.x_is_packed):
+        return Route(f"{request.treatment}, then {settings}", TreatedLauncher(settings, request, card))
+    product = Route(str(settings), settings.launcher(Problem.of(request), card))
+    return after_conversion(product, request, convert) if request.x_is_packed else product

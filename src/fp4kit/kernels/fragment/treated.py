@@ -16,6 +16,15 @@ from fp4kit.kernels.request import Request
 from fp4kit.kernels.spans import Spans
 from fp4kit.packed import Packed
 
+# An early launch piles onto the first multiprocessors to come free. So a small one claims enough shared
+# memory that none takes more than this many warps. Any fewer, and it would keep the product from starting.
+MOST_WARPS = 32
+
+
+def _claim(blocks: int, warps: int, card: Card) -> int:
+    is_small = warps < MOST_WARPS and 2 * blocks * warps <= MOST_WARPS * card.multiprocessors
+    return card.least_claim_for(MOST_WARPS // warps) if card.is_hopper and is_small else 0
+
 
 class Preparation:
     """The launch that treats x. Like a product, it goes through the driver and overlaps its neighbours."""
@@ -37,15 +46,11 @@ class Preparation:
             "splits": Value("i32"),
         }
         constants = treatment.rounding, treatment.rotation, form, spans, card.is_hopper
-        self.binary = Binary(
-            prepare_kernel,
-            tuple(values.values()),
-            constants,
-            card.capability,
-            spans.warps,
-            card.is_hopper,
-        )
-        self._spans, self._sizes = spans, (request.m, request.k, spans.splits(request.k))
+        arguments, overlap = tuple(values.values()), card.is_hopper
+        self.binary = Binary(prepare_kernel, arguments, constants, card.capability, spans.warps, overlap)
+        blocks, splits = spans.blocks(request.m, request.k), spans.splits(request.k)
+        self._grid = (blocks, 1), _claim(blocks, spans.warps, card), splits if spans.in_cluster else 1
+        self._sizes = request.m, request.k, splits
         self._launch: Launch | None = None
 
     def __call__(
@@ -53,9 +58,7 @@ class Preparation:
     ) -> None:
         """x is aligned, and the rest are addresses."""
         if self._launch is None:
-            (m, k, splits), spans = self._sizes, self._spans
-            cluster = splits if spans.in_cluster else 1
-            self._launch = Launch(self.binary, x.get_device(), (spans.blocks(m, k), 1), cluster=cluster)
+            self._launch = Launch(self.binary, x.get_device(), *self._grid)
         given = x.data_ptr(), x.stride(0), 0, address_of(input_scale)
         self._launch(stream, *given, out, row_scales, 0, misfits, *self._sizes)
 

@@ -32,12 +32,10 @@ def widen_binary(card: Card) -> Binary:
 
 
 def repair_binary(request: Request, card: Card) -> Binary:
-    x = (
-        pointer(request.dtype, aligned=True),
-        Value("i64", multiple_of_16=True),
-        pointer(torch.uint8, aligned=True),
-    )
-    values = *x, _WORDS, _WORDS, pointer(request.bias_dtype), pointer(request.out_dtype), _SIZE, _SIZE, _K
+    x = pointer(request.dtype, aligned=True), Value("i64", multiple_of_16=True)
+    misfits = pointer(torch.uint8, aligned=True)
+    outputs = pointer(request.bias_dtype), pointer(request.out_dtype)
+    values = *x, misfits, _WORDS, _WORDS, *outputs, _SIZE, _SIZE, _K
     constants = request.treatment.rotation, card.is_hopper
     return Binary(repair.repair_kernel, values, constants, card.capability, 4, card.is_hopper)
 

@@ -52,11 +52,8 @@ def _read_weights(
 ) -> gl.tuple:
     LAYOUT: gl.constexpr = unpack.word_layout(TILE)
     slices, strips = indices(TILE.slices, 0, LAYOUT), indices(TILE.strips, 1, LAYOUT)
-    chunks, codes, scales = (
-        slices * TILE.strips + strips,
-        slot + TILE.x_bytes,
-        slot + (TILE.x_bytes + TILE.code_bytes),
-    )
+    chunks = slices * TILE.strips + strips
+    codes, scales = slot + TILE.x_bytes, slot + (TILE.x_bytes + TILE.code_bytes)
     if TILE.layout == "aiter":
         is_within_k = step * TILE.slices + slices < block.chunk_count
         strip = block.first_n // 16 + strips
