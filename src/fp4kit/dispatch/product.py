@@ -81,36 +81,24 @@ def plan(platform: Platform, *fields: Any) -> Plan:
     return Plan(Explanation(family, route.description, reason), route.run, is_fallback)
 
 
-def _rows(x: Tensor | Packed) -> int:
-    return math.prod(x.shape[:-1]) if isinstance(x, Packed) else x.shape[0]
-
-
-def _plan_for(
-    x: Tensor | Packed,
-    w: Packed,
-    bias: Tensor | None,
-    activations: str | None,
-    input_scale: Tensor | None,
-    out_dtype: torch.dtype,
-) -> Plan:
-    x_reach, treatment = None, UNTREATED
+def _describe(
+    x: Tensor | Packed, w: Packed, activations: str | None, has_input_scale: bool
+) -> tuple[Any, ...]:
+    """x's rows and dtype, its treatment, and its reach if it is packed."""
     if isinstance(x, Packed):
-        dtype, x_reach, treatment = torch.bfloat16, x.reach, Treatment(x.format.name)
-    else:
-        dtype = x.dtype
-        if activations is not None or w.rotation is not None:
-            treatment = Treatment(activations, w.rotation, input_scale is not None)
-    dtypes = dtype, out_dtype, None if bias is None else bias.dtype
-    return plan(
-        platform_of(w.device), w.format, w.layout, w.reach, _rows(x), *w.shape, *dtypes, treatment, x_reach
-    )
+        return math.prod(x.shape[:-1]), torch.bfloat16, Treatment(x.format.name), x.reach
+    is_plain = activations is None and w.rotation is None
+    treatment = UNTREATED if is_plain else Treatment(activations, w.rotation, has_input_scale)
+    return x.shape[0], x.dtype, treatment, None
 
 
 def explain(x: Tensor | Packed, w: Packed, activations: str | None, out_dtype: torch.dtype) -> Explanation:
     """x need only have the right shape and dtype."""
-    if _rows(x) == 0 or 0 in w.shape:
-        return Explanation(platform_of(w.device).family, "none", "the product is empty")
-    return _plan_for(x, w, None, activations, None, out_dtype).explanation
+    platform, (m, dtype, *handling) = platform_of(w.device), _describe(x, w, activations, False)
+    if m == 0 or 0 in w.shape:
+        return Explanation(platform.family, "none", "the product is empty")
+    fields = w.format, w.layout, w.reach, m, *w.shape, dtype, out_dtype, None, *handling
+    return plan(platform, *fields).explanation
 
 
 def linear(
@@ -127,12 +115,15 @@ def linear(
         with torch.cuda.device(device):
             return linear(x, w, bias, activations, input_scale, out_dtype)
 
-    m, (n, k) = _rows(x), w.shape
+    m, dtype, treatment, x_reach = _describe(x, w, activations, input_scale is not None)
+    n, k = w.shape
     out = torch.empty(m, n, dtype=out_dtype, device=device)
     if m == 0 or n == 0 or k == 0:
         return out.zero_() if bias is None else out.copy_(bias)
 
-    explanation, run, is_fallback = _plan_for(x, w, bias, activations, input_scale, out_dtype)
+    bias_dtype = None if bias is None else bias.dtype
+    fields = w.format, w.layout, w.reach, m, n, k, dtype, out_dtype, bias_dtype, treatment, x_reach
+    explanation, run, is_fallback = plan(platform_of(device), *fields)
     if is_fallback:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
     run(x, input_scale, w, None if bias is None else bias.contiguous(), out)

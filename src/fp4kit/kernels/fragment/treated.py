@@ -13,7 +13,7 @@ from fp4kit.kernels.forms import Form
 from fp4kit.kernels.fragment.launcher import address_of, aligned, allocate, free
 from fp4kit.kernels.fragment.settings import Problem, Settings
 from fp4kit.kernels.request import Request
-from fp4kit.kernels.spans import Spans
+from fp4kit.kernels.spans import FEW_ROWS, Spans
 from fp4kit.packed import Packed
 
 # An early launch piles onto the first multiprocessors to come free. So a small one claims enough shared
@@ -21,8 +21,10 @@ from fp4kit.packed import Packed
 MOST_WARPS = 32
 
 
-def _claim(blocks: int, warps: int, card: Card) -> int:
-    is_small = warps < MOST_WARPS and 2 * blocks * warps <= MOST_WARPS * card.multiprocessors
+def _claim(m: int, blocks: int, warps: int, card: Card) -> int:
+    is_small = (
+        m <= FEW_ROWS and warps < MOST_WARPS and 2 * blocks * warps <= MOST_WARPS * card.multiprocessors
+    )
     return card.least_claim_for(MOST_WARPS // warps) if card.is_hopper and is_small else 0
 
 
@@ -49,7 +51,8 @@ class Preparation:
         arguments, overlap = tuple(values.values()), card.is_hopper
         self.binary = Binary(prepare_kernel, arguments, constants, card.capability, spans.warps, overlap)
         blocks, splits = spans.blocks(request.m, request.k), spans.splits(request.k)
-        self._grid = (blocks, 1), _claim(blocks, spans.warps, card), splits if spans.in_cluster else 1
+        claim = _claim(request.m, blocks, spans.warps, card)
+        self._grid = (blocks, 1), claim, splits if spans.in_cluster else 1
         self._sizes = request.m, request.k, splits
         self._launch: Launch | None = None
 
