@@ -13,6 +13,7 @@ from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
 from fp4kit.kernels.request import Request
+from fp4kit.kernels.scaled.settings import UNITS
 from fp4kit.layouts import LAYOUTS
 from fp4kit.packed import Packed, Reach
 from fp4kit.treatment import Treatment
@@ -131,6 +132,13 @@ def scaled(architecture, settings, format, layout, k, dtype):
     route = route_for(settings, request_for(format, layout, m, k, treatment, dtype), CARDS[architecture])
     x, w, out = torch.empty(m, k, dtype=dtype), _weight(format, layout, k), torch.empty(m, 256, dtype=dtype)
     return _compiled_by(architecture, lambda: route.run(x, input_scale, w, out[0], out))
+
+
+def encoder(architecture, m, k, treatment):
+    from fp4kit.kernels import convert
+
+    x, converts = torch.empty(m, k, dtype=torch.bfloat16), UNITS[architecture].converts
+    return _compiled_by(architecture, lambda: convert.encode(x, treatment, None, converts))
 
 
 def general(architecture, format, layout, dtype, m):

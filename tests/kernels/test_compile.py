@@ -195,6 +195,12 @@ def test_fp4_units(build, product, k, splits, dtype):
         assert re.search(r"v_cvt_scalef32_pk_fp4_f32|cvt\.rn\.satfinite\.e2m1x2", code)
 
 
+@pytest.mark.parametrize("architecture", ["sm_100", "sm_120"])
+@pytest.mark.parametrize(("m", "k"), [(128, 14336), (4096, 8192)])
+def test_encoding_long_rows_of_x(build, architecture, m, k):
+    assert_sound(*build(compiler.encoder, architecture, m, k, Treatment("nvfp4")), architecture)
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
 @pytest.mark.parametrize("m", [1, 4096])
 def test_general_on_hopper(build, format, dtype, m):

@@ -25,6 +25,8 @@ from fp4kit.treatment import Treatment
 FP32_MIN_NORMAL = tl.constexpr(formats.FP32_MIN_NORMAL)
 # Rows of block scales are padded to this many, so that they can be read as vectors.
 SCALE_VECTOR = tl.constexpr(8)
+# All that a block of 16 warps may have. Left to itself, Blackwell's ptxas spills to fit more blocks.
+BLACKWELL_OPTIONS = {"maxnreg": 128}
 
 
 class Outputs(NamedTuple):
@@ -191,6 +193,7 @@ def _launch(
         *(treatment.rounding, treatment.rotation, form, spans),
         OVERLAP=False,
         num_warps=spans.warps,
+        **(BLACKWELL_OPTIONS if form.converts == "blackwell" else {}),
         **codecs.OPTIONS,
     )
     return row_scales
