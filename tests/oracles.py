@@ -4,13 +4,15 @@ import ml_dtypes
 import numpy as np
 import torch
 
-BLOCK = {"mxfp4": 32, "nvfp4": 16}
+BLOCK = {"mxfp4": 32, "nvfp4": 16, "nvfp4+fp8": 16}
 RULES = [
     *[("mxfp4", rule) for rule in ("floor", "even", "ceil", "rceil", "search")],
     *[("nvfp4", rule) for rule in ("absmax", "four_over_six", "search")],
 ]
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 L2_BOUND = {torch.bfloat16: 2e-3, torch.float16: 5e-4, torch.float32: 1e-4}
+# Where a code and its correction are added in x's dtype: what that adds to c, and the L2 bound.
+WEIGHT_ROUNDING = {torch.bfloat16: (2.0**-8, 3e-3), torch.float16: (2.0**-10, 5e-4), torch.float32: (0, 1e-4)}
 
 
 def _table(size, dtype):
@@ -38,15 +40,20 @@ def without_minus_zero(codes):
     return codes.masked_fill(codes == 8, 0)
 
 
-def decode(codes, scales, format, global_scale=None):
+def decode(codes, scales, format, global_scale=None, corrections=None):
     """fp32 values, on the device of the bytes."""
     factors = SCALES[format].to(scales.device)[scales.long()]
     if global_scale is not None:
         factors = factors * global_scale
-    return ELEMENTS.to(codes.device)[nibbles(codes).long()] * factors.repeat_interleave(BLOCK[format], -1)
+    elements = ELEMENTS.to(codes.device)[nibbles(codes).long()]
+    if corrections is not None:
+        elements += SCALES["nvfp4"].to(codes.device)[corrections.long()]
+    return elements * factors.repeat_interleave(BLOCK[format], -1)
 
 
 def values_of(w):
+    if hasattr(w, "corrections"):
+        return decode(w.codes, w.scales, "nvfp4", w.global_scale, w.corrections)
     return decode(w.codes, w.scales, w.format, w.global_scale)
 
 
@@ -76,18 +83,29 @@ def rotated(x, size):
     return (x.double().unflatten(-1, (-1, size)) @ matrix).flatten(-2)
 
 
+def attended(q, k, v, scale, is_causal):
+    """In fp64, with the last query level with the last key."""
+    k, v = (each.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q.double() @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        queries, keys = (torch.arange(-length, 0, device=q.device) for length in scores.shape[-2:])
+        scores = scores.masked_fill(keys > queries[:, None], -torch.inf)
+    return scores.softmax(-1) @ v
+
+
 def relative_error(y, exact):
     return float((y.double() - exact).norm() / exact.norm())
 
 
-def assert_product(y, x, weight, bias=None, *, on_fp8_units=False):
+def assert_product(y, x, weight, bias=None, *, on_fp8_units=False, rounds_weights=False):
     """Holds y to the documented bounds, element by element and, given enough elements, in L2."""
+    weight_error, l2_bound = WEIGHT_ROUNDING[x.dtype] if rounds_weights else (0, 0)
     x, weight = x.double(), weight.double()
     bias = x.new_zeros(()) if bias is None else bias.double()
     exact = x @ weight.T + bias
     assert y.shape == exact.shape
     info = torch.finfo(y.dtype)
-    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + on_fp8_units * 2.0**-6
+    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + on_fp8_units * 2.0**-6 + weight_error
     summing = c * (x.abs() @ weight.abs().T + bias.abs())
     half_ulp = torch.exp2((exact.abs() + summing).clamp(min=info.tiny).log2().floor()) * info.eps / 2
     error = y.double() - exact
@@ -96,7 +114,7 @@ def assert_product(y, x, weight, bias=None, *, on_fp8_units=False):
         f"{int(wrong.sum())} of {y.numel()} are wrong, first at {wrong.nonzero()[0].tolist()}"
     )
     if y.numel() >= 2000:
-        assert error.norm() <= L2_BOUND[y.dtype] * exact.norm()
+        assert error.norm() <= max(L2_BOUND[y.dtype], l2_bound) * exact.norm()
 
 
 def assert_same(actual, expected):

@@ -3,6 +3,7 @@
 import torch
 
 from fp4kit import FP4Tensor
+from fp4kit.extras import ResidualTensor
 from tests.oracles import BLOCK
 
 
@@ -17,7 +18,10 @@ def weight(n, k, format, device):
     codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device=device)
     low, high = (120, 126) if format == "mxfp4" else (0x28, 0x50)
     scales = torch.randint(low, high, (n, k // BLOCK[format]), dtype=torch.uint8, device=device)
-    global_scale = 0.037 if format == "nvfp4" else None
+    global_scale = None if format == "mxfp4" else 0.037
+    if format == "nvfp4+fp8":
+        corrections = torch.randn(n, k, device=device).to(torch.float8_e4m3fn)
+        return ResidualTensor.from_packed(codes, scales, corrections, global_scale=global_scale)
     return FP4Tensor.from_packed(codes, scales, format, global_scale=global_scale)
 
 

@@ -64,6 +64,34 @@ def test_json_on_standard_output(device, activations):
     assert row["weight_bytes"] < row["dense_bytes"] / 2
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_the_residual_suite(device, dtype):
+    args = *SMALL, "--suite", "residual", "--device", str(device), "--dtype", dtype
+    (row,) = json.loads(run(*args, "--json").stdout)["results"]
+    assert (row["format"], row["correct"]) == ("nvfp4+fp8", True)
+    assert row["quantisation_error"] < 0.005
+    assert "nvfp4+fp8" in run(*args).stdout
+
+
+def test_the_matmul_suite(device, monkeypatch):
+    args = *SMALL, "--suite", "matmul", "--device", str(device)
+    (row,) = json.loads(run(*args, "--json").stdout)["results"]
+    assert (row["m"], row["n"], row["k"], row["correct"]) == (3, 40, 64, True)
+    assert row["speedup"] == pytest.approx(row["torch_us"] / row["time_us"])
+    assert row["kernel"] in run(*args).stdout
+    monkeypatch.setattr(fp4kit.extras, "matmul", lambda a, b: a @ b * 1.01)
+    assert "1 of 1 results are wrong" in run(*args, status=1).stderr
+
+
+def test_the_l2_suite(device):
+    text = run("bench", "--suite", "l2", "--device", str(device), "--json", "out.json").stdout
+    with open("out.json") as file:
+        rows = json.load(file)["results"]
+    assert {row["access"] for row in rows} == {"gather", "scan"}
+    assert all(row["pinned_us"] > 0 and row["correct"] for row in rows)
+    assert (rows[0]["pinned_bytes"] > 0) == (device.type == "cuda") == ("only an NVIDIA" not in text)
+
+
 def test_a_wrong_result_fails_the_run(monkeypatch):
     monkeypatch.setattr(
         "fp4kit.bench.measure.linear", lambda *args, **kwargs: fp4kit.linear(*args, **kwargs) * 1.01
@@ -113,6 +141,11 @@ def test_a_real_files_matrices():
         ("--format int4", "--format must be 'mxfp4' or 'nvfp4', got 'int4'"),
         ("--activations int4", "got 'int4'"),
         ("--rotation 7", "got 7"),
+        ("--suite gemm", "fp4, residual, matmul, l2, got 'gemm'"),
+        ("--suite residual --format nvfp4", "--format does not go with --suite residual"),
+        ("--suite residual --shape 1,8,24", "block size 16, got K = 24"),
+        ("--suite matmul --plot", "--plot does not go with --suite matmul"),
+        ("--suite l2 --shapes quick", "--shapes does not go with --suite l2"),
         ("--dtype int8", "got 'int8'"),
         ("--device tpu", "got 'tpu'"),
         ("--device cuda:99", "no device 'cuda:99'"),

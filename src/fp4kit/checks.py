@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4kit.formats import DTYPES, FORMATS, Format
+from fp4kit.formats import DTYPES, FORMATS, FP32_MAX, Format
 from fp4kit.treatment import ACTIVATIONS, ROTATIONS
 
 # Kernels keep row and column numbers, though not offsets, in 32 bits.
 MAX_EXTENT = 1 << 30
+FP32_LEAST = 2.0**-149
 
 
 def dense_tensor(value: object, name: str) -> None:
@@ -27,6 +28,38 @@ def dense_tensor(value: object, name: str) -> None:
 def float_dtype(dtype: object, name: str) -> None:
     if dtype not in DTYPES:
         raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")
+
+
+def float_tensor(value: Tensor, name: str) -> None:
+    """For the calls on ordinary tensors, which take fp64 too."""
+    dense_tensor(value, name)
+    if hasattr(value, "_packed"):
+        raise TypeError(f"{name} must not be quantised, got {type(value).__name__}; call .dequantize() first")
+    if value.dtype not in DTYPES and value.dtype != torch.float64:
+        raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {value.dtype}")
+
+
+def _number(value: Any, name: str) -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    return float(value)
+
+
+def fp32_number(value: object, name: str) -> float:
+    if not -FP32_MAX <= (number := _number(value, name)) <= FP32_MAX:
+        raise ValueError(f"{name} must be finite in fp32, got {value}")
+    return number
+
+
+def fraction(value: object, name: str) -> float:
+    if not 0 <= (number := _number(value, name)) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return number
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    sizes = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in sizes)
 
 
 def whole_blocks(k: int, format: Format) -> None:
@@ -78,28 +111,59 @@ def activations(name: object, k: int, argument: str = "activations") -> None:
 def global_scale(
     value: object, format: Format, shape: tuple[int, ...], device: torch.device
 ) -> Tensor | None:
-    """A private fp32 copy on `device`. Its values are checked when it is packed, in the same sync."""
+    """A private fp32 copy on `device`. A tensor's values are checked when it is packed, in the same sync."""
     if value is None:
         return None
     if not format.has_global_scale:
         raise ValueError(f"{format.name} has no global scale, got global_scale = {value!r}")
-    if isinstance(value, numbers.Real):
-        value = torch.tensor(float(value), dtype=torch.float64, device="cpu")
+    if isinstance(value, (float, int, numbers.Real)):
+        positive_global_scales([float(value)])
+        return torch.full((), float(value), dtype=torch.float32, device=device)
     if not isinstance(value, Tensor):
         raise TypeError(f"global_scale must be a number or a tensor, got {type(value).__name__}")
 
     rows = (*shape[:-1], 1)
     if value.numel() == 1:
         value = value if value.dim() <= len(rows) else value.reshape(())
-    elif value.dim() > len(rows) or any(
-        size not in (1, wanted) for size, wanted in zip(reversed(value.shape), reversed(rows), strict=False)
-    ):
+    elif not broadcasts(value.shape, rows):
         raise ValueError(f"global_scale must broadcast to {list(rows)}, got shape {list(value.shape)}")
     value = value.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     return value.to(device, non_blocking=device.type == "cuda")
 
 
+def portable_parts(
+    codes: Tensor, scales: Tensor, format: Format, multiplier: object
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Codes and scales as bytes, and the global scale, which for NVFP4 is 1 by default."""
+    codes = as_bytes(codes, "codes", torch.float4_e2m1fn_x2)
+    scales = as_bytes(scales, "scales", format.scale_dtype)
+    shape = (*codes.shape[:-1], codes.shape[-1] * 2) if codes.dim() else ()
+    quantisable_shape(shape, format)
+    wanted = [*shape[:-1], shape[-1] // format.block_size]
+    if list(scales.shape) != wanted:
+        raise ValueError(
+            f"{format} codes of shape {list(codes.shape)} need scales of shape {wanted}, "
+            f"got {list(scales.shape)}"
+        )
+    if scales.device != codes.device:
+        raise ValueError(f"codes are on {codes.device}, but scales are on {scales.device}")
+    if multiplier is None and format.has_global_scale:
+        multiplier = 1.0
+    return codes, scales, global_scale(multiplier, format, shape, codes.device)
+
+
+def pickle_version(version: object, current: int, kind: str) -> None:
+    if version != current:
+        raise ValueError(f"this fp4kit reads version {current} of {kind}'s pickle, got {version!r}")
+
+
 def positive_global_scales(extremes: Iterable[float]) -> None:
     for value in extremes:
-        if not 0 < value < math.inf:
+        if not FP32_LEAST <= value <= FP32_MAX:
             raise ValueError(f"global_scale must be positive and finite in fp32, got {value}")
+
+
+def positive_global_scale_tensor(scales: Tensor) -> None:
+    """On a GPU, it syncs."""
+    if scales.numel() and not scales.is_meta:
+        positive_global_scales(torch.stack(scales.detach().float().aminmax()).tolist())

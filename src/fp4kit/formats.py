@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch import Tensor
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 E2M1_MAX = 6.0
+# Half the top step past it. A value above this many scales counts as clipped.
+CLIPPED_ABOVE = 7.0
 E2M1_SIGN = 0x8
 E4M3_MAX = 448.0
 E4M3_MIN = 2.0**-9
@@ -33,6 +35,8 @@ class Format:
     has_global_scale: bool
     scale_rules: tuple[str, ...]
     activation_rule: str
+    # Whether each element also has an E4M3 byte, which is added to its code before the scales apply.
+    has_corrections: bool = False
 
     def __repr__(self) -> str:
         return self.name
@@ -65,6 +69,9 @@ NVFP4 = Format(
     activation_rule="absmax",
 )
 FORMATS = {format.name: format for format in (MXFP4, NVFP4)}
+# What a code misses is at most about 2 block scales, so E4M3 holds it with no scale of its own.
+RESIDUAL = replace(NVFP4, name="nvfp4+fp8", has_corrections=True)
+STORED_FORMATS = {**FORMATS, RESIDUAL.name: RESIDUAL}
 
 
 def format_named(name: object, argument: str = "format") -> Format:
@@ -107,6 +114,16 @@ def encode_e4m3(scales: Tensor) -> Tensor:
     return scales.clamp(E4M3_MIN, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
+def encode_corrections(misses: Tensor) -> Tensor:
+    """fp32 of either sign to the nearest E4M3 byte, saturating. NaN and minus zero become zero."""
+    misses = misses.nan_to_num(nan=0.0).clamp_(-E4M3_MAX, E4M3_MAX).add_(0.0)
+    return misses.to(torch.float8_e4m3fn).view(torch.uint8)
+
+
+def decode_corrections(corrections: Tensor) -> Tensor:
+    return corrections.view(torch.float8_e4m3fn).float()
+
+
 def pack_nibbles(codes: Tensor) -> Tensor:
     """[..., K] codes to [..., K/2] bytes, the even element low."""
     return codes[..., 0::2] | codes[..., 1::2] << 4
@@ -114,3 +131,14 @@ def pack_nibbles(codes: Tensor) -> Tensor:
 
 def unpack_nibbles(pairs: Tensor) -> Tensor:
     return torch.stack((pairs & 0xF, pairs >> 4), dim=-1).flatten(-2)
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """bool [..., K] to [..., K/8] bytes, the first element lowest."""
+    places = torch.arange(8, dtype=torch.uint8, device=mask.device)
+    return (mask.unflatten(-1, (-1, 8)).to(torch.uint8) << places).sum(-1, dtype=torch.uint8)
+
+
+def unpack_bits(bits: Tensor) -> Tensor:
+    places = torch.arange(8, dtype=torch.uint8, device=bits.device)
+    return (bits.unsqueeze(-1) >> places & 1).bool().flatten(-2)

@@ -12,6 +12,8 @@ from torch import Tensor
 from fp4kit.formats import Format
 from fp4kit.layouts import Layout
 
+PARTS = ("codes", "scales", "global_scale", "row_exponents", "corrections")
+
 
 class Reach(enum.IntEnum):
     """The narrowest type that holds all of a tensor's weights exactly, as the fast kernels decode them."""
@@ -38,6 +40,8 @@ class Packed:
     reach: Reach = Reach.UNKNOWN
     # The codes hold the values after a block Hadamard rotation of this size.
     rotation: int | None = None
+    # uint8: an E4M3 byte for each element, if the format has them.
+    corrections: Tensor | None = None
 
     @classmethod
     def empty(
@@ -54,7 +58,10 @@ class Packed:
             allocate(storage_shape, dtype=layout.storage_dtype, device=device)
             for storage_shape in layout.storage_shapes(shape, format)
         )
-        return cls(format, layout, shape, codes, scales, global_scale, rotation=rotation)
+        packed = cls(format, layout, shape, codes, scales, global_scale, rotation=rotation)
+        if format.has_corrections:
+            packed.corrections = codes.new_empty(layout.corrections.padded(shape), dtype=torch.uint8)
+        return packed
 
     @property
     def device(self) -> torch.device:
@@ -62,8 +69,7 @@ class Packed:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        names = ("codes", "scales", "global_scale", "row_exponents")
-        return {name: part for name in names if (part := getattr(self, name)) is not None}
+        return {name: part for name in PARTS if (part := getattr(self, name)) is not None}
 
 
 def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fp4kit.formats import FORMATS
+from fp4kit.formats import FORMATS, STORED_FORMATS
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.settings import Problem
 from fp4kit.kernels.general import settings as general_settings
@@ -70,8 +70,24 @@ def _report(compiled, disassembles=True):
 
 
 def fragment(architecture, settings, format, dtype, n, variant):
-    launcher = settings.launcher(Problem(FORMATS[format], dtype, 64, n, 4096), CARDS[architecture])
+    launcher = settings.launcher(Problem(STORED_FORMATS[format], dtype, 64, n, 4096), CARDS[architecture])
     return [_report(binary.compile()) for binary in launcher.binaries(variant)]
+
+
+def dense(architecture, tile, dtype, order, reads_c):
+    """Also the box of each descriptor: as Triton compiled it, and as the launcher encodes it."""
+    from fp4kit.kernels.dense.launcher import DenseLauncher
+    from fp4kit.kernels.dense.settings import Product
+
+    launcher = DenseLauncher(tile, Product(dtype, 4096, 4096, 4096, *order, reads_c), CARDS[architecture])
+    compiled = launcher.binary.compile()
+    swizzle_128 = 3
+    wanted = [
+        (tuple(meta["block_size"]), meta["swizzle"] == swizzle_128)
+        for meta in compiled.metadata.tensordesc_meta
+    ]
+    matrices = launcher._a, launcher._b, *[launcher._out] * (1 + reads_c)
+    return _report(compiled), wanted, [(matrix.box, matrix.is_swizzled) for matrix in matrices]
 
 
 def request_for(format, layout, m, k, treatment, dtype=torch.bfloat16, bias_dtype=None):
@@ -117,9 +133,9 @@ def _compiled_by(architecture, launch):
 
 
 def _weight(format, layout, k=2048):
-    global_scale = torch.ones(()) if format == "nvfp4" else None
-    w = Packed.empty(FORMATS[format], LAYOUTS[layout], (256, k), global_scale, torch.device("cpu"))
-    w.row_exponents = None if format == "nvfp4" else torch.empty(256, dtype=torch.uint8)
+    global_scale = torch.ones(()) if format != "mxfp4" else None
+    w = Packed.empty(STORED_FORMATS[format], LAYOUTS[layout], (256, k), global_scale, torch.device("cpu"))
+    w.row_exponents = None if format != "mxfp4" else torch.empty(256, dtype=torch.uint8)
     return w
 
 
@@ -165,5 +181,17 @@ def converters(architecture, format, layout, rules, rotation):
             convert.expand(w)
             convert.repack(w, _weight(format, "portable"))
             convert.repack(_weight(format, "portable"), w)
+
+    return _compiled_by(architecture, launch)
+
+
+def training(architecture, format, n, rotation):
+    from fp4kit.kernels import convert
+
+    x, clipped = torch.empty(1, n, 2048, dtype=torch.bfloat16), torch.empty(1, n, 256, dtype=torch.uint8)
+
+    def launch():
+        convert.fake_quantize(x, FORMATS[format], "search", None, rotation, x, clipped)
+        convert.drop_clipped(x, clipped, rotation, x)
 
     return _compiled_by(architecture, launch)

@@ -13,8 +13,9 @@ import pytest
 import torch
 
 from fp4kit.dispatch.platforms import TESTED_TRITON
-from fp4kit.formats import FORMATS
+from fp4kit.formats import FORMATS, STORED_FORMATS
 from fp4kit.kernels import forms
+from fp4kit.kernels.dense import settings as dense
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
@@ -69,15 +70,15 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
     operands = counts["HGMMA"] if is_pipeline else counts["HMMA"] // (tile.block_m // 8)
     assert operands > 0
     # NVFP4 shuffles one pair of factors for each operand, and rounding twice for eight rows of a chunk.
-    shuffles = operands * (format == "nvfp4") + tile.rounds_x * 2 * counts["HMMA"] // (4 * tile.strips)
+    shuffles = operands * (format != "mxfp4") + tile.rounds_x * 2 * counts["HMMA"] // (4 * tile.strips)
     assert counts["SHFL"] <= shuffles, "the weights left their registers"
     assert not counts.keys() & {"STS", "STSM", "MOVM"}, "the weights left their registers"
-    assert ("BAR" in counts) == (not is_pipeline and tile.may_split), "warps wait for each other"
+    assert ("BAR" in counts) == (not is_pipeline and tile.slices != tile.warps), "warps wait for each other"
     if is_pipeline:
         waits = {op.operands[1] for op in loop if op.opcode.startswith("WARPGROUP.DEPBAR")}
         assert waits == {"0x2"}, "decoding no longer overlaps the wgmma"
     else:
-        assert reports[0].shared_memory <= tile.shared_memory(FORMATS[format])
+        assert reports[0].shared_memory <= tile.shared_memory(STORED_FORMATS[format])
         assert all(".128" in op.opcode for op in loop if op.name == "LDGSTS"), "a copy is narrow"
 
 
@@ -123,6 +124,39 @@ def test_ampere_and_ada(build, architecture, tile, format, dtype):
 def test_tiles_that_round_x_or_read_aiters_layout(build, architecture, tile):
     format, bias = ("mxfp4", None) if tile.layout == "aiter" else ("nvfp4", BF16)
     assert_fragment_kernel(build, architecture, tile, format, BF16, 4096, (BF16, bias, False))
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "n", "variant"),
+    half_of(
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristic.correcting_tiles_for(CARDS[name])],
+        [(BF16, 4096, (BF16, None, False)), (FP16, 199, (BF16, FP32, False))],
+    ),
+    ids=str,
+)
+def test_tiles_that_add_corrections(build, target, dtype, n, variant):
+    assert_fragment_kernel(build, *target, "nvfp4+fp8", dtype, n, variant)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "order", "reads_c"),
+    half_of(
+        [(name, tile) for name in ("sm_90", "sm_100") for tile in dense.TILES],
+        [(BF16, (False, False), True), (FP16, (True, True), False)],
+    ),
+    ids=str,
+)
+def test_the_dense_product_moves_everything_by_tma(build, target, dtype, order, reads_c):
+    report, compiled_boxes, encoded_boxes = build(compiler.dense, *target, dtype, order, reads_c)
+    assert_sound(report, target[0])
+    assert compiled_boxes == encoded_boxes
+    names = {op.name for op in sass.parse(report.listing)}
+    assert names >= {
+        "UTMALDG",
+        "UTMASTG",
+        {"sm_90": "HGMMA", "sm_100": "UTCHMMA"}[target[0]],
+    }
+    assert not names & {"LDG", "LDGSTS", "STG"}
 
 
 @pytest.mark.parametrize(
@@ -227,5 +261,23 @@ def test_converters(build, target, format, rotation):
     architecture, layout = target
     rules = FORMATS[format].scale_rules[:3] if architecture == "sm_90" else ["search"]
     for report in build(compiler.converters, architecture, format, layout, rules, rotation):
+        assert_sound(report, architecture)
+        assert ".ftz" not in report.ptx, "subnormal scales would be flushed"
+
+
+@pytest.mark.parametrize(("architecture", "layout"), [("sm_90", "fragment"), ("gfx950", "aiter")])
+def test_corrections_in_the_triton_kernels(build, architecture, layout):
+    reports = build(compiler.converters, architecture, "nvfp4+fp8", layout, ["absmax"], None)
+    for report in reports + build(compiler.general, architecture, "nvfp4+fp8", layout, BF16, 4096):
+        assert_sound(report, architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "n", "rotation"),
+    half_of(["sm_90", "gfx950"], [("nvfp4", 1, 32), ("mxfp4", 64, None)]),
+    ids=str,
+)
+def test_fake_quantize(build, architecture, format, n, rotation):
+    for report in build(compiler.training, architecture, format, n, rotation):
         assert_sound(report, architecture)
         assert ".ftz" not in report.ptx, "subnormal scales would be flushed"

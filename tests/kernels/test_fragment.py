@@ -60,7 +60,14 @@ def columns_in_a_lap(tile):
     return 64 * (tile.slices * tile.stages if isinstance(tile, WarpTile) else tile.chunks * 16)
 
 
-@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp4", torch.float16)], ids=str)
+@pytest.fixture(params=["nvfp4", "mxfp4"])
+def format(request, tile):
+    return "nvfp4+fp8" if tile.corrects else request.param
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp4", torch.float16)], ids=str, indirect=["format"]
+)
 def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
     """Less than a tile, and more than one group of them; K from one block to more than a lap of the ring."""
     for m, n in ((1, 1), (tile.block_m - 1, tile.block_n - 1), (9 * tile.block_m + 1, 2 * tile.block_n + 7)):
@@ -68,7 +75,9 @@ def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, dtype, fragment_gpu)
             bias = torch.randn(n, dtype=dtype, device=fragment_gpu)
             for settings in ways(tile, x, w):
-                assert_product(multiply(settings, x, w, bias), x, values_of(w), bias)
+                assert_product(
+                    multiply(settings, x, w, bias), x, values_of(w), bias, rounds_weights=tile.corrects
+                )
 
 
 def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
@@ -78,7 +87,7 @@ def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
     values = values_of(w)
     for settings in ways(tile, x, w):
         first = multiply(settings, x, w)
-        assert_product(first, x, values)
+        assert_product(first, x, values, rounds_weights=tile.corrects)
         # In between, other sums go through the same scratch memory.
         for _ in range(3):
             multiply(settings, -x, w)
@@ -92,7 +101,7 @@ def test_what_a_ring_held_before_does_not_leak(fragment_gpu, tile, format):
     small, x = weight(4 * tile.block_n, 96, format, fragment_gpu), rows(3, 96, torch.bfloat16, fragment_gpu)
     for settings in ways(tile, x, small):
         multiply(ways(tile, nans, w)[0], nans, w)
-        assert_product(multiply(settings, x, small), x, values_of(small))
+        assert_product(multiply(settings, x, small), x, values_of(small), rounds_weights=tile.corrects)
 
 
 def rounded_product(settings, x, w):

@@ -46,9 +46,15 @@ def multiply_by_half(pair, factors, half, dtype):
 
 def pick_bytes(low, high, picks):
     both = torch.cat([halves(word, torch.uint8) for word in (low, high + 0 * low)], -1)
+    both = torch.cat((both, (both >> 7) * 0xFF), -1)
     return (
-        both[..., [picks >> shift & 7 for shift in (0, 4, 8, 12)]].contiguous().view(torch.int32).squeeze(-1)
+        both[..., [picks >> shift & 15 for shift in (0, 4, 8, 12)]].contiguous().view(torch.int32).squeeze(-1)
     )
+
+
+def multiply_by_half_and_add(pair, factors, half, addend, dtype):
+    a, b, c = (halves(each, TORCH_TYPES[dtype]).double() for each in (pair, factors, addend))
+    return (a * b[..., half, None] + c).to(TORCH_TYPES[dtype]).view(torch.int32).squeeze(-1)
 
 
 KERNEL_LANGUAGE = types.SimpleNamespace(
@@ -72,6 +78,7 @@ ALU = types.SimpleNamespace(
     from_lane=lambda word, lane: word[..., lane, None, :],
     from_partner=lambda word, bit: word[..., torch.arange(4) ^ bit],
     multiply_by_half=multiply_by_half,
+    multiply_by_half_and_add=multiply_by_half_and_add,
     elements_of=lambda pair, dtype: halves(pair, TORCH_TYPES[dtype]),
 )
 
@@ -103,6 +110,23 @@ def test_every_positive_e4m3_scale(unpack, dtype):
     words, scale_words = (part[:, :, 0] for part in FRAGMENT.from_portable(codes, scales, formats.NVFP4))
     operand = decode_chunk(unpack, words, scale_words, None, formats.NVFP4, dtype)
     assert torch.equal(operand.float() * 2**8, oracles.decode(codes, scales, "nvfp4"))
+
+
+@pytest.mark.parametrize("dtype", TORCH_TYPES, ids=str)
+def test_every_correction_under_every_positive_scale(unpack, dtype):
+    codes = torch.randint(0, 256, (2032, 32), dtype=torch.uint8)
+    scales = (torch.arange(8128) % 127).to(torch.uint8).view(2032, 4)
+    corrections = (torch.arange(2032 * 64) // (127 * 16) * 16 + torch.arange(2032 * 64) % 16).view(2032, 64)
+    corrections = corrections.to(torch.uint8).masked_fill_(corrections % 128 == 127, 0)
+    words, scale_words = (part[:, :, 0] for part in FRAGMENT.from_portable(codes, scales, formats.NVFP4))
+    upper, lower = FRAGMENT.corrections.tile(corrections).view(torch.int32).view(1, -1, 2, 8, 4, 4).unbind(2)
+
+    c = torch.arange(4, dtype=torch.int32)[:, None]
+    factors = unpack.factors_of(scale_words[..., c // 2], None, c, formats.NVFP4, dtype)
+    steps = zip(*(each.split(1, -1) for each in (words, upper, lower)), strict=True)
+    operands = [unpack.corrected_operand(*pair, dtype)[0] for pair in zip(steps, factors, strict=True)]
+    exact = oracles.decode(codes, scales, "nvfp4", None, corrections) / 2**8
+    assert torch.equal(torch.cat(operands, 1), exact.to(TORCH_TYPES[dtype]))
 
 
 @pytest.mark.parametrize(("dtype", "needed"), [(gl.bfloat16, Reach.BF16), (gl.float16, Reach.FP16)], ids=str)

@@ -9,6 +9,7 @@ import torch
 
 import fp4kit
 from fp4kit.dispatch import platform_of, self_check
+from tests.graphs import captured
 from tests.oracles import BLOCK, assert_product, assert_same, decode, rounded_activations, values_of
 from tests.samples import rows, weight
 
@@ -17,14 +18,6 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning"),
 ]
 BF16 = torch.bfloat16
-
-
-def captured(call):
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
 
 
 @pytest.mark.parametrize("m", [1, 64])

@@ -54,6 +54,20 @@ def _by_rows(shapes: Iterable[Shape]) -> list[Case]:
     return [Case(f"M = {m}", m, n, k) for m, n, k in shapes]
 
 
+def cubes(device: torch.device) -> list[Shape]:
+    """The dense product's default shapes."""
+    return [(size,) * 3 for size in ((2048, 4096, 8192) if device.type == "cuda" else (128, 256))]
+
+
+def for_suite(suite: str, device: torch.device) -> list[Case]:
+    """The cases when none are named."""
+    if suite == "matmul":
+        return _by_rows(cubes(device))
+    if suite == "residual" and device.type == "cuda":
+        return _by_rows((m, n, k) for m in (1, 16) for n, k in MODEL_WEIGHTS)
+    return named("quick", device)
+
+
 def _sizes(text: str) -> list[int]:
     parts = re.split("[,x]", text)
     return list(map(int, parts)) if all(re.fullmatch(r"\s*\d{1,18}\s*", part) for part in parts) else []

@@ -14,12 +14,14 @@ from torch import Tensor
 from fp4kit import dispatch, reference
 from fp4kit.bench import timing
 from fp4kit.bench.cases import Case
-from fp4kit.ops import explain, linear, quantize
-from fp4kit.tensor import FP4Tensor
+from fp4kit.extras import quantize_residual, residual_linear
+from fp4kit.formats import RESIDUAL
+from fp4kit.ops import linear, quantize
 from fp4kit.treatment import UNTREATED, Treatment
+from fp4kit.wrapper import PackedTensor
 
 # Given x, the weight and how many copies of it to make, another library's calls by contender.
-Peer = Callable[[Tensor, FP4Tensor, int], Mapping[str, Sequence[Callable[[], Tensor]]]]
+Peer = Callable[[Tensor, PackedTensor, int], Mapping[str, Sequence[Callable[[], Tensor]]]]
 
 CHECKED_ROWS = 64
 # A result passes if it is no further from the exact one than rounding that is, plus this.
@@ -61,7 +63,7 @@ class Result:
     peer_us: dict[str, float] = field(default_factory=dict)
 
 
-def _relative_error(y: Tensor, exact: Tensor) -> float:
+def relative_error(y: Tensor, exact: Tensor) -> float:
     return float((y.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
@@ -79,12 +81,22 @@ class Check(NamedTuple):
     is_correct: bool
 
 
-def check(y: Tensor, x: Tensor, w: FP4Tensor, activations: str | None) -> Check:
-    rows = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), dtype=torch.float64).long().to(x.device)
-    stored = dispatch.dequantize(replace(w._packed, rotation=None), torch.float32)
-    exact = exact_product(x[rows], stored, Treatment(activations, w.rotation))
-    error = _relative_error(y[rows], exact)
-    return Check(rows, exact, error, error <= _relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR)
+def checked_rows(x: Tensor) -> Tensor:
+    return torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), dtype=torch.float64).long().to(x.device)
+
+
+def judge(y: Tensor, exact: Tensor, allowance: float = 0.0) -> tuple[float, bool]:
+    """The error, and whether it passes."""
+    error = relative_error(y, exact)
+    return error, error <= relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR + allowance
+
+
+def check(y: Tensor, x: Tensor, w: PackedTensor, activations: str | None) -> Check:
+    rows, stored = checked_rows(x), dispatch.dequantize(replace(w._packed, rotation=None), torch.float32)
+    exact = exact_product(x[rows], stored, Treatment(activations, w._rotation))
+    # A code plus its correction is rounded to x's dtype.
+    allowance = torch.finfo(x.dtype).eps / 4 * w._packed.format.has_corrections
+    return Check(rows, exact, *judge(y[rows], exact, allowance))
 
 
 def operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
@@ -98,19 +110,28 @@ def operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
     return normal(case.m, case.k), weight
 
 
+def _quantised(dense: Tensor, format: str, options: Options) -> tuple[PackedTensor, Callable[..., Tensor]]:
+    """The weight, and the public call that multiplies by it."""
+    if format == RESIDUAL.name:
+        return quantize_residual(dense), residual_linear
+    return quantize(dense, format, rotation=options.rotation), functools.partial(
+        linear, activations=options.activations
+    )
+
+
 def measure(case: Case, format: str, options: Options, peer: Peer | None = None) -> Result:
     device, activations = options.device, options.activations
     x, dense = operands(case, options)
-    w = quantize(dense, format, rotation=options.rotation)
-    y = linear(x, w, activations=activations)
+    w, multiply = _quantised(dense, format, options)
+    y = multiply(x, w)
     rows, exact, error, is_correct = check(y, x, w, activations)
 
     copies = timing.copies_needed(w.nbytes, device)
-    ours = [functools.partial(linear, x, copy, activations=activations) for copy in with_copies(w, copies)]
+    ours = [functools.partial(multiply, x, copy) for copy in with_copies(w, copies)]
     dense_copies = with_copies(dense, timing.copies_needed(dense.nbytes, device))
     peers = {} if peer is None else peer(x, w, copies)
     for name, calls in peers.items():
-        if not (peer_error := _relative_error(calls[0]()[rows], exact)) < PEER_ERROR:
+        if not (peer_error := relative_error(calls[0]()[rows], exact)) < PEER_ERROR:
             raise RuntimeError(f"{name} is off by {peer_error:.1e} at M, N, K = {case.m}, {case.n}, {case.k}")
     contenders: dict[str, Sequence[timing.Call]] = {
         "fp4kit": ours,
@@ -127,7 +148,7 @@ def measure(case: Case, format: str, options: Options, peer: Peer | None = None)
         n=case.n,
         k=case.k,
         format=format,
-        kernel=explain(x, w, activations=activations).kernel,
+        kernel=dispatch.explain(x, w._packed, activations, x.dtype).kernel,
         time_us=time_us,
         spread=times["fp4kit"].spread,
         dense_us=times["dense"].microseconds,
@@ -136,7 +157,7 @@ def measure(case: Case, format: str, options: Options, peer: Peer | None = None)
         weight_bytes=w.nbytes,
         dense_bytes=dense.nbytes,
         error=error,
-        quantisation_error=_relative_error(y[rows], exact_product(x[rows], dense)),
+        quantisation_error=relative_error(y[rows], exact_product(x[rows], dense)),
         correct=is_correct,
         peer_us={name: times[name].microseconds for name in peers},
     )

@@ -15,6 +15,8 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
+from fp4kit.bench.dense import DenseResult
+from fp4kit.bench.l2 import L2Result
 from fp4kit.bench.measure import Options, Result
 from fp4kit.bench.trials import Outcome
 from fp4kit.environment import describe
@@ -44,28 +46,26 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if value >= 1000 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
 
 
-def table(results: Sequence[Result], options: Options) -> Table:
-    dense = SHORT_DTYPES[str(options.dtype)]
+def _grid(headings: Sequence[str], words: Sequence[str] = (), names: Sequence[str] = ()) -> Table:
+    """Columns of names, which may fold, then of words, then of figures."""
     grid = Table(
         box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, padding=(0, 0, 0, 1)
     )
-    is_named = any(result.name for result in results)
-    if is_named:
-        grid.add_column("tensor", overflow="fold")
-    grid.add_column("format", no_wrap=True)
-    for heading in (
-        "M",
-        "N",
-        "K",
-        "µs",
-        f"{dense}\nµs",
-        "speed-\nup",
-        "GB/s",
-        "weight\nMB",
-        "error",
-        "4-bit\nloss",
-    ):
-        grid.add_column(heading, justify="right", no_wrap=True)
+    for heading in names:
+        grid.add_column(heading, overflow="fold")
+    for heading in (*words, *headings):
+        grid.add_column(heading, justify="left" if heading in words else "right", no_wrap=True)
+    return grid
+
+
+def _error(result: Result | DenseResult) -> Text:
+    return Text(f"{result.error:.1e}", style="" if result.correct else "bold red")
+
+
+def table(results: Sequence[Result], options: Options) -> Table:
+    dense, is_named = SHORT_DTYPES[str(options.dtype)], any(result.name for result in results)
+    headings = "M", "N", "K", "µs", f"{dense}\nµs", "speed-\nup", "GB/s", "weight\nMB", "error", "4-bit\nloss"
+    grid = _grid(headings, ["format"], ["tensor"] * is_named)
     for result in results:
         grid.add_row(
             *([printable(result.name or "")] if is_named else []),
@@ -76,7 +76,7 @@ def table(results: Sequence[Result], options: Options) -> Table:
             f"{result.speedup:.2f}x",
             _figure(result.gb_per_s),
             _figure(result.weight_bytes / 1e6),
-            Text(f"{result.error:.1e}", style="" if result.correct else "bold red"),
+            _error(result),
             f"{result.quantisation_error:.3f}",
         )
     return grid
@@ -95,7 +95,37 @@ def summary(results: Sequence[Result], options: Options) -> str:
     return "\n".join(lines)
 
 
-def as_json(results: Sequence[Result], options: Options) -> str:
+def dense_sheet(results: Sequence[DenseResult]) -> tuple[Table, str]:
+    grid = _grid(("M", "N", "K", "µs", "torch\nµs", "speed-\nup", "TFLOP/s", "error"), ["kernel"])
+    for each in results:
+        times = (
+            _figure(each.time_us),
+            _figure(each.torch_us),
+            f"{each.speedup:.2f}x",
+            _figure(each.tflop_per_s),
+        )
+        grid.add_row(each.kernel, *map(str, (each.m, each.n, each.k)), *times, _error(each))
+    mean = statistics.geometric_mean(each.speedup for each in results)
+    return grid, f"mean speed-up over torch {mean:.2f}x\nerror: relative L2 distance from the exact product"
+
+
+def l2_sheet(results: Sequence[L2Result]) -> tuple[Table, str]:
+    headings = "table\nMB", "pinned\nMB", "plain\nµs", "pinned\nµs", "gain", "streaming\nµs", "gain"
+    grid = _grid(headings, ["access"])
+    for each in results:
+        cells = [_figure(each.table_bytes / 1e6), _figure(each.pinned_bytes / 1e6), _figure(each.plain_us)]
+        for time in (each.pinned_us, each.streaming_us):
+            cells += [_figure(time), f"{each.plain_us / time:.2f}x"]
+        grid.add_row(each.access, *cells)
+    lines = [
+        f"a step reads the table, then {_figure(results[0].weight_bytes / 1e6)} MB of NVFP4 in a product",
+        "streaming: nothing is pinned, and that weight is marked to be evicted first",
+        *dict.fromkeys(f"not all pinned: {each.reason}" for each in results if each.reason),
+    ]
+    return grid, "\n".join(lines)
+
+
+def as_json(results: Sequence[Result | DenseResult | L2Result], options: Options) -> str:
     document: dict[str, Any] = {
         "date": datetime.date.today().isoformat(),
         **describe(options.device),

@@ -33,15 +33,19 @@ def copies_needed(weight_bytes: int, device: torch.device) -> int:
 
 
 def time_all(
-    contenders: Mapping[Name, Sequence[Call]], device: torch.device, separated: bool = False
+    contenders: Mapping[Name, Sequence[Call]],
+    device: torch.device,
+    separated: bool = False,
+    stream: torch.cuda.Stream | None = None,
 ) -> dict[Name, Timing]:
     """One call's median time for each contender, which brings a call for each copy of its weight.
 
     Contenders take turns, so that a card that throttles slows them alike. `separated` puts a small
-    torch kernel, whose time counts, after each call, so that no call overlaps the next.
+    torch kernel, whose time counts, after each call, so that no call overlaps the next. Calls are captured
+    on `stream`, or else on a new one.
     """
     if device.type == "cuda":
-        clocks = {name: _graph_clock(calls, device, separated) for name, calls in contenders.items()}
+        clocks = {name: _graph_clock(calls, device, separated, stream) for name, calls in contenders.items()}
         rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(ROUNDS)]
         return {name: _summary([times[name] for times in rounds]) for name in clocks}
     return {name: _summary(_cpu_times(calls[0])) for name, calls in contenders.items()}
@@ -68,10 +72,12 @@ def _cpu_times(call: Call) -> list[float]:
     return [value * 1e6 for value in seconds]
 
 
-def _graph_clock(calls: Sequence[Call], device: torch.device, separated: bool) -> Callable[[], float]:
+def _graph_clock(
+    calls: Sequence[Call], device: torch.device, separated: bool, stream: torch.cuda.Stream | None = None
+) -> Callable[[], float]:
     calls = list(calls) * -(-GRAPH_CALLS // len(calls))
     counter = torch.zeros(1, device=device)
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device) if stream is None else stream
     stream.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(stream):
         calls[0]()

@@ -3,35 +3,50 @@
 from __future__ import annotations
 
 import importlib.util
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
 from rich.console import Console
+from rich.table import Table
 
 from fp4kit import checks, dispatch, files
-from fp4kit.bench import cases, report
+from fp4kit.bench import cases, dense, l2, report
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, Peer, Result, measure
 from fp4kit.cli.command import BARE_OPTIONS, STANDARD_OUTPUT
 from fp4kit.cli.progress import progress_bar
 from fp4kit.environment import describe, find_device
-from fp4kit.formats import FORMATS, format_named
+from fp4kit.formats import FORMATS, RESIDUAL, Format, format_named
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CHART_TYPES = ("png", "svg", "pdf")
 WEIGHT_ROWS = (1, 16)
+# Each suite, and the options that it has no use for.
+_OF_FP4 = ("--format", "--activations", "--rotation")
+_OF_WEIGHTS = ("--weights", "--rows", "--plot")
+SUITES = {
+    "fp4": (),
+    "residual": _OF_FP4,
+    "matmul": (*_OF_FP4, *_OF_WEIGHTS),
+    "l2": (*_OF_FP4, *_OF_WEIGHTS, "--shapes", "--separated"),
+}
 
 
 def bench(
+    suite: Annotated[
+        str, typer.Option(metavar="NAME", help=f"What to measure: {', '.join(SUITES)}.")
+    ] = "fp4",
     shapes: Annotated[
         list[str] | None,
         typer.Option(
             "--shapes",
             "--shape",
             metavar="SET|M,N,K",
-            help=f"{', '.join(cases.SETS)}, or a shape of your own. Repeatable. Default: quick.",
+            help=f"{', '.join(cases.SETS)}, or a shape of your own. Repeatable. Default: the suite's own.",
         ),
     ] = None,
     weights: Annotated[
@@ -72,51 +87,92 @@ def bench(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False,
 ) -> None:
-    """Quantise, multiply, check the result, and time it against the dense product."""
+    """Quantise, multiply, check the result, and time it against the dense product; or run another suite."""
+    given = {"--shapes": shapes, "--weights": weights, "--rows": rows, "--format": format, "--plot": plot}
+    _check_suite(
+        suite, given | {"--activations": activations, "--rotation": rotation, "--separated": separated}
+    )
     if dtype not in DTYPES:
         raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
     options = Options(
         find_device(device), DTYPES[dtype], activations, separated, checks.rotation(rotation, 0)
     )
-    formats = list(dict.fromkeys(format or FORMATS))
-    used = [format_named(name, "--format") for name in formats]
-    if activations is not None:
-        checks.activations(activations, 0, "--activations")
-    if activations in FORMATS:
-        used.append(FORMATS[activations])
-    strictest = max(used, key=lambda spec: spec.block_size)
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     _check_outputs(json_file, plot, overwrite)
 
-    notes = Console(stderr=True, soft_wrap=True, highlight=False)
-    if weights is None:
-        if rows:
-            raise ValueError("--rows goes with --weights; a shape given with --shape has its own M")
-        chosen = [case for text in shapes or ["quick"] for case in cases.named(text, options.device)]
-    elif shapes:
-        raise ValueError("give --weights or --shapes, not both")
+    results: list[Any]
+    if suite == "l2":
+        tables = l2.table_cases(options.device)
+        results = _run_all([(case.access, partial(l2.measure, case, options)) for case in tables], options)
+        sheet = report.l2_sheet(results)
+    elif suite == "matmul":
+        chosen = _named_cases(suite, shapes, options)
+        results = _run_all(
+            [(_label(case), partial(dense.measure, case, options)) for case in chosen], options
+        )
+        sheet = report.dense_sheet(results)
     else:
-        multiple = max(strictest.block_size, rotation or 0)
-        chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, multiple, limit)
-        if available > limit:
-            notes.print(f"Taking {limit} of {available} matrices; --limit takes more.")
-    for case in chosen:
-        checks.whole_blocks(case.k, strictest)
-        checks.rotation(rotation, case.k)
+        formats = (
+            [RESIDUAL]
+            if suite == "residual"
+            else [format_named(name, "--format") for name in format or FORMATS]
+        )
+        strictest = _strictest(formats, activations)
+        if weights is None:
+            if rows:
+                raise ValueError("--rows goes with --weights; a shape given with --shape has its own M")
+            chosen = _named_cases(suite, shapes, options)
+        elif shapes:
+            raise ValueError("give --weights or --shapes, not both")
+        else:
+            multiple = max(strictest.block_size, rotation or 0)
+            chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, multiple, limit)
+            if available > limit:
+                _note(f"Taking {limit} of {available} matrices; --limit takes more.")
+        for case in chosen:
+            checks.whole_blocks(case.k, strictest)
+            checks.rotation(rotation, case.k)
+        results = run(chosen, [each.name for each in dict.fromkeys(formats)], options)
+        sheet = report.table(results, options), report.summary(results, options)
 
-    results = run(chosen, formats, options)
     if json == STANDARD_OUTPUT:
         typer.echo(report.as_json(results, options), nl=False)
     else:
-        show(results, options)
+        _print_sheet(*sheet, options)
     if json_file is not None:
         files.write(json_file, report.as_json(results, options).encode(), overwrite)
     if plot is not None:
         files.write(plot, report.chart(results, options, plot.suffix[1:].lower()), overwrite)
-        notes.print(report.printable(f"Chart written to {plot}"))
+        _note(f"Chart written to {plot}")
     if wrong := sum(not result.correct for result in results):
-        notes.print(f"Error: {wrong} of {len(results)} results are wrong.")
+        _note(f"Error: {wrong} of {len(results)} results are wrong.")
         raise typer.Exit(1)
+
+
+def _note(text: str) -> None:
+    Console(stderr=True, soft_wrap=True, highlight=False).print(report.printable(text))
+
+
+def _check_suite(suite: str, given: Mapping[str, object]) -> None:
+    if suite not in SUITES:
+        raise ValueError(f"--suite must be one of {', '.join(SUITES)}, got {suite!r}")
+    for option in SUITES[suite]:
+        if given[option] not in (None, []) and given[option] is not False:
+            raise ValueError(f"{option} does not go with --suite {suite}")
+
+
+def _strictest(formats: list[Format], activations: str | None) -> Format:
+    """The format in use with the largest blocks."""
+    if activations is not None:
+        checks.activations(activations, 0, "--activations")
+    used = [*formats, *([FORMATS[activations]] if activations in FORMATS else [])]
+    return max(used, key=lambda format: format.block_size)
+
+
+def _named_cases(suite: str, shapes: list[str] | None, options: Options) -> list[Case]:
+    if not shapes:
+        return cases.for_suite(suite, options.device)
+    return [case for text in shapes for case in cases.named(text, options.device)]
 
 
 def _check_outputs(json_file: Path | None, plot: Path | None, overwrite: bool) -> None:
@@ -131,24 +187,37 @@ def _check_outputs(json_file: Path | None, plot: Path | None, overwrite: bool) -
         raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
-def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | None = None) -> list[Result]:
-    """Measures every case in every format, behind a progress bar."""
+def _label(case: Case) -> str:
+    return f"{case.m},{case.n},{case.k}"
+
+
+def _run_all(jobs: list[tuple[str, Callable[[], Any]]], options: Options) -> list[Any]:
+    """Runs labelled measurements behind a progress bar."""
     results = []
     with progress_bar() as progress, dispatch.platform_of(options.device).current():
-        task = progress.add_task("", total=len(chosen) * len(formats))
-        for format in formats:
-            for case in chosen:
-                progress.update(
-                    task, description=f"{format} {case.m},{case.n},{case.k}".ljust(24), refresh=True
-                )
-                results.append(measure(case, format, options, peer))
-                progress.advance(task)
+        task = progress.add_task("", total=len(jobs))
+        for label, job in jobs:
+            progress.update(task, description=label.ljust(24), refresh=True)
+            results.append(job())
+            progress.advance(task)
         progress.update(task, description="measured")
     return results
 
 
-def show(results: list[Result], options: Options) -> None:
-    console, table = Console(highlight=False), report.table(results, options)
+def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | None = None) -> list[Result]:
+    """Measures every case in every format."""
+    pairs = [(case, format) for format in formats for case in chosen]
+    return _run_all(
+        [
+            (f"{format} {_label(case)}", partial(measure, case, format, options, peer))
+            for case, format in pairs
+        ],
+        options,
+    )
+
+
+def _print_sheet(table: Table, summary: str, options: Options) -> None:
+    console = Console(highlight=False)
     # Figures are never cut short: a narrow terminal wraps the lines instead.
     console.width = max(
         console.width, console.measure(table, options=console.options.update(max_width=1000)).maximum
@@ -156,4 +225,8 @@ def show(results: list[Result], options: Options) -> None:
     family = dispatch.platform_of(options.device).family
     console.print(report.printable(f"{describe(options.device)['device']}; {family} family\n"))
     console.print(table)
-    console.print("\n" + report.summary(results, options), markup=False, soft_wrap=True)
+    console.print("\n" + summary, markup=False, soft_wrap=True)
+
+
+def show(results: list[Result], options: Options) -> None:
+    _print_sheet(report.table(results, options), report.summary(results, options), options)

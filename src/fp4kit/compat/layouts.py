@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fp4kit import checks, dispatch
 from fp4kit.layouts import TILED_LAYOUTS
-from fp4kit.layouts.tiled import AITER_CODES, AITER_SCALES, BLOCKED_SCALES, Tiling
+from fp4kit.layouts.tiled import AITER_CODES, AITER_SCALES, BLOCKED_SCALES
+from fp4kit.layouts.tiling import Tiling
 from fp4kit.ops.quantize import checked
 
 __all__ = [
@@ -116,8 +117,8 @@ def quantize(
         raise ValueError(f"x must have at least two dimensions, got shape {list(x.shape)}")
     if layout == "aiter":
         checks.whole_aiter_tiles(*x.shape[-2:])
-    if multiplier is not None and multiplier.numel() and not multiplier.is_meta:
-        checks.positive_global_scales(torch.stack(multiplier.aminmax()).tolist())
+    if multiplier is not None:
+        checks.positive_global_scale_tensor(multiplier)
     packed = dispatch.quantize_into(
         TILED_LAYOUTS[layout], x, spec, rule, multiplier, rotation, dispatch.platform_of(x.device)
     )

@@ -2,6 +2,7 @@
 
 from fp4kit.dispatch.packing import (
     copy,
+    copy_by,
     copy_into,
     dequantize,
     from_portable,
@@ -11,15 +12,19 @@ from fp4kit.dispatch.packing import (
 )
 from fp4kit.dispatch.platforms import Platform, SlowPathWarning, platform_of
 from fp4kit.dispatch.product import Explanation, explain, linear
+from fp4kit.dispatch.training import drop_clipped, fake_quantize
 
 __all__ = [
     "Explanation",
     "Platform",
     "SlowPathWarning",
     "copy",
+    "copy_by",
     "copy_into",
     "dequantize",
+    "drop_clipped",
     "explain",
+    "fake_quantize",
     "from_portable",
     "linear",
     "platform_of",

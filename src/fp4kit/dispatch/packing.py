@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -62,12 +63,18 @@ def quantize_into(
 
 
 def from_portable(
-    codes: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None, rotation: int | None
+    codes: Tensor,
+    scales: Tensor,
+    format: Format,
+    global_scale: Tensor | None,
+    rotation: int | None,
+    corrections: Tensor | None = None,
 ) -> Packed:
     platform = platform_of(codes.device)
     shape = (*codes.shape[:-1], codes.shape[-1] * 2)
     codes, scales = codes.contiguous(), scales.contiguous()
     packed = Packed(format, PORTABLE, shape, codes, scales, global_scale, rotation=rotation)
+    packed.corrections = None if corrections is None else corrections.contiguous()
     return _sealed(in_layout(packed, platform.layout), platform)
 
 
@@ -86,6 +93,9 @@ def in_layout(packed: Packed, layout: Layout, platform: Platform | None = None) 
         platform = platform or platform_of(packed.device)
         with platform.current():
             platform.converters.repack(packed, out)
+        if packed.corrections is not None:
+            row_major = packed.layout.corrections.untile(packed.corrections, packed.shape)
+            out.corrections = layout.corrections.tile(row_major)
     return out
 
 
@@ -121,12 +131,19 @@ def copy(packed: Packed, device: torch.device) -> Packed:
     """A copy that shares nothing, on any device."""
     if device != packed.device:
         source = to_portable(packed)
-        global_scale = None if source.global_scale is None else source.global_scale.to(device)
         codes, scales = source.codes.to(device), source.scales.to(device)
-        return from_portable(codes, scales, source.format, global_scale, source.rotation)
+        global_scale, corrections = (
+            None if part is None else part.to(device) for part in (source.global_scale, source.corrections)
+        )
+        return from_portable(codes, scales, source.format, global_scale, source.rotation, corrections)
+    return copy_by(torch.clone, packed)
+
+
+def copy_by(clone: Callable[[Tensor], Tensor], packed: Packed) -> Packed:
+    """A copy on the same device. `clone` gets the parts in falling order of size."""
     result = dataclasses.replace(packed)
-    for name, part in packed.tensors.items():
-        setattr(result, name, part.clone())
+    for name, part in sorted(packed.tensors.items(), key=lambda item: -item[1].nbytes):
+        setattr(result, name, clone(part))
     _fence(result)
     return result
 

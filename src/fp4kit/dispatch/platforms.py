@@ -32,6 +32,8 @@ class Platform:
     family: str
     reason: str
     card: Card | None = None
+    # Whether the test suite has been run on this architecture with this Triton.
+    is_tested: bool = False
 
     @property
     def layout(self) -> Layout:
@@ -101,7 +103,7 @@ def choose_platform(device: torch.device, card: Card, triton_version: str) -> Pl
     tested = card.architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)
     tested = tested and _has_cuda_bindings()
     for family in families:
-        platform = Platform(device, family, reason, card)
+        platform = Platform(device, family, reason, card, tested)
         if tested or (fault := find_fault(platform)) is None:
             return platform
         reason = (

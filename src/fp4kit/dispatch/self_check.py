@@ -9,7 +9,7 @@ import torch
 from fp4kit import reference
 from fp4kit.dispatch import packing, product
 from fp4kit.dispatch.platforms import Platform
-from fp4kit.formats import MXFP4, NVFP4, Format
+from fp4kit.formats import MXFP4, NVFP4, RESIDUAL, Format
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment import heuristic, routes
 from fp4kit.kernels.fragment.settings import Problem, Settings
@@ -27,6 +27,7 @@ TOLERANCES = {torch.bfloat16: 2e-3, torch.float16: 5e-4}
 PRODUCTS = {
     MXFP4: ((3, torch.float16), (TALLEST, torch.bfloat16)),
     NVFP4: ((3, torch.bfloat16), (100, torch.float16)),
+    RESIDUAL: ((3, torch.float16), (100, torch.bfloat16)),
 }
 
 
@@ -73,6 +74,8 @@ def _routes(w: Packed, platform: Platform) -> Iterator[tuple[Request, Route]]:
             yield each, routes.on_16_bit_units(settings_for(Problem.of(each), card), each, card)
         else:
             yield planned(each)
+    if format.has_corrections:
+        return
     yield planned(request(3, treatment=own))
     if format is MXFP4 and w.layout is not AITER:
         yield planned(request(100, treatment=own)._replace(layout=AITER, reach=Reach.UNKNOWN))
@@ -101,14 +104,18 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
     if not (torch.equal(w.codes.cpu(), stored[0]) and torch.equal(w.scales.cpu(), stored[1])):
         return f"{format} quantised to the wrong bytes"
 
-    weight = reference.dequantize(codes, scales, format, global_scale)
+    corrections = (
+        reference.corrections(weight, codes, scales, format, global_scale) if format.has_corrections else None
+    )
+    weight = reference.dequantize(codes, scales, format, global_scale, corrections=corrections)
     for request, route in _routes(w, platform):
         x = normal(request.m, K).to(request.dtype)
         y = torch.empty((request.m, N), dtype=x.dtype, device=platform.device)
         route.run(x.to(y.device), None, packing.in_layout(w, request.layout, platform), None, y)
         exact = reference.linear(x, weight, request.treatment)
         error = float((y.cpu() - exact).norm() / exact.norm())
-        if not error < TOLERANCES[x.dtype]:
+        # A code plus its correction is rounded too.
+        if not error < TOLERANCES[x.dtype] * (1.5 if format.has_corrections else 1):
             return (
                 f"{format} times {request.m} rows of {x.dtype} ({route.description}) was off by {error:.1e}"
             )

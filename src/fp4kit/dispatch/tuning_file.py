@@ -51,7 +51,9 @@ def record(settings: Settings) -> dict[str, Any]:
     fields = dataclasses.asdict(settings)
     # Only the plain tiles are tuned.
     fields["tile"] = {
-        name: value for name, value in fields["tile"].items() if name not in ("layout", "rounds_x")
+        name: value
+        for name, value in fields["tile"].items()
+        if name not in ("layout", "rounds_x", "corrects")
     }
     return {"kernel": kernel, **fields}
 

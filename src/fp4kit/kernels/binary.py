@@ -30,6 +30,8 @@ _POINTERS = {
 # Triton ends every kernel's parameters with two pointers to scratch memory, which these never use.
 SCRATCH_SIZES = (8, 8)
 TENSOR_MAP_BYTES = 128
+# A descriptor's tensor map is followed by its shape and strides, which these never ask for.
+DESCRIPTOR_TAIL_SIZES = (4, 4, 8, 8)
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,15 @@ class Value:
 
     @property
     def size(self) -> int:
-        return TENSOR_MAP_BYTES if self.is_tensor_map else 4 if self.type == "i32" else 8
+        return TENSOR_MAP_BYTES if self.is_tensor_map else 4 if self.type in ("i32", "fp32") else 8
+
+    @property
+    def tail_sizes(self) -> tuple[int, ...]:
+        return DESCRIPTOR_TAIL_SIZES if self.type.startswith("tensordesc") else ()
 
     @property
     def attributes(self) -> list[list[object]]:
-        if self.is_tensor_map:
+        if self == TENSOR_MAP:
             return [["tt.nv_tma_desc", 1]]
         return [["tt.divisibility", 16]] if self.multiple_of_16 else []
 
@@ -57,6 +63,11 @@ TENSOR_MAP = Value("*i8", is_tensor_map=True)
 
 def pointer(dtype: torch.dtype | None, aligned: bool = False) -> Value | None:
     return None if dtype is None else Value(_POINTERS[dtype], aligned)
+
+
+def descriptor(dtype: torch.dtype, block: tuple[int, int]) -> Value:
+    """Triton's own tensor descriptor of a matrix."""
+    return Value(f"tensordesc<{_POINTERS[dtype][1:]}{list(block)}>", is_tensor_map=True)
 
 
 # A value, None for one that is left out, or a named tuple of values.
@@ -111,6 +122,8 @@ class Binary:
     registers: int | None = None
     # For a kernel that lays out shared memory itself, how much at the start is left to Triton.
     shared_memory_limit: int | None = None
+    # How deep Triton pipelines a loop's loads.
+    stages: int = 3
 
     @property
     def values(self) -> list[Value | None]:
@@ -130,7 +143,12 @@ class Binary:
         compiled = triton.compile(
             source(self.kernel, types, constants, attributes),
             target=GPUTarget("cuda", self.capability, 32),
-            options={"num_warps": self.warps, "maxnreg": self.registers, "enable_fp_fusion": True},
+            options={
+                "num_warps": self.warps,
+                "num_stages": self.stages,
+                "maxnreg": self.registers,
+                "enable_fp_fusion": True,
+            },
         )
         self._check_parameters(compiled)
         return compiled
@@ -146,9 +164,10 @@ class Binary:
             )
         if "ptx" in compiled.asm:
             declared = re.findall(
-                r"^\s*\.param .*?\.[bu](\d+) .*?(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.M
+                r"^\s*\.param .*?\.[buf](\d+) .*?(?:\[(\d+)\])?,?$", compiled.asm["ptx"], re.M
             )
             found = [int(bits) // 8 * int(count or 1) for bits, count in declared]
-            expected = [*(value.size for value in self.values if value), *SCRATCH_SIZES]
+            given = [size for value in self.values if value for size in (value.size, *value.tail_sizes)]
+            expected = [*given, *SCRATCH_SIZES]
             if found != expected:
                 raise RuntimeError(f"{compiled.name} takes parameters of {found} bytes, not {expected}")

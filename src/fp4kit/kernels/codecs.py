@@ -139,20 +139,30 @@ def encode_e4m3(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def encode_correction(miss: tl.tensor) -> tl.tensor:
+    return _encode(tl.minimum(tl.abs(miss), E4M3_MAX), 3, -6) | tl.where(miss < 0, 0x80, 0)
+
+
+@triton.jit
+def decode_e4m3(byte: tl.tensor) -> tl.tensor:
+    bits = (byte & 0x80) << 24 | (byte & 0x7F) << 20
+    return from_bits(tl.where((byte & 0x7F) == 0x7F, FP32_NAN_BITS, bits)) * 2.0**120
+
+
+@triton.jit
 def decode_scale(byte: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT.scale_type == "e8m0":
         # Byte 0 is 2^-127, which is subnormal in fp32.
         return from_bits(tl.where(byte == 0xFF, FP32_NAN_BITS, tl.maximum(byte << 23, 1 << 22)))
     else:
-        bits = (byte & 0x80) << 24 | (byte & 0x7F) << 20
-        return from_bits(tl.where((byte & 0x7F) == 0x7F, FP32_NAN_BITS, bits)) * 2.0**120
+        return decode_e4m3(byte)
 
 
 @triton.jit
-def apply_scales(codes: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """Codes [rows, columns] times one fp32 factor for each block, [rows, blocks]."""
-    ROWS: tl.constexpr = codes.shape[0]
-    COLUMNS: tl.constexpr = codes.shape[1]
+def apply_scales(elements: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """fp32 [rows, columns] times one fp32 factor for each block, [rows, blocks]."""
+    ROWS: tl.constexpr = elements.shape[0]
+    COLUMNS: tl.constexpr = elements.shape[1]
     BLOCKS: tl.constexpr = factors.shape[1]
-    blocks = decode_e2m1(codes).reshape(ROWS, BLOCKS, COLUMNS // BLOCKS)
+    blocks = elements.reshape(ROWS, BLOCKS, COLUMNS // BLOCKS)
     return (blocks * factors[:, :, None]).reshape(ROWS, COLUMNS)

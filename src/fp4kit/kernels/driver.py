@@ -11,48 +11,27 @@ import functools
 import struct
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from cuda.bindings import driver as cuda
 
 from fp4kit.kernels.binary import SCRATCH_SIZES, TENSOR_MAP_BYTES, Binary
 from fp4kit.kernels.card import Card
-
-_SUCCESS = cuda.CUresult.CUDA_SUCCESS
-
-
-def _bind_context() -> bool:
-    """A thread has no context until something in it calls the CUDA runtime. Says whether it got one now."""
-    if int(cuda.cuCtxGetCurrent()[1] or 0):
-        return False
-    status, context = cuda.cuDevicePrimaryCtxRetain(torch.cuda.current_device())
-    return status == _SUCCESS and cuda.cuCtxSetCurrent(context)[0] == _SUCCESS
-
-
-def _call(function: Callable[..., Any], *arguments: object) -> Any:
-    """The function's first result, if it has one."""
-    outcome = function(*arguments)
-    if outcome[0] == _SUCCESS:
-        return outcome[1] if len(outcome) > 1 else None
-    if _bind_context():
-        return _call(function, *arguments)
-    raise RuntimeError(f"{function.__name__} failed with {outcome[0].name}")
+from fp4kit.kernels.cuda_calls import bind_context, call
 
 
 @functools.cache
 def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int, int]:
     """The kernel, and the warps and shared memory that it needs."""
     compiled = binary.compile()
-    module = _call(cuda.cuModuleLoadData, compiled.asm["cubin"])
-    function = _call(cuda.cuModuleGetFunction, module, compiled.name.encode())
+    module = call(cuda.cuModuleLoadData, compiled.asm["cubin"])
+    function = call(cuda.cuModuleGetFunction, module, compiled.name.encode())
     attributes = cuda.CUfunction_attribute
-    static = _call(cuda.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
+    static = call(cuda.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
     limit = Card.of(torch.device("cuda", device_index)).shared_memory - static
-    _call(
-        cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit
-    )
-    _call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
+    call(cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
+    call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
     return function, compiled.metadata.num_warps, compiled.metadata.shared
 
 
@@ -64,7 +43,7 @@ def _aligned_buffer(size: int) -> ctypes.Array[ctypes.c_char]:
 @functools.cache
 def _tensor_map_encoder() -> Callable[..., int]:
     """cuda-bindings' own wrapper does not align the map, as the driver requires."""
-    address = _call(cuda.cuGetProcAddress, b"cuTensorMapEncodeTiled", 12000, 0)
+    address = call(cuda.cuGetProcAddress, b"cuTensorMapEncodeTiled", 12000, 0)
     pointer, number = ctypes.c_void_p, ctypes.c_int
     return ctypes.CFUNCTYPE(number, pointer, number, number, *[pointer] * 5, *[number] * 4)(address)
 
@@ -83,7 +62,7 @@ def describe_matrix(address: int, matrix: Matrix, stride: int | None = None) -> 
 
     It depends on nothing else, and torch's allocator hands out the same few addresses again and again.
     """
-    _bind_context()
+    bind_context()
     element_bytes, shape, box, swizzled = matrix
     stride = stride or shape[1]
     types, swizzles = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
@@ -125,10 +104,27 @@ def _in_clusters(size: int) -> cuda.CUlaunchAttribute:
     return attribute
 
 
+def _parameter_layout(binary: Binary) -> tuple[str, list[int]]:
+    """A `struct` format for a call's values, and where in it each of the kernel's parameters lies.
+
+    Every integer gets eight bytes, of which a 32-bit parameter reads the low four. The parameters that
+    a kernel never reads all share the zeros at the start.
+    """
+    layout, offsets = f"<{TENSOR_MAP_BYTES}x", []
+    for value in binary.values:
+        if value:
+            offsets += [struct.calcsize(layout), *[0] * len(value.tail_sizes)]
+        if value and value.is_tensor_map:
+            layout += f"{value.size}s"
+        else:
+            layout += "f4x" if value and value.type == "fp32" else "q"
+    return layout, offsets + [0] * len(SCRATCH_SIZES)
+
+
 class Launch:
     """A kernel with its grid. Each block claims at least `shared_memory` bytes.
 
-    A call takes the stream, then an integer for each of the binary's values: zero for one that is
+    A call takes the stream, then a number for each of the binary's values: zero for one that is
     left out, and for a tensor map what `describe_matrix` returns.
     """
 
@@ -148,14 +144,8 @@ class Launch:
         if attributes := [_overlapping()] * binary.overlap + [_in_clusters(cluster)] * (cluster > 1):
             config.attrs, config.numAttrs = attributes, len(attributes)
 
-        # Every integer gets eight bytes, of which a 32-bit parameter reads the low four.
-        layout, offsets = "<", []
-        for value in binary.values:
-            if value:
-                offsets.append(struct.calcsize(layout))
-            layout += f"{value.size}s" if value and value.is_tensor_map else "q"
-        offsets += [struct.calcsize(layout)] * len(SCRATCH_SIZES)
-        self._buffer = _aligned_buffer(struct.calcsize(layout) + 8)
+        layout, offsets = _parameter_layout(binary)
+        self._buffer = _aligned_buffer(struct.calcsize(layout))
         self._fill = functools.partial(struct.Struct(layout).pack_into, self._buffer, 0)
         self._table = (ctypes.c_void_p * len(offsets))(
             *(ctypes.addressof(self._buffer) + at for at in offsets)
@@ -164,8 +154,8 @@ class Launch:
         # The driver copies the buffer with the GIL released.
         self._lock = threading.Lock()
 
-    def __call__(self, stream: int, *parameters: int | bytes) -> None:
+    def __call__(self, stream: int, *parameters: float | bytes) -> None:
         with self._lock:
             self._fill(*parameters)
             self._config.hStream = stream
-            _call(cuda.cuLaunchKernelEx, self._config, self._function, self._table_address, 0)
+            call(cuda.cuLaunchKernelEx, self._config, self._function, self._table_address, 0)

@@ -14,6 +14,7 @@ from fp4kit.kernels import codecs
 from fp4kit.kernels.codecs import E2M1_MAX
 from fp4kit.reference import scale_rules
 
+FP32_MIN_NORMAL = tl.constexpr(formats.FP32_MIN_NORMAL)
 E4M3_ONE_BYTE = tl.constexpr(formats.E4M3_ONE_BYTE)
 E8M0_MAX_FINITE_BYTE = tl.constexpr(formats.E8M0_MAX_FINITE_BYTE)
 E4M3_LAST_UNHALVABLE_BYTE = tl.constexpr(scale_rules.E4M3_LAST_UNHALVABLE_BYTE)
@@ -23,6 +24,17 @@ SEARCH_LEAST_PEAK = tl.constexpr(scale_rules.SEARCH_LEAST_PEAK)
 @triton.constexpr_function
 def _mantissa_carry(rule: str) -> int:
     return scale_rules.MANTISSA_CARRY[rule]
+
+
+@triton.constexpr_function
+def _peak_over_global_scale(rule: str) -> float:
+    return scale_rules.PEAK_OVER_GLOBAL_SCALE[rule]
+
+
+@triton.jit
+def global_scale_for(peak: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    scale = tl.maximum(tl.div_rn(peak, _peak_over_global_scale(RULE)), FP32_MIN_NORMAL)
+    return tl.where(codecs.bits_of(peak) == 0, 1.0, scale)
 
 
 @triton.jit
@@ -125,8 +137,11 @@ def block_scales(
 
 
 @triton.jit
-def quantize_tile(x: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
-    """fp32 [rows, columns] under global scales [rows] to codes and scale bytes."""
+def in_scales(x: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, RULE: tl.constexpr) -> tl.tuple:
+    """fp32 [rows, columns] under global scales [rows] to what its codes are to round, and scale bytes.
+
+    Under a NaN scale, that is zero.
+    """
     blocks = x.reshape(x.shape[0], x.shape[1] // FORMAT.block_size, FORMAT.block_size)
     global_scale = row_scales[:, None, None]
     scales, _ = block_scales(blocks, global_scale, FORMAT, RULE)
@@ -135,5 +150,5 @@ def quantize_tile(x: tl.tensor, row_scales: tl.tensor, FORMAT: tl.constexpr, RUL
         ratios = blocks * codecs.decode_scale(254 - scales, FORMAT)
     else:
         ratios = tl.div_rn(blocks, codecs.decode_scale(scales, FORMAT) * global_scale)
-    codes = tl.where(scales == FORMAT.nan_scale_byte, 0, codecs.encode_e2m1(ratios))
-    return codes.reshape(x.shape), scales.reshape(blocks.shape[0], blocks.shape[1])
+    ratios = tl.where(scales == FORMAT.nan_scale_byte, 0.0, ratios)
+    return ratios.reshape(x.shape), scales.reshape(blocks.shape[0], blocks.shape[1])

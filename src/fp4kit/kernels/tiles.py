@@ -165,6 +165,53 @@ def load_tile(
 
 
 @triton.jit
+def _correction_offsets(
+    at: tl.tuple, n: tl.tensor, k: tl.tensor, LAYOUT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    if LAYOUT == "fragment":
+        return _fragment_offsets(at, n, k, ROWS // 16, COLUMNS // 64, 1024)
+    else:
+        matrix, first_row, first_column = at
+        rows, columns = first_row + tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, COLUMNS)[None, :]
+        return (matrix * n + rows) * k + columns, (rows < n) & (columns < k)
+
+
+@triton.jit
+def elements_of(
+    codes: tl.tensor,
+    corrections_ptr: tl.tensor,
+    at: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    LAYOUT: tl.constexpr,
+) -> tl.tensor:
+    """A tile's codes in fp32, plus any corrections."""
+    ROWS: tl.constexpr = codes.shape[0]
+    COLUMNS: tl.constexpr = codes.shape[1]
+    elements = codecs.decode_e2m1(codes)
+    if corrections_ptr is not None:
+        offsets, inside = _correction_offsets(at, n, k, LAYOUT, ROWS, COLUMNS)
+        stored = tl.load(corrections_ptr + offsets, inside, other=0)
+        if LAYOUT == "fragment":
+            stored = stored.reshape(ROWS // 16, COLUMNS // 64, 16, 4, 8, 2).permute(0, 2, 1, 4, 3, 5)
+        elements += codecs.decode_e4m3(stored.reshape(ROWS, COLUMNS).to(tl.int32))
+    return elements
+
+
+@triton.jit
+def store_corrections(
+    pointer: tl.tensor, corrections: tl.tensor, at: tl.tuple, n: tl.tensor, k: tl.tensor, LAYOUT: tl.constexpr
+) -> None:
+    ROWS: tl.constexpr = corrections.shape[0]
+    COLUMNS: tl.constexpr = corrections.shape[1]
+    offsets, inside = _correction_offsets(at, n, k, LAYOUT, ROWS, COLUMNS)
+    stored = corrections.to(tl.uint8)
+    if LAYOUT == "fragment":
+        stored = stored.reshape(ROWS // 16, 16, COLUMNS // 64, 8, 4, 2).permute(0, 2, 1, 4, 3, 5)
+    tl.store(pointer + offsets, stored.reshape(offsets.shape), inside)
+
+
+@triton.jit
 def load_values(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -175,10 +222,12 @@ def load_values(
     LAYOUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    corrections_ptr: tl.tensor = None,
 ) -> tl.tensor:
     """A tile in fp32, short of any global scale."""
     codes, scales = load_tile(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, ROWS, COLUMNS)
-    return codecs.apply_scales(codes, codecs.decode_scale(scales, FORMAT))
+    elements = elements_of(codes, corrections_ptr, at, n, k, LAYOUT)
+    return codecs.apply_scales(elements, codecs.decode_scale(scales, FORMAT))
 
 
 @triton.jit

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.formats import Format
-
-Shape = tuple[int, ...]
+from fp4kit.layouts.tiling import ROW_MAJOR, Shape, Tiling
 
 
 class Layout(ABC):
@@ -23,6 +22,8 @@ class Layout(ABC):
     storage_dtype: torch.dtype
     # Whether there is padding that no kernel writes.
     needs_zeroing: bool = False
+    # Of the byte for each element that a format with corrections has.
+    corrections: Tiling = ROW_MAJOR
 
     def __repr__(self) -> str:
         return self.name

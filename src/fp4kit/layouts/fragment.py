@@ -24,6 +24,10 @@ multiply-add moves them home. With s for the sign and e, f, m for the other bits
     holds              s0  e2  f2  m2  e1  f1  m1  e0  f0  m0  s2  e3  f3  s1  m3  s3
 
 The even element of a pair is in the low half, apart from s1 and s2, which the rotation carries over.
+
+Corrections are whole bytes. A word holds an operand's two pairs for one row, and a lane loads twice:
+
+    corrections   uint8 [matrices, strips, chunks, 2 row halves, 8 r, 4 c, 4 steps, 2 pairs, 2 elements]
 """
 
 from __future__ import annotations
@@ -35,7 +39,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit.formats import Format, pack_nibbles, unpack_nibbles
-from fp4kit.layouts.base import Layout, Shape
+from fp4kit.layouts.base import Layout
+from fp4kit.layouts.tiling import Shape, Tiling
 
 STRIP_ROWS = 16
 CHUNK_COLUMNS = 64
@@ -53,6 +58,9 @@ _PLACES = [
 class FragmentLayout(Layout):
     name = "fragment"
     storage_dtype = torch.int32
+    corrections = Tiling(
+        "fragment corrections", (2, 8), (4, 2, 4, 2), (0, 1, 4, 2, 3, 5), padding=(STRIP_ROWS, CHUNK_COLUMNS)
+    )
 
     def storage_shapes(self, shape: Shape, format: Format) -> tuple[Shape, Shape]:
         *batch, n, k = (1, *shape)

@@ -1,4 +1,4 @@
-"""The operators that autograd and torch.compile see. They take a weight as `tensor.operands` gives it."""
+"""The operators on packed weights, which take one as `wrapper.operands` gives it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from fp4kit import dispatch
+from fp4kit.ops import registry
 from fp4kit.packed import Packed
-from fp4kit.tensor import from_operands
 from fp4kit.treatment import ROTATIONS
+from fp4kit.wrapper import from_operands
 
 # The backward pass expands about this many weights at a time.
 CPU_BAND_ELEMENTS = 1 << 20
@@ -22,10 +23,10 @@ BAND_ALIGNMENT = max(ROTATIONS)
 
 _PACKED_SCHEMA = (
     "Tensor {0}_codes, Tensor {0}_scales, Tensor? {0}_global_scale, Tensor? {0}_row_exponents, "
-    "str {0}_format, str {0}_layout, SymInt[] {0}_shape, int {0}_reach, int? {0}_rotation"
+    "Tensor? {0}_corrections, str {0}_format, str {0}_layout, SymInt[] {0}_shape, "
+    "int {0}_reach, int? {0}_rotation"
 )
-_WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 4, 9
-_library = torch.library.Library("fp4kit", "DEF")
+_WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 5, 10
 
 
 def _define(name: str, schema: str, body: Callable[..., Tensor], shape: Callable[..., Any]) -> Any:
@@ -38,10 +39,7 @@ def _define(name: str, schema: str, body: Callable[..., Tensor], shape: Callable
         w = from_operands(*args[:_WEIGHT_ARGUMENTS])
         return w.codes.new_empty(shape(w, *args[_WEIGHT_ARGUMENTS:]), dtype=args[-1])
 
-    _library.define(f"{name}({_PACKED_SCHEMA.format('w')}, {schema}) -> Tensor")
-    _library.impl(name, real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fp4kit::{name}", fake, lib=_library)
-    return getattr(torch.ops.fp4kit, name).default
+    return registry.define(f"{name}({_PACKED_SCHEMA.format('w')}, {schema}) -> Tensor", real, fake)
 
 
 def _linear(w: Packed, x: Tensor, *options: Any) -> Tensor:
@@ -117,4 +115,4 @@ for _operator, _backward in (
     (linear_of_packed, _linear_of_packed_backward),
     (input_gradient, _input_gradient_backward),
 ):
-    torch.library.register_autograd(_operator, _backward, setup_context=_save_weight, lib=_library)
+    registry.differentiate(_operator, _backward, _save_weight)

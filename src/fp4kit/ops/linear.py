@@ -11,9 +11,9 @@ from torch import Tensor
 from fp4kit import checks, dispatch, formats
 from fp4kit.dispatch import Explanation
 from fp4kit.ops import library
-from fp4kit.tensor import FP4Tensor, operands
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+from fp4kit.ops.registry import compute_dtype, torch_must_see
+from fp4kit.tensor import FP4Tensor
+from fp4kit.wrapper import PackedTensor, operands
 
 
 def linear(
@@ -37,12 +37,25 @@ def linear(
 
     Gradients flow to x and bias, straight through the quantisation of x.
     """
+    _check_weight(w)
+    return product(x, w, bias, activations, input_scale, out_dtype)
+
+
+def product(
+    x: Tensor,
+    w: PackedTensor,
+    bias: Tensor | None,
+    activations: str | None = None,
+    input_scale: float | Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`linear`, for any kind of packed weight."""
     n, k = _check_operands(x, w, activations)
     if bias is not None:
         _check_bias(bias, n, x)
     if input_scale is not None:
         input_scale = _checked_input_scale(input_scale, activations, x)
-    dtype = _compute_dtype(x)
+    dtype = compute_dtype(x)
     if out_dtype is None:
         out_dtype = dtype
     else:
@@ -54,15 +67,15 @@ def linear(
         x = x.to(dtype)
     is_matrix = x.dim() == 2
     rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
-    if _torch_must_see(rows, bias):
+    if torch_must_see(rows, bias):
         y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)
     else:
         y = dispatch.linear(rows, w._packed, bias, activations, input_scale, out_dtype)
     return y if is_matrix else y.view(*x.shape[:-1], n)
 
 
-def _linear_of_packed(x: FP4Tensor, w: FP4Tensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    if _torch_must_see(x._codes, bias):
+def _linear_of_packed(x: FP4Tensor, w: PackedTensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
+    if torch_must_see(x._codes, bias):
         y = library.linear_of_packed(*operands(w), *operands(x), bias, out_dtype)
     else:
         y = dispatch.linear(x._packed, w._packed, bias, None, None, out_dtype)
@@ -73,8 +86,9 @@ def explain(
     x: Tensor, w: FP4Tensor, *, activations: str | None = None, out_dtype: torch.dtype | None = None
 ) -> Explanation:
     """What `linear` would run for these arguments: its `.backend`, `.kernel` and `.reason`."""
+    _check_weight(w)
     _, k = _check_operands(x, w, activations)
-    dtype = _compute_dtype(x)
+    dtype = compute_dtype(x)
     checks.float_dtype(out_dtype := dtype if out_dtype is None else out_dtype, "out_dtype")
     if isinstance(x, FP4Tensor):
         return dispatch.explain(x._packed, w._packed, None, out_dtype)
@@ -82,30 +96,13 @@ def explain(
     return dispatch.explain(rows, w._packed, activations, out_dtype)
 
 
-def _torch_must_see(x: Tensor, bias: Tensor | None) -> bool:
-    """The dispatcher costs more than a small product, so only autograd and tracers go through it."""
-    return (
-        torch.compiler.is_compiling()
-        or ((x.requires_grad or (bias is not None and bias.requires_grad)) and torch.is_grad_enabled())
-        or type(x) not in _PLAIN_TYPES
-        or x.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-    )
-
-
-def _compute_dtype(x: Tensor) -> torch.dtype:
-    kind = "cuda" if x.is_cuda else x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return x.dtype
-
-
-def _check_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, int]:
+def _check_weight(w: FP4Tensor) -> None:
     if not isinstance(w, FP4Tensor):
         raise TypeError(f"w must be an FP4Tensor from fp4kit.quantize, got {type(w).__name__}")
-    if isinstance(x, FP4Tensor):
+
+
+def _check_operands(x: Tensor, w: PackedTensor, activations: str | None) -> tuple[int, int]:
+    if isinstance(x, PackedTensor):
         _check_quantised(x, w, activations)
     else:
         checks.dense_tensor(x, "x")
@@ -125,7 +122,11 @@ def _check_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[i
     return n, k
 
 
-def _check_quantised(x: FP4Tensor, w: FP4Tensor, activations: str | None) -> None:
+def _check_quantised(x: PackedTensor, w: PackedTensor, activations: str | None) -> None:
+    if not (isinstance(x, FP4Tensor) and isinstance(w, FP4Tensor)):
+        raise TypeError(
+            f"x is {x._format}, which cannot meet a weight in {w._format}; .dequantize() it first"
+        )
     if activations not in (None, x.format):
         raise ValueError(f"x is already {x.format}, got activations={activations!r}")
     if x.rotation != w.rotation:
@@ -134,8 +135,8 @@ def _check_quantised(x: FP4Tensor, w: FP4Tensor, activations: str | None) -> Non
 
 def _check_bias(bias: Tensor, n: int, x: Tensor) -> None:
     checks.dense_tensor(bias, "bias")
-    if isinstance(bias, FP4Tensor):
-        raise TypeError("bias must not be an FP4Tensor; call .dequantize() first")
+    if isinstance(bias, PackedTensor):
+        raise TypeError(f"bias must not be quantised, got {bias._format}; call .dequantize() first")
     checks.float_dtype(bias.dtype, "bias's dtype")
     if bias.shape != (n,):
         raise ValueError(f"bias must have shape [{n}], got {list(bias.shape)}")

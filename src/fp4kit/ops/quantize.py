@@ -7,6 +7,7 @@ from torch import Tensor
 from fp4kit import checks, dispatch
 from fp4kit.formats import Format, format_named
 from fp4kit.tensor import FP4Tensor
+from fp4kit.wrapper import PackedTensor
 
 
 def quantize(
@@ -37,8 +38,8 @@ def checked(
 ) -> tuple[Tensor, Format, str, Tensor | None, int | None]:
     """The arguments as `dispatch.quantize` takes them."""
     checks.dense_tensor(x, "x")
-    if isinstance(x, FP4Tensor):
-        raise TypeError(f"x is already {x.format}; call .dequantize() first to quantise it again")
+    if isinstance(x, PackedTensor):
+        raise TypeError(f"x is already {x._format}; call .dequantize() first to quantise it again")
     checks.float_dtype(x.dtype, "x's dtype")
     spec = format_named(format)
     if scale_rule not in spec.scale_rules:

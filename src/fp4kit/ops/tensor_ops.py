@@ -1,4 +1,4 @@
-"""The few torch operations that an FP4Tensor supports."""
+"""The few torch operations that packed tensors support."""
 
 from __future__ import annotations
 
@@ -9,67 +9,71 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import checks, dispatch
-from fp4kit.ops.linear import linear
-from fp4kit.tensor import FP4Tensor, unsupported
+from fp4kit.ops.linear import product
+from fp4kit.wrapper import PackedTensor, unsupported
 
 aten = torch.ops.aten
 
 
+def _refusal(operation: str, *arguments: object) -> NotImplementedError:
+    return unsupported(next(type(each) for each in arguments if isinstance(each, PackedTensor)), operation)
+
+
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not isinstance(weight, FP4Tensor):
-        raise unsupported("F.linear except as the weight")
-    return linear(input, weight, bias)
+    if not isinstance(weight, PackedTensor):
+        raise _refusal("F.linear except as the weight", input, bias)
+    return product(input, weight, bias)
 
 
-def _alias(tensor: FP4Tensor) -> FP4Tensor:
+def _alias(tensor: PackedTensor) -> PackedTensor:
     # An alias of an ordinary tensor is ordinary, even when it is made in inference mode.
     with torch.inference_mode(tensor.is_inference()):
-        return FP4Tensor(tensor._packed, tensor.dtype)
+        return type(tensor)(tensor._packed, tensor.dtype)
 
 
 def _copy(
-    tensor: FP4Tensor, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
-) -> FP4Tensor:
+    tensor: PackedTensor, *, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any
+) -> PackedTensor:
     if dtype is not None:
-        checks.float_dtype(dtype, "an FP4Tensor's dtype")
+        checks.float_dtype(dtype, "a quantised tensor's dtype")
     # An empty tensor turns "cuda" into the current device's own name.
     device = tensor.device if device is None else torch.empty(0, device=device).device
-    return FP4Tensor(dispatch.copy(tensor._packed, device), dtype or tensor.dtype)
+    return type(tensor)(dispatch.copy(tensor._packed, device), dtype or tensor.dtype)
 
 
 def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
-    if not isinstance(target, FP4Tensor):
-        raise unsupported("copy_ into an ordinary tensor")
-    if not isinstance(source, FP4Tensor):
-        raise unsupported("copy_ from an ordinary tensor (fp4kit.quantize it)")
-    if (source.format, source.shape) != (target.format, target.shape):
+    if not isinstance(target, PackedTensor):
+        raise _refusal("copy_ into an ordinary tensor", source)
+    if not isinstance(source, PackedTensor):
+        raise _refusal(f"copy_ from an ordinary tensor ({target._maker} it)", target)
+    if (source._format, source.shape) != (target._format, target.shape):
         raise ValueError(f"copy_ needs the same format and shape, got {source} to copy into {target}")
-    if source.rotation != target.rotation:
+    if source._rotation != target._rotation:
         raise ValueError(f"copy_ needs the same rotation, got {source} to copy into {target}")
     dispatch.copy_into(target._packed, source._packed)
     return target
 
 
 def _set_data(target: Tensor, source: Tensor) -> None:
-    if not (isinstance(target, FP4Tensor) and isinstance(source, FP4Tensor)):
-        raise unsupported("exchanging .data with an ordinary tensor")
+    if not (isinstance(target, PackedTensor) and isinstance(source, type(target))):
+        raise _refusal("exchanging .data with another kind of tensor", target, source)
     with torch._C.DisableTorchFunctionSubclass():
         target.data = source
     target._packed = source._packed
 
 
 def _refuse_export(*args: Any, **kwargs: Any) -> None:
-    raise unsupported("conversion to a list or to NumPy")
+    raise _refusal("conversion to a list or to NumPy", *args)
 
 
-FP4Tensor._function_handlers.update(
+PackedTensor._function_handlers.update(
     {
         F.linear: _linear,
         Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
         **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), _refuse_export),
     }
 )
-FP4Tensor._dispatch_handlers.update(
+PackedTensor._dispatch_handlers.update(
     {
         aten.alias.default: _alias,
         aten.detach.default: _alias,

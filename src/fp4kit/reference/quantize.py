@@ -36,6 +36,20 @@ def quantize(x: Tensor, format: Format, rule: str, global_scale: Tensor | None) 
     return formats.pack_nibbles(codes.flatten(-2)), scales.squeeze(-1)
 
 
+def in_scales(x: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """What `quantize` rounded: each value over its block's scale and the global scale."""
+    factors = format.decode_scales(scales) * (1.0 if global_scale is None else global_scale)
+    return (x.float().unflatten(-1, (-1, format.block_size)) / factors.unsqueeze(-1)).flatten(-2)
+
+
+def corrections(
+    x: Tensor, codes: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None
+) -> Tensor:
+    """An E4M3 byte for what each code misses."""
+    elements = formats.decode_e2m1(formats.unpack_nibbles(codes))
+    return formats.encode_corrections(in_scales(x, scales, format, global_scale) - elements)
+
+
 def dequantize(
     codes: Tensor,
     scales: Tensor,
@@ -43,11 +57,14 @@ def dequantize(
     global_scale: Tensor | None,
     dtype: torch.dtype = torch.float32,
     rotation: int | None = None,
+    corrections: Tensor | None = None,
 ) -> Tensor:
     factors = format.decode_scales(scales)
     if global_scale is not None:
         factors = (factors * global_scale).clamp_(-formats.FP32_MAX, formats.FP32_MAX)
     elements = formats.decode_e2m1(formats.unpack_nibbles(codes))
+    if corrections is not None:
+        elements += formats.decode_corrections(corrections)
     values = elements.unflatten(-1, (-1, format.block_size)).mul_(factors.unsqueeze(-1)).flatten(-2)
 
     limit = torch.finfo(dtype).max

@@ -18,11 +18,10 @@ from fp4kit.kernels import codecs, overlap
 from fp4kit.kernels.convert import operand
 from fp4kit.kernels.forms import VALUES, Form
 from fp4kit.kernels.rotation import rotate
+from fp4kit.kernels.scale_rules import global_scale_for
 from fp4kit.kernels.spans import Spans
-from fp4kit.reference.scale_rules import PEAK_OVER_GLOBAL_SCALE
 from fp4kit.treatment import Treatment
 
-FP32_MIN_NORMAL = tl.constexpr(formats.FP32_MIN_NORMAL)
 # Rows of block scales are padded to this many, so that they can be read as vectors.
 SCALE_VECTOR = tl.constexpr(8)
 # All that a block of 16 warps may have. Left to itself, Blackwell's ptxas spills to fit more blocks.
@@ -40,8 +39,8 @@ class Outputs(NamedTuple):
 
 
 @triton.constexpr_function
-def _peak_over_scale(rounding: str) -> float:
-    return PEAK_OVER_GLOBAL_SCALE["fp8" if rounding == "fp8" else formats.NVFP4.activation_rule]
+def _rule_of(rounding: str) -> str:
+    return "fp8" if rounding == "fp8" else formats.NVFP4.activation_rule
 
 
 @triton.jit
@@ -76,8 +75,7 @@ def _row_scales(peak_bits: tl.tensor, ROUNDING: tl.constexpr) -> tl.tensor:
     if ROUNDING == "mxfp4":
         scales = operand.e5m2_row_scales(peaks)
     else:
-        scales = tl.maximum(tl.div_rn(peaks, _peak_over_scale(ROUNDING)), FP32_MIN_NORMAL)
-        scales = tl.where(peak_bits == 0, 1.0, scales)
+        scales = global_scale_for(peaks, _rule_of(ROUNDING))
     return codecs.from_bits(
         tl.where(peak_bits < codecs.FP32_INFINITY_BITS, codecs.bits_of(scales), codecs.FP32_NAN_BITS)
     )

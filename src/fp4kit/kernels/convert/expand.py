@@ -33,7 +33,7 @@ def expand_kernel(
     values = tiles.load_values(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, ROWS, COLUMNS)
     operand.store_rows(out_ptr, operand.as_bf16(values), rows, live, first_column, k)
     if FORMAT.has_global_scale:
-        row_scales = load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n)
+        row_scales = load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n, ROWS)
         tl.store(row_scales_ptr + rows, row_scales, live & (first_column == 0))
 
 

@@ -8,19 +8,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4kit.kernels import codecs, tiles
-from fp4kit.kernels.convert.grid import COLUMNS, ROWS, global_scale_arguments, grid_over, load_row_scales
+from fp4kit.kernels.convert.grid import (
+    COLUMNS,
+    ROWS,
+    global_scale_arguments,
+    grid_over,
+    load_dense,
+    load_row_scales,
+    tile_for,
+)
 from fp4kit.kernels.rotation import rotate
-from fp4kit.kernels.scale_rules import quantize_tile
+from fp4kit.kernels.scale_rules import in_scales
 from fp4kit.packed import Packed
-
-
-@triton.jit
-def _load_values(x_ptr: tl.tensor, strides: tl.tuple, at: tl.tuple, n: tl.tensor, k: tl.tensor) -> tl.tensor:
-    matrix, first_row, first_column = at
-    rows = (first_row + tl.arange(0, ROWS))[:, None]
-    columns = (first_column + tl.arange(0, COLUMNS))[None, :]
-    offsets = matrix * strides[0] + rows.to(tl.int64) * strides[1] + columns.to(tl.int64) * strides[2]
-    return codecs.widen(tl.load(x_ptr + offsets, (rows < n) & (columns < k), other=0.0))
 
 
 @triton.jit(do_not_specialize=["n"])
@@ -31,9 +30,11 @@ def peak_kernel(
     n: tl.tensor,
     k: tl.tensor,
     ROTATION: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    at = tiles.locate(n, k, ROWS, COLUMNS)
-    bits = codecs.magnitude_bits(rotate(_load_values(x_ptr, strides, at, n, k), ROTATION))
+    at = tiles.locate(n, k, HEIGHT, WIDTH)
+    bits = codecs.magnitude_bits(rotate(load_dense(x_ptr, strides, at, n, k, HEIGHT, WIDTH), ROTATION))
     peak = tl.max(tl.where(bits < codecs.FP32_INFINITY_BITS, bits, 0))
     tl.atomic_max(peaks_ptr + at[0], peak, sem="relaxed")
 
@@ -44,6 +45,7 @@ def quantize_kernel(
     strides: tl.tuple,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    corrections_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
     matrix_stride: tl.tensor,
     row_stride: tl.tensor,
@@ -55,9 +57,13 @@ def quantize_kernel(
     ROTATION: tl.constexpr,
 ) -> None:
     at = tiles.locate(n, k, ROWS, COLUMNS)
-    x = rotate(_load_values(x_ptr, strides, at, n, k), ROTATION)
-    row_scales = load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n)
-    codes, scales = quantize_tile(x, row_scales, FORMAT, RULE)
+    x = rotate(load_dense(x_ptr, strides, at, n, k, ROWS, COLUMNS), ROTATION)
+    row_scales = load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n, ROWS)
+    ratios, scales = in_scales(x, row_scales, FORMAT, RULE)
+    codes = codecs.encode_e2m1(ratios)
+    if corrections_ptr is not None:
+        corrections = codecs.encode_correction(ratios - codecs.decode_e2m1(codes))
+        tiles.store_corrections(corrections_ptr, corrections, at, n, k, LAYOUT)
 
     rows = at[1] + tl.arange(0, ROWS)[:, None]
     columns = at[2] + tl.arange(0, COLUMNS // FORMAT.block_size)[None, :] * FORMAT.block_size
@@ -67,8 +73,10 @@ def quantize_kernel(
 
 def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
     """The largest finite magnitude in each of the matrices [matrices, N, K], once rotated."""
-    peak_bits = x.new_zeros(len(x), dtype=torch.int32)
-    peak_kernel[grid_over(*x.shape)](x, x.stride(), peak_bits, *x.shape[1:], rotation, **codecs.OPTIONS)
+    peak_bits, tile = x.new_zeros(len(x), dtype=torch.int32), tile_for(x.shape[1])
+    peak_kernel[grid_over(*x.shape, tile=tile)](
+        x, x.stride(), peak_bits, *x.shape[1:], rotation, *tile, **codecs.OPTIONS
+    )
     return peak_bits.view(torch.float32)
 
 
@@ -79,6 +87,7 @@ def quantize(x: Tensor, out: Packed, rule: str) -> None:
         x.stride(),
         out.codes,
         out.scales,
+        out.corrections,
         *global_scale_arguments(out),
         *x.shape[1:],
         out.format,

@@ -30,10 +30,32 @@ def repack_kernel(
     tiles.store_tile(out_codes_ptr, out_scales_ptr, codes, scales, at, n, k, FORMAT, OUT_LAYOUT)
 
 
+@triton.jit
+def dequantized(
+    elements: tl.tensor,
+    scales: tl.tensor,
+    row_scales: tl.tensor,
+    FORMAT: tl.constexpr,
+    ROTATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+) -> tl.tensor:
+    """A tile's fp32 values, with the rotation undone, and saturated at LIMIT."""
+    factors = codecs.decode_scale(scales, FORMAT)
+    if FORMAT.has_global_scale:
+        values = codecs.apply_scales(
+            elements, codecs.saturate(factors * row_scales[:, None], codecs.FP32_MAX)
+        )
+        return codecs.saturate(rotate(codecs.saturate(values, codecs.FP32_MAX), ROTATION), LIMIT)
+    else:
+        values = rotate(codecs.apply_scales(elements, factors), ROTATION)
+        return tl.where(tl.abs(values) > codecs.FP32_MAX, values, codecs.saturate(values, LIMIT))
+
+
 @triton.jit(do_not_specialize=["n", "k", "first_column", "matrix_stride", "row_stride"])
 def dequantize_kernel(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    corrections_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
     matrix_stride: tl.tensor,
     row_stride: tl.tensor,
@@ -50,14 +72,9 @@ def dequantize_kernel(
     matrix, row, column = tiles.locate(n, width, ROWS, COLUMNS)
     at = (matrix, row, first_column + column)
     codes, scales = tiles.load_tile(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, ROWS, COLUMNS)
-    factors = codecs.decode_scale(scales, FORMAT)
-    if FORMAT.has_global_scale:
-        factors *= load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n)[:, None]
-        values = codecs.apply_scales(codes, codecs.saturate(factors, codecs.FP32_MAX))
-        values = codecs.saturate(rotate(codecs.saturate(values, codecs.FP32_MAX), ROTATION), LIMIT)
-    else:
-        values = rotate(codecs.apply_scales(codes, factors), ROTATION)
-        values = tl.where(tl.abs(values) > codecs.FP32_MAX, values, codecs.saturate(values, LIMIT))
+    elements = tiles.elements_of(codes, corrections_ptr, at, n, k, LAYOUT)
+    row_scales = load_row_scales(global_scale_ptr, matrix_stride, row_stride, at, n, ROWS)
+    values = dequantized(elements, scales, row_scales, FORMAT, ROTATION, LIMIT)
 
     rows = row + tl.arange(0, ROWS)[:, None]
     columns = column + tl.arange(0, COLUMNS)[None, :]
@@ -85,6 +102,7 @@ def scale_range_kernel(
         codes, scales = tiles.load_tile(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, ROWS, COLUMNS)
         non_zero = tl.max((codes & 7).reshape(ROWS, BLOCKS, FORMAT.block_size), 2) > 0
         matters = non_zero | ((scales & FORMAT.nan_scale_byte) == FORMAT.nan_scale_byte)
+        matters |= FORMAT.has_corrections
         lowest = tl.minimum(lowest, tl.where(matters, scales, 0xFF))
         highest = tl.maximum(highest, tl.where(matters, scales, 0))
         column += COLUMNS
@@ -116,6 +134,7 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
     dequantize_kernel[grid_over(*out.shape)](
         packed.codes,
         packed.scales,
+        packed.corrections,
         *global_scale_arguments(packed),
         out,
         n,

@@ -1,6 +1,17 @@
 """The reference, one bounded tile at a time. It runs wherever torch does, on the portable layout."""
 
 from fp4kit.kernels.cpu.convert import dequantize, expand, matrix_peaks, prepare, quantize, repack
+from fp4kit.kernels.cpu.fake import drop_clipped, fake_quantize
 from fp4kit.kernels.cpu.linear import linear
 
-__all__ = ["dequantize", "expand", "linear", "matrix_peaks", "prepare", "quantize", "repack"]
+__all__ = [
+    "dequantize",
+    "drop_clipped",
+    "expand",
+    "fake_quantize",
+    "linear",
+    "matrix_peaks",
+    "prepare",
+    "quantize",
+    "repack",
+]

@@ -32,6 +32,8 @@ def quantize(x: Tensor, out: Packed, rule: str) -> None:
         codes, scales, global_scale = views[tile]
         values = reference.rotate(x[tile], out.rotation)
         codes[:], scales[:] = reference.quantize(values, out.format, rule, global_scale)
+        if (corrections := views.corrections(tile)) is not None:
+            corrections[:] = reference.corrections(values, codes, scales, out.format, global_scale)
 
 
 def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
@@ -42,7 +44,7 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
         codes, scales, global_scale = views[tile]
         columns = slice(tile.columns.start - first_column, tile.columns.stop - first_column)
         out[tile.matrices, tile.rows, columns] = reference.dequantize(
-            codes, scales, packed.format, global_scale, out.dtype, packed.rotation
+            codes, scales, packed.format, global_scale, out.dtype, packed.rotation, views.corrections(tile)
         )
 
 

@@ -22,7 +22,7 @@ def linear(x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, o
     views = TileViews(w)
     for tile in tiles(1, n, 0, k):
         codes, scales, global_scale = views[tile]
-        weights = reference.dequantize(codes[0], scales[0], w.format, None)
+        weights = reference.dequantize(codes, scales, w.format, None, corrections=views.corrections(tile))[0]
         if tile.columns.start == 0:
             total = rows.new_zeros((len(rows), len(weights)))
         # In place, which also keeps autocast from narrowing the operands.

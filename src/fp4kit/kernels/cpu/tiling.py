@@ -45,6 +45,7 @@ class TileViews:
         self._block_size = packed.format.block_size
         self._codes = packed.codes.view(matrices, n, k // 2)
         self._scales = packed.scales.view(matrices, n, k // self._block_size)
+        self._corrections = None if packed.corrections is None else packed.corrections.view(matrices, n, k)
         self._row_scales = row_scales(packed.global_scale, packed.shape)
 
     def __getitem__(self, tile: Tile) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -54,3 +55,6 @@ class TileViews:
             self._scales[tile.per(self._block_size)],
             None if outer is None else outer[tile.matrices, tile.rows, None],
         )
+
+    def corrections(self, tile: Tile) -> Tensor | None:
+        return None if self._corrections is None else self._corrections[tile]

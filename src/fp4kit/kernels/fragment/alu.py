@@ -37,7 +37,7 @@ def select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) -> gl
 
 @gluon.jit
 def pick_bytes(low: gl.tensor, high: gl.tensor, PICKS: gl.constexpr) -> gl.tensor:
-    """Each hexadecimal digit of PICKS names one of the eight bytes."""
+    """Each hexadecimal digit of PICKS names one of the eight bytes, or with 8 added, its sign."""
     return gl.inline_asm_elementwise(
         "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [low, high, PICKS], gl.int32, True, 1
     )
@@ -91,11 +91,11 @@ def multiply_pairs(a: gl.tensor, b: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor
 
 
 @gluon.constexpr_function
-def _multiply_by_half(dtype: gl.dtype, half: int) -> str:
-    # The moves cost nothing: the multiply can read one half of a register twice.
+def _with_half(half: int, instruction: str) -> str:
+    # The moves cost nothing: a multiply can read one half of a register twice.
     return (
         f"{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}};"
-        f"{_multiply(dtype, '$0', '$1', 'both')} }}"
+        f"{instruction} }}"
     )
 
 
@@ -104,9 +104,17 @@ def multiply_by_half(
     pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr
 ) -> gl.tensor:
     """Both elements of the pair times one half of `factors`."""
-    return gl.inline_asm_elementwise(
-        _multiply_by_half(DTYPE, HALF), "=r,r,r", [pair, factors], gl.int32, True, 1
-    )
+    TEXT: gl.constexpr = _with_half(HALF, _multiply(DTYPE, "$0", "$1", "both"))
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [pair, factors], gl.int32, True, 1)
+
+
+@gluon.jit
+def multiply_by_half_and_add(
+    pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, addend: gl.tensor, DTYPE: gl.constexpr
+) -> gl.tensor:
+    FMA: gl.constexpr = "fma.rn.f16x2" if DTYPE == gl.float16 else "fma.rn.bf16x2"
+    TEXT: gl.constexpr = _with_half(HALF, FMA + " $0, $1, both, $3;")
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [pair, factors, addend], gl.int32, True, 1)
 
 
 @gluon.jit

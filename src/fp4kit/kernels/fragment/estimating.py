@@ -9,7 +9,10 @@ BYTES_PER_MICROSECOND = 4.2e6
 
 
 def reading_time(problem: Problem) -> float:
-    return problem.n * problem.k * (0.5 + 1 / problem.format.block_size) / BYTES_PER_MICROSECOND
+    format = problem.format
+    return (
+        problem.n * problem.k * (0.5 + 1 / format.block_size + format.has_corrections) / BYTES_PER_MICROSECOND
+    )
 
 
 def overlapped(first: float, second: float) -> float:

@@ -36,6 +36,14 @@ def special_tiles_for(card: Card) -> list[Tile]:
     return [*warp.SPECIAL_TILES, *(pipeline.AITER_TILES if card.is_hopper else ())]
 
 
+def correcting_tiles_for(card: Card) -> list[Tile]:
+    """A product with corrections is one launch, so the wide tiles never split K."""
+    return [
+        *warp.SLICED_CORRECTING_TILES,
+        *(pipeline.CORRECTING_TILES if card.is_hopper else warp.WIDE_CORRECTING_TILES),
+    ]
+
+
 def estimates(tiles: Iterable[Tile], problem: Problem, card: Card) -> dict[Settings, float]:
     """Microseconds for every way to run these tiles."""
     times: dict[Settings, float] = {}
@@ -65,7 +73,9 @@ def shortlist(format: Format, n: int, k: int, card: Card) -> tuple[Tile, ...]:
 
 
 def choose(problem: Problem, card: Card) -> Settings:
-    times = estimates(shortlist(problem.format, problem.n, problem.k, card), problem, card)
+    format, _, _, n, k = problem
+    tiles = correcting_tiles_for(card) if format.has_corrections else shortlist(format, n, k, card)
+    times = estimates(tiles, problem, card)
     return min(times, key=times.__getitem__)
 
 

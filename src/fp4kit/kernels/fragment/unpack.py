@@ -28,6 +28,8 @@ SIGNS = gl.constexpr(0x80008000 - (1 << 32))
 SIGNS_BY_3 = gl.constexpr(0x00040004)
 BF16_CODES = gl.constexpr(0x81C081C0 - (1 << 32))
 FP16_CODES = gl.constexpr(0x8E008E00 - (1 << 32))
+BF16_E4M3 = gl.constexpr(0x87F087F0 - (1 << 32))
+FP16_E4M3 = gl.constexpr(0xBF80BF80 - (1 << 32))
 
 
 @gluon.jit
@@ -100,17 +102,52 @@ def _code_pairs(word: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _as_weights(pairs: gl.tuple, DTYPE: gl.constexpr) -> gl.tensor:
+    """A lane's four pairs as the tensor that they are: [slices, rows, 16]."""
+    left = gl.join(alu.elements_of(pairs[0], DTYPE), alu.elements_of(pairs[1], DTYPE))
+    right = gl.join(alu.elements_of(pairs[2], DTYPE), alu.elements_of(pairs[3], DTYPE))
+    # slice, strip, r, c, step, element, row half, column half  ->  slice | row | column
+    weights = gl.join(left, right).permute(0, 1, 6, 2, 4, 7, 3, 5)
+    return weights.reshape(weights.shape[0], weights.shape[1] * 16, 16)
+
+
+@gluon.jit
 def operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """Words and their factors [slices, strips, 8 r, 4 c, 1] to weights [slices, rows, 16]."""
     codes = aiter.code_pairs(words) if LAYOUT == "aiter" else _code_pairs(words, DTYPE)
     pairs: gl.tuple = ()
     for pair in gl.static_range(4):
-        pairs += (alu.elements_of(alu.multiply_by_half(codes[pair], factors, pair % 2, DTYPE), DTYPE),)
-    # slice, strip, r, c, step, element, row half, column half  ->  slice | row | column
-    weights = gl.join(gl.join(pairs[0], pairs[1]), gl.join(pairs[2], pairs[3])).permute(
-        0, 1, 6, 2, 4, 7, 3, 5
-    )
-    return weights.reshape(words.shape[0], words.shape[1] * 16, 16)
+        pairs += (alu.multiply_by_half(codes[pair], factors, pair % 2, DTYPE),)
+    return _as_weights(pairs, DTYPE)
+
+
+@gluon.jit
+def _correction_pair(word: gl.tensor, COLUMN_HALF: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """Two E4M3 bytes, times 2^-120 in bf16 or 2^-8 in fp16. Once extended, a sign survives the shift."""
+    extended = alu.pick_bytes(word, 0, 0x9180 + COLUMN_HALF * 0x2222)
+    return (extended << 4) & BF16_E4M3 if DTYPE == gl.bfloat16 else (extended << 7) & FP16_E4M3
+
+
+@gluon.jit
+def corrected_operand(words: gl.tuple, factors: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """From a word of codes, one of corrections for row r, and one for row r + 8. Each sum is rounded once."""
+    # In either type, a correction in place is 2^6 larger than a code of its value.
+    TWO_TO_MINUS_6: gl.constexpr = 0x3C803C80 if DTYPE == gl.bfloat16 else 0x24002400
+    codes, lesser = _code_pairs(words[0], DTYPE), alu.multiply_pairs(factors, TWO_TO_MINUS_6, DTYPE)
+    pairs: gl.tuple = ()
+    for pair in gl.static_range(4):
+        coarse = alu.multiply_by_half(codes[pair], factors, pair % 2, DTYPE)
+        fine = _correction_pair(words[1 + pair % 2], pair // 2, DTYPE)
+        pairs += (alu.multiply_by_half_and_add(fine, lesser, pair % 2, coarse, DTYPE),)
+    return _as_weights(pairs, DTYPE)
+
+
+@gluon.jit
+def tile_operand(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    if TILE.corrects:
+        return corrected_operand(words, factors, DTYPE)
+    else:
+        return operand(words, factors, DTYPE, gl.constexpr(TILE.layout))
 
 
 @gluon.jit
@@ -143,3 +180,23 @@ def read_chunks(
     lanes = (chunks * 8 + indices(8, 2, LAYOUT)) * 4 + c
     words = ptx.load_four_words(codes + lanes * 16)
     return words, factors_of(ptx.load_word(scales + lanes * SCALE_WORDS // 4 * 4), tops, c, FORMAT, DTYPE)
+
+
+@gluon.jit
+def read_corrected_chunks(
+    codes: gl.tensor,
+    corrections: gl.tensor,
+    scales: gl.tensor,
+    chunks: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tuple:
+    """The same, with three words in place of each, as `corrected_operand` takes them."""
+    LAYOUT: gl.constexpr = chunks.type.layout
+    words, factors = read_chunks(codes, scales, chunks, None, FORMAT, DTYPE)
+    address = corrections + ((chunks * 16 + indices(8, 2, LAYOUT)) * 4 + indices(4, 3, LAYOUT)) * 16
+    upper, lower = ptx.load_four_words(address), ptx.load_four_words(address + 512)
+    triples: gl.tuple = ()
+    for step in gl.static_range(4):
+        triples += ((words[step], upper[step], lower[step]),)
+    return triples, factors

@@ -18,6 +18,7 @@ def general_kernel(
     x_scales_ptr: tl.tensor,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
+    corrections_ptr: tl.tensor,
     global_scale_ptr: tl.tensor,
     global_scale_stride: tl.tensor,
     bias_ptr: tl.tensor,
@@ -44,7 +45,9 @@ def general_kernel(
         x_ptrs = x_ptr + ms[:, None] * x_strides[0] + ks.to(tl.int64)[None, :] * x_strides[1]
         x = tl.load(x_ptrs, (ms < m)[:, None] & (ks < k)[None, :], other=0.0)
         at = (matrix, first_n, step * BLOCK_K)
-        w = tiles.load_values(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K)
+        w = tiles.load_values(
+            codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K, corrections_ptr
+        )
         if OPERANDS == "bf16":
             total = tl.dot(x, w.to(tl.bfloat16).T, total)
         else:
@@ -67,6 +70,7 @@ def linear(
         x_scales,
         w.codes,
         w.scales,
+        w.corrections,
         w.global_scale,
         int(per_row),
         bias,

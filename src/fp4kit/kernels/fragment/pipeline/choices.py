@@ -41,7 +41,10 @@ AITER_TILES = {
     PipelineTile(64, 128, 2, 2, "aiter"): Cost(0.270, 0.255, 0.90),
     PipelineTile(128, 128, 2, 1, "aiter"): Cost(0.375, 0.375, 1.52),
 }
-TILES = PLAIN_TILES | AITER_TILES
+CORRECTING_TILES = {
+    PipelineTile(128, 128, 2, 1, corrects=True): Cost(0.375, 0.375, 1.52),
+}
+TILES = PLAIN_TILES | AITER_TILES | CORRECTING_TILES
 LAUNCH = 1.2
 # Blocks that leave no room for the next launch keep it from filling its rings early.
 NO_HEAD_START = 0.48

@@ -83,10 +83,11 @@ def _consume(
 
 @gluon.jit
 def pipeline_kernel(
-    # The producers find these three by their places in the list.
+    # The producers find these by their places in the list.
     x_map: gl.tensor,
     codes_map: gl.tensor,
     scales_map: gl.tensor,
+    corrections_map: gl.tensor,
     x_scales_ptr: gl.tensor,
     row_exponents_ptr: gl.tensor,
     global_scale_ptr: gl.tensor,

@@ -55,7 +55,7 @@ class PipelineLauncher(Launcher):
             (m, n, ceil_div(k, 64), tile.stages(format, settings.shared_memory), self.schedule)
         )
         self._x = Matrix(2, (m, k), (rows, 64), is_swizzled=True)
-        self._codes = _matrix_of_strips(512, problem, tile)
+        self._codes, self._corrections = (_matrix_of_strips(size, problem, tile) for size in (512, 1024))
         if tile.layout == "aiter":
             shape = ceil_div(n, 32), ceil_div(k, 256) * 32
             self._scales = Matrix(8, shape, (tile.strips // 2, 32), is_swizzled=False)
@@ -71,6 +71,7 @@ class PipelineLauncher(Launcher):
         pair = Divisor(short, long)
         values = {
             **dict.fromkeys(("x", "codes", "scales"), TENSOR_MAP),
+            "corrections": TENSOR_MAP if self._settings.tile.corrects else None,
             **self._epilogue_values(variant),
             "depot": Depot(long, long),
             "m": short,
@@ -112,6 +113,7 @@ class PipelineLauncher(Launcher):
             describe_matrix(x, self._x, x_stride),
             describe_matrix(w.codes.data_ptr(), self._codes),
             describe_matrix(w.scales.data_ptr(), self._scales),
+            0 if w.corrections is None else describe_matrix(w.corrections.data_ptr(), self._corrections),
             *epilogue,
             scratch,
             TOKEN,

@@ -30,6 +30,9 @@ def _read_step(
         if TILE.layout == "aiter":
             among = scales + (strips // 2 * 2 + chunk % 2) * 128
             chunks += (aiter.read_chunks(codes + places * 512, among, strips, chunk, chunk < chunk_count),)
+        elif TILE.corrects:
+            corrections = cursor.slot + TILE.corrections_place
+            chunks += (unpack.read_corrected_chunks(codes, corrections, scales, places, FORMAT, DTYPE),)
         else:
             chunks += (unpack.read_chunks(codes, scales, places, tops, FORMAT, DTYPE),)
     return chunks
@@ -39,7 +42,7 @@ def _read_step(
 def _decode(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
     """One of a step's operands [n, 16]."""
     words, factors = chunks[INDEX // 4]
-    weights = unpack.operand(words[INDEX % 4], factors[INDEX % 4], DTYPE, gl.constexpr(TILE.layout))
+    weights = unpack.tile_operand(words[INDEX % 4], factors[INDEX % 4], DTYPE, TILE)
     weights = weights.reshape(TILE.block_n, 16)
     return gl.convert_layout(weights, wgmma.band_layout(TILE), assert_trivial=True)
 

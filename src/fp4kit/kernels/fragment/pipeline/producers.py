@@ -29,11 +29,15 @@ def _stream_weights(
     codes_map, scales_map = hopper.tensor_map(1), hopper.tensor_map(2)
     hopper.prefetch_map(codes_map)
     hopper.prefetch_map(scales_map)
+    if TILE.corrects:
+        corrections_map = hopper.tensor_map(3)
+        hopper.prefetch_map(corrections_map)
     if TILE.layout == "aiter":
         # These are the caller's, and come with no fence.
         ptx.wait_for_previous_launch()
-    # Both maps count in 8-byte elements, and have a row for each strip, or for each two of aiter's scales.
+    # The maps count in 8-byte elements, and have a row for each strip, or for each two of aiter's scales.
     CODES: gl.constexpr = TILE.chunks * 64
+    CORRECTIONS: gl.constexpr = 2 * CODES * TILE.corrects
     SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
     for index in range(share.stints):
         stint = schedule.stint(plan, share, index, TILE.block_n)
@@ -42,8 +46,11 @@ def _stream_weights(
             ptx.execute("prefetch.global.L1 [$1]", ((weight.row_exponents + stint.first_n).to(gl.int64),))
         for step in range(stint.first_step, stint.end_step):
             _, codes, scales = ring.parts(cursor, TILE)
-            ring.claim(cursor, TILE.strips * (CODES + SCALES) * 8)
+            ring.claim(cursor, TILE.strips * (CODES + CORRECTIONS + SCALES) * 8)
             hopper.copy_box(codes, codes_map, stint.first_n // 16, step * CODES, cursor.full)
+            if TILE.corrects:
+                place = cursor.slot + TILE.corrections_place
+                hopper.copy_box(place, corrections_map, stint.first_n // 16, step * CORRECTIONS, cursor.full)
             if TILE.layout == "aiter":
                 row, column = stint.first_n // 32, step * TILE.chunks // 4 * (2 * SCALES)
             else:

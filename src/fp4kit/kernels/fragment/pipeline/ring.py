@@ -65,7 +65,7 @@ def empty(cursor: Cursor) -> gl.tensor:
 @gluon.jit
 def parts(cursor: Cursor, TILE: gl.constexpr) -> gl.tuple:
     """The addresses of the slot's x, codes and scales."""
-    return cursor.slot, cursor.slot + TILE.x_bytes, cursor.slot + (TILE.x_bytes + TILE.code_bytes)
+    return cursor.slot, cursor.slot + TILE.x_bytes, cursor.slot + TILE.scales_place
 
 
 @gluon.jit

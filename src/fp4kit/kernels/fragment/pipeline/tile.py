@@ -1,6 +1,7 @@
 """What is fixed when a pipeline kernel is compiled, and how that lays out its shared memory.
 
-Triton's scratch comes first, then the barriers, then the slots. A slot is x, codes and scales.
+Triton's scratch comes first, then the barriers, then the slots. A slot is x, codes, any corrections,
+and scales.
 """
 
 from __future__ import annotations
@@ -31,12 +32,15 @@ class PipelineTile:
     resident: int
     # The weight's: "fragment" or "aiter".
     layout: str = "fragment"
+    # Whether the weight has corrections.
+    corrects: bool = False
 
     # x's operand is read from shared memory, so it cannot be rounded on its way.
     rounds_x = False
 
     def __str__(self) -> str:
-        return "aiter " * (self.layout == "aiter") + f"wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
+        kind = "correcting " * self.corrects + "aiter " * (self.layout == "aiter")
+        return f"{kind}wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
 
     @property
     def x_form(self) -> forms.Form:
@@ -85,6 +89,14 @@ class PipelineTile:
     def code_bytes(self) -> int:
         return self.chunks * self.block_n * 32
 
+    @property
+    def corrections_place(self) -> int:
+        return self.x_bytes + self.code_bytes
+
+    @property
+    def scales_place(self) -> int:
+        return self.corrections_place + 2 * self.code_bytes * self.corrects
+
     def blocks(self, m: int, n: int) -> int:
         return -(-m // self.block_m) * -(-n // self.block_n)
 
@@ -96,7 +108,7 @@ class PipelineTile:
         return self.block_n * 64 * (4 if self.layout == "aiter" else self.chunks) // format.block_size
 
     def slot_bytes(self, format: Format) -> int:
-        return -(-(self.x_bytes + self.code_bytes + self.scale_bytes(format)) // ALIGNMENT) * ALIGNMENT
+        return -(-(self.scales_place + self.scale_bytes(format)) // ALIGNMENT) * ALIGNMENT
 
     def stages(self, format: Format, shared_memory: int) -> int:
         return min(MAX_STAGES, (shared_memory - self.first_slot) // self.slot_bytes(format))

@@ -47,7 +47,14 @@ SPECIAL_TILES = {
     WarpTile(8, 32, 8, 8, 4, 3, "aiter"): Cost(0.37, 0.054, 0.335),
     WarpTile(16, 32, 8, 8, 3, 2, "aiter"): Cost(0.43, 0.043, 0.420),
 }
-TILES = SLICED_TILES | WIDE_TILES | SPECIAL_TILES
+SLICED_CORRECTING_TILES = {
+    WarpTile(8, 32, 8, 8, 3, 2, corrects=True): Cost(0.37, 0.054, 0.4),
+    WarpTile(16, 32, 4, 4, 3, 3, corrects=True): Cost(0.37, 0.054, 0.25),
+}
+WIDE_CORRECTING_TILES = {
+    WarpTile(64, 128, 4, 1, 3, 2, corrects=True): Cost(0.00, 0.123, 0.4),
+}
+TILES = SLICED_TILES | WIDE_TILES | SPECIAL_TILES | SLICED_CORRECTING_TILES | WIDE_CORRECTING_TILES
 LAUNCH = 0.76
 WAVE = 0.53
 # With room for the next launch, a block starts with a full ring. Its reads then compete with that launch's.

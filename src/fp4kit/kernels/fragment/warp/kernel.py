@@ -48,6 +48,7 @@ def warp_kernel(
     x_stride: gl.tensor,
     codes_ptr: gl.tensor,
     scales_ptr: gl.tensor,
+    corrections_ptr: gl.tensor,
     x_scales_ptr: gl.tensor,
     row_exponents_ptr: gl.tensor,
     global_scale_ptr: gl.tensor,
@@ -73,7 +74,7 @@ def warp_kernel(
         # These weights are the caller's, and come with no fence.
         ptx.wait_for_previous_launch()
     # Other weights are never written by the launch just ahead, so they can fill the ring while it ends.
-    weights = ring.weight_sources(codes_ptr, scales_ptr, block, n, k, FORMAT, TILE)
+    weights = ring.weight_sources(codes_ptr, scales_ptr, corrections_ptr, block, n, k, FORMAT, TILE)
     for stage in gl.static_range(gl.constexpr(TILE.stages)):
         ring.fetch_weights(weights, stage, FORMAT, TILE)
     tops = unpack.load_tops(weight, block.first_n, FORMAT, DTYPE, TILE)

@@ -7,7 +7,7 @@ import torch
 from fp4kit.kernels.binary import Binary, Value, pointer
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.driver import Launch
-from fp4kit.kernels.fragment.launcher import Launcher, Variant
+from fp4kit.kernels.fragment.launcher import Launcher, Variant, address_of
 from fp4kit.kernels.fragment.settings import Problem, WarpSettings
 from fp4kit.kernels.fragment.warp.kernel import sum_parts_kernel, warp_kernel
 from fp4kit.kernels.fragment.warp.tile import SUM_BLOCK
@@ -32,6 +32,7 @@ class WarpLauncher(Launcher):
             "x_stride": Value("i64", multiple_of_16=True),
             "codes": words,
             "scales": words,
+            "corrections": words if self._settings.tile.corrects else None,
             **self._epilogue_values(variant),
             "parts": parts,
             "part_stride": multiple_of_n,
@@ -71,8 +72,7 @@ class WarpLauncher(Launcher):
         epilogue: tuple[int, ...],
         scratch: int,
     ) -> None:
-        launches[0](
-            stream, x, x_stride, w.codes.data_ptr(), w.scales.data_ptr(), *epilogue, scratch, *self._sizes
-        )
+        weight = w.codes.data_ptr(), w.scales.data_ptr(), address_of(w.corrections)
+        launches[0](stream, x, x_stride, *weight, *epilogue, scratch, *self._sizes)
         if scratch:
             launches[1](stream, scratch, self._splits, epilogue[-1], self._part_size)

@@ -53,11 +53,15 @@ def _read_weights(
     LAYOUT: gl.constexpr = unpack.word_layout(TILE)
     slices, strips = indices(TILE.slices, 0, LAYOUT), indices(TILE.strips, 1, LAYOUT)
     chunks = slices * TILE.strips + strips
-    codes, scales = slot + TILE.x_bytes, slot + (TILE.x_bytes + TILE.code_bytes)
+    codes, scales = slot + TILE.x_bytes, slot + TILE.scales_place
     if TILE.layout == "aiter":
         is_within_k = step * TILE.slices + slices < block.chunk_count
         strip = block.first_n // 16 + strips
         return aiter.read_chunks(codes + chunks * 512, scales + chunks * 128, strip, slices, is_within_k)
+    elif TILE.corrects:
+        return unpack.read_corrected_chunks(
+            codes, slot + TILE.corrections_place, scales, chunks, FORMAT, DTYPE
+        )
     else:
         return unpack.read_chunks(codes, scales, chunks, tops, FORMAT, DTYPE)
 
@@ -90,7 +94,7 @@ def multiply(
     sums = gl.full([TILE.slices, TILE.block_n, TILE.block_m], 0, gl.float32, MMA)
     first_slot, steps = ptx.shared_memory(), gl.cdiv(block.chunk_count, TILE.slices)
     for lap_start in range(0, steps, STAGES):
-        weights = ring.next_lap(weights[0], TILE), ring.next_lap(weights[1], TILE)
+        weights = [ring.next_lap(source, TILE) for source in weights]
         x = ring.next_lap(x, TILE)
         # A lap is unrolled, which turns all of a step's addresses into constant offsets.
         for stage in gl.static_range(STAGES):
@@ -107,7 +111,7 @@ def multiply(
                 if TILE.rounds_x:
                     x_pairs = rounding.to_mxfp4(x_pairs[:4], x_pairs[4:])
                 for index in gl.static_range(4):
-                    a = unpack.operand(words[index], factors[index], DTYPE, gl.constexpr(TILE.layout))
+                    a = unpack.tile_operand(words[index], factors[index], DTYPE, TILE)
                     b = x_operand.operand(x_pairs[2 * index], x_pairs[2 * index + 1], DTYPE, TILE)
                     a = gl.convert_layout(a, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
                     b = gl.convert_layout(b, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True)

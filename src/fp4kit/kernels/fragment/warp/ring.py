@@ -86,19 +86,24 @@ def _weight_source(
 def weight_sources(
     codes: gl.tensor,
     scales: gl.tensor,
+    corrections: gl.tensor,
     block: gl.tuple,
     n: gl.tensor,
     k: gl.tensor,
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tuple:
-    SCALES_PLACE: gl.constexpr = TILE.x_bytes + TILE.code_bytes
-    return (
-        _weight_source(codes, block, n, k, gl.constexpr(TILE.x_bytes), 32, False, TILE),
-        _weight_source(
-            scales, block, n, k, SCALES_PLACE, _scale_vectors(FORMAT, TILE), TILE.layout == "aiter", TILE
-        ),
+    SCALE_VECTORS: gl.constexpr = _scale_vectors(FORMAT, TILE)
+    IS_SHUFFLED: gl.constexpr = TILE.layout == "aiter"
+    first = _weight_source(codes, block, n, k, gl.constexpr(TILE.x_bytes), 32, False, TILE)
+    last = _weight_source(
+        scales, block, n, k, gl.constexpr(TILE.scales_place), SCALE_VECTORS, IS_SHUFFLED, TILE
     )
+    if TILE.corrects:
+        PLACE: gl.constexpr = TILE.corrections_place
+        return first, _weight_source(corrections, block, n, k, PLACE, 64, False, TILE), last
+    else:
+        return first, last
 
 
 @gluon.jit
@@ -128,7 +133,7 @@ def next_lap(source: Source, TILE: gl.constexpr) -> Source:
 @gluon.jit
 def fetch_weights(sources: gl.tuple, STAGE: gl.constexpr, FORMAT: gl.constexpr, TILE: gl.constexpr) -> None:
     """Past the end of K, a slot keeps what it held: any bytes decode to finite weights, and x is zero."""
-    for part in gl.static_range(2):
+    for part in gl.static_range(gl.constexpr(len(sources))):
         source = sources[part]
         gl.inline_asm_elementwise(
             "@$3 cp.async.cg.shared.global.L2::128B [$1], [$2], 16;",

@@ -26,12 +26,15 @@ class WarpTile:
     layout: str = "fragment"
     # Whether x is bf16, and is rounded to MXFP4 in the kernel.
     rounds_x: bool = False
+    # Whether the weight has corrections.
+    corrects: bool = False
 
     x_form = forms.VALUES
 
     def __str__(self) -> str:
         loop = "mma" if self.slices == 1 else f"{self.slices}-slice decode"
         loop = "rounding " * self.rounds_x + "aiter " * (self.layout == "aiter") + loop
+        loop = "correcting " * self.corrects + loop
         return f"{loop} {self.block_m}x{self.block_n}, {self.warps} warps, {self.stages} stages"
 
     @property
@@ -48,7 +51,7 @@ class WarpTile:
 
     @property
     def may_split(self) -> bool:
-        return self.slices == 1
+        return self.slices == 1 and not self.corrects
 
     def blocks(self, m: int, n: int) -> int:
         return -(-m // self.block_m) * -(-n // self.block_n)
@@ -61,14 +64,22 @@ class WarpTile:
     def code_bytes(self) -> int:
         return self.slices * self.block_n * 32
 
+    @property
+    def corrections_place(self) -> int:
+        return self.x_bytes + self.code_bytes
+
+    @property
+    def scales_place(self) -> int:
+        return self.corrections_place + 2 * self.code_bytes * self.corrects
+
     def scale_vectors(self, format: Format) -> int:
         """For a chunk of a strip. aiter's scales lie among those of three others."""
         return 8 if self.layout == "aiter" else 64 // format.block_size
 
     def slot_bytes(self, format: Format) -> int:
-        """x, then codes, then scales. x's swizzle needs whole rows of 128 bytes."""
+        """x, codes, any corrections, and scales. x's swizzle needs whole rows of 128 bytes."""
         scale_bytes = self.slices * self.strips * self.scale_vectors(format) * 16
-        return -(-(self.x_bytes + self.code_bytes + scale_bytes) // 128) * 128
+        return -(-(self.scales_place + scale_bytes) // 128) * 128
 
     def shared_memory(self, format: Format) -> int:
         # The epilogue reuses the ring's memory, for the slices' fp32 sums or for the 16-bit output.

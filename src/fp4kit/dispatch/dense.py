@@ -1,0 +1,126 @@
+"""Gives a dense product to the TMA kernel where that can take it, and otherwise to torch."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
+from fp4kit.dispatch.self_check import describe_failure
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.dense import settings
+from fp4kit.kernels.dense.settings import Product
+
+# TMA moves 16 aligned bytes.
+ALIGNMENT = 16
+VECTOR = ALIGNMENT // 2
+CHECK_TOLERANCE = 2e-3
+
+
+def _has_tma_rows(matrix: Tensor, is_transposed: bool = False) -> bool:
+    pitch, step = matrix.stride()[::-1] if is_transposed else matrix.stride()
+    is_aligned = pitch % VECTOR == 0 and matrix.data_ptr() % ALIGNMENT == 0
+    return step == 1 and is_aligned and pitch >= matrix.shape[0 if is_transposed else 1]
+
+
+@functools.lru_cache(maxsize=4096)
+def _launcher(platform: Platform, card: Card, product: Product) -> Callable[..., None]:
+    from fp4kit.kernels.dense.launcher import DenseLauncher
+
+    return DenseLauncher(settings.choose(product.m, product.n, card), product, card)
+
+
+def find_fault(platform: Platform, card: Card) -> str | None:
+    """Runs each tile once, on a product that is ragged every way."""
+    m, n, k = 300, 520, 1000
+    generator = torch.Generator("cpu").manual_seed(0)
+    a, b, c = (
+        torch.randn(shape, generator=generator, device="cpu", dtype=torch.bfloat16)
+        for shape in ((m, k), (k, n), (m, n))
+    )
+    exact = 0.125 * a.double() @ b.double() - 2 * c.double()
+    a, b, c = (each.to(platform.device) for each in (a, b, c))
+    try:
+        from fp4kit.kernels.dense.launcher import DenseLauncher
+
+        for tile in settings.TILES:
+            out = torch.zeros_like(c)
+            DenseLauncher(tile, Product(a.dtype, m, n, k, False, False, True), card)(a, b, c, 0.125, -2, out)
+            if not (error := float((out.cpu() - exact).norm() / exact.norm())) < CHECK_TOLERANCE:
+                return f"{tile} was off by {error:.1e}"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # A compiler can fail in any way it likes.
+        return describe_failure(failure)
+    return None
+
+
+@functools.cache
+def _platform_obstacle(platform: Platform) -> str | None:
+    if (card := platform.card) is None:
+        return platform.reason
+    if card.capability not in settings.TMA_CAPABILITIES:
+        return f"the TMA kernel needs Hopper or a data-centre Blackwell, and this is {card.architecture}"
+    if not platform.is_tested and (fault := find_fault(platform, card)):
+        return f"the TMA kernel failed its check on {card.name}: {fault}"
+    return None
+
+
+def plan(a: Tensor, b: Tensor, c: Tensor | None) -> Product | str:
+    """The product as the kernel takes it, or why it cannot. There are few reasons, since each warns once."""
+    (m, k), n = a.shape, b.shape[1]
+    if obstacle := _platform_obstacle(platform_of(a.device)):
+        return obstacle
+    if a.dtype.itemsize != 2:
+        return f"the operands are {a.dtype}, and the TMA kernel takes bfloat16 or float16"
+    a_is_transposed, b_is_transposed = not _has_tma_rows(a), not _has_tma_rows(b)
+    if (a_is_transposed and not _has_tma_rows(a, True)) or (b_is_transposed and not _has_tma_rows(b, True)):
+        return (
+            f"TMA needs an operand's rows or columns to be contiguous, and each aligned to {ALIGNMENT} bytes"
+        )
+    if n % VECTOR:
+        return f"TMA needs N to be a multiple of {VECTOR}"
+    if c is not None and not (c.shape == (m, n) and c.dtype == a.dtype and _has_tma_rows(c)):
+        return "TMA needs c to have the result's shape and dtype, and rows that are contiguous and aligned"
+    return Product(a.dtype, m, n, k, a_is_transposed, b_is_transposed, c is not None)
+
+
+def describe(a: Tensor, b: Tensor) -> str:
+    product, card = plan(a, b, None), platform_of(a.device).card
+    return (
+        str(settings.choose(product.m, product.n, card)) if card and isinstance(product, Product) else "torch"
+    )
+
+
+def _with_torch(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, out: Tensor) -> None:
+    """Autocast leaves a call with `out` alone."""
+    c = a.new_zeros(()) if c is None else c
+    # Only on a GPU is a 16-bit product sure to be fast, and to add c before it rounds.
+    dtype = torch.promote_types(
+        torch.promote_types(a.dtype, c.dtype), a.dtype if a.is_cuda else torch.float32
+    )
+    wide = out if dtype == out.dtype else torch.empty_like(out, dtype=dtype)
+    torch.addmm(c.to(dtype), a.to(dtype), b.to(dtype), alpha=alpha, beta=beta, out=wide)
+    if wide is not out:
+        out.copy_(wide)
+
+
+def matmul(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
+    """The matrices have been checked, and c is None just when beta is 0."""
+    device = a.device
+    if a.is_cuda and device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return matmul(a, b, c, alpha, beta)
+
+    out = a.new_empty((a.shape[0], b.shape[1]))
+    if a.is_cuda and a.numel() and b.numel():
+        product, platform = plan(a, b, c), platform_of(device)
+        if isinstance(product, Product):
+            _launcher(platform, platform.card, product)(a, b, c, alpha, beta, out)
+            return out
+        warn_once(f"matmul is using torch's product, because {product}")
+    _with_torch(a, b, c, alpha, beta, out)
+    return out

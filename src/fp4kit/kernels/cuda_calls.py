@@ -1,0 +1,29 @@
+"""Calls the CUDA driver through `cuda-bindings`, for the current device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cuda
+
+_SUCCESS = cuda.CUresult.CUDA_SUCCESS
+
+
+def bind_context() -> bool:
+    """A thread has no context until something in it calls the CUDA runtime. Says whether it got one now."""
+    if int(cuda.cuCtxGetCurrent()[1] or 0):
+        return False
+    status, context = cuda.cuDevicePrimaryCtxRetain(torch.cuda.current_device())
+    return status == _SUCCESS and cuda.cuCtxSetCurrent(context)[0] == _SUCCESS
+
+
+def call(function: Callable[..., Any], *arguments: object) -> Any:
+    """The function's first result, if it has one."""
+    outcome = function(*arguments)
+    if outcome[0] == _SUCCESS:
+        return outcome[1] if len(outcome) > 1 else None
+    if bind_context():
+        return call(function, *arguments)
+    raise RuntimeError(f"{function.__name__} failed with {outcome[0].name}")

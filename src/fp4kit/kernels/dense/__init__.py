@@ -1,0 +1,1 @@
+"""The dense 16-bit product, on TMA."""

@@ -1,0 +1,170 @@
+"""What makes packed bytes a torch.Tensor that modules, autograd and torch.compile can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fp4kit import checks, dispatch
+from fp4kit.formats import STORED_FORMATS
+from fp4kit.layouts import LAYOUTS
+from fp4kit.packed import PARTS, Packed, Reach
+
+# The constants that go with the inner tensors: dtype, format, layout, shape, reach and rotation.
+Constants = tuple[torch.dtype, str, str, tuple[int, ...], int, int | None]
+
+
+class PackedTensor(Tensor):
+    """One copy of the data, in its device's layout."""
+
+    # Filled in by fp4kit.ops.
+    _function_handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    _dispatch_handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    # The function that users make one with.
+    _maker: ClassVar[str]
+
+    # Aliases such as `.data` share this record, so a `copy_` into one shows in all.
+    _packed: Packed
+
+    def __new__(cls, packed: Packed, dtype: torch.dtype, size: Sequence[int] | None = None) -> Any:
+        if not isinstance(packed, Packed):
+            raise TypeError(f"call {cls._maker} or {cls.__name__}.from_packed to make one")
+        self = Tensor._make_wrapper_subclass(
+            cls, packed.shape if size is None else size, dtype=dtype, device=packed.device
+        )
+        self._packed = packed
+        return self
+
+    @property
+    def codes(self) -> Tensor:
+        """uint8 [..., N, K/2], the even element low."""
+        return self._portable().codes
+
+    @property
+    def scales(self) -> Tensor:
+        """uint8 [..., N, K/block]."""
+        return self._portable().scales
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """NVFP4's fp32 multiplier, which broadcasts to [..., N, 1]. None for MXFP4."""
+        return self._packed.global_scale
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The bytes really held."""
+        return sum(part.nbytes for part in self._packed.tensors.values())
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as an ordinary tensor, of this tensor's dtype unless another is given."""
+        dtype = self.dtype if dtype is None else dtype
+        checks.float_dtype(dtype, "dtype")
+        return torch.ops.fp4kit.dequantize(*operands(self), dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        rotation = self._packed.rotation
+        kind = self._packed.format.name + (f", rotation={rotation}" if rotation else "")
+        facts = f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+        return f"{type(self).__name__}({kind}, {facts})"
+
+    # Copies and pickles
+
+    def _portable(self) -> Packed:
+        return dispatch.to_portable(self._packed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        copy = type(self)(dispatch.copy(self._packed, self.device), self.dtype)
+        return marked(copy, self.requires_grad, isinstance(self, torch.nn.Parameter))
+
+    def _pickled_state(self) -> dict[str, Any]:
+        """With the parts in the portable layout."""
+        return {
+            **self._portable().tensors,
+            "global_scale": self.global_scale,
+            "dtype": self.dtype,
+            "requires_grad": self.requires_grad,
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+        }
+
+    # torch's subclass protocols
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in cls._function_handlers:
+            return cls._function_handlers[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in cls._dispatch_handlers:
+            return cls._dispatch_handlers[func](*args, **(kwargs or {}))
+        raise unsupported(cls, str(func))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Constants]:
+        return [f"_{name}" for name in self._packed.tensors], self._constants
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], constants: Constants, size: Sequence[int], stride: Sequence[int]
+    ) -> Any:
+        arguments: tuple[Any, ...] = (*(inner.get(f"_{name}") for name in PARTS), *constants[1:])
+        return cls(from_operands(*arguments), constants[0], size)
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(name, part.shape) for name, part in self._packed.tensors.items()]
+        return repr((self._constants, self.shape, self.device, self.requires_grad, parts))
+
+    # torch.compile finds the parts as attributes of the tensor itself.
+    _codes = property(lambda self: self._packed.codes)
+    _scales = property(lambda self: self._packed.scales)
+    _global_scale = property(lambda self: self._packed.global_scale)
+    _row_exponents = property(lambda self: self._packed.row_exponents)
+    _corrections = property(lambda self: self._packed.corrections)
+    _format = property(lambda self: self._packed.format.name)
+    _layout = property(lambda self: self._packed.layout.name)
+    _shape = property(lambda self: self._packed.shape)
+    _reach = property(lambda self: int(self._packed.reach))
+    _rotation = property(lambda self: self._packed.rotation)
+    _constants = property(
+        lambda self: (self.dtype, self._format, self._layout, self._shape, self._reach, self._rotation)
+    )
+
+
+def operands(w: PackedTensor) -> tuple[Any, ...]:
+    """The tensor as the leading arguments of a registered operator."""
+    return w._codes, w._scales, w._global_scale, w._row_exponents, w._corrections, *w._constants[1:]
+
+
+def from_operands(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    row_exponents: Tensor | None,
+    corrections: Tensor | None,
+    format: str,
+    layout: str,
+    shape: Sequence[int],
+    reach: int,
+    rotation: int | None,
+) -> Packed:
+    described = STORED_FORMATS[format], LAYOUTS[layout], tuple(shape)
+    return Packed(*described, codes, scales, global_scale, row_exponents, Reach(reach), rotation, corrections)
+
+
+def unsupported(kind: type[PackedTensor], operation: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{kind.__name__} does not support {operation}. It can be the weight of F.linear, and has detach, "
+        "clone, to and copy_; for anything else, call .dequantize() first"
+    )
+
+
+def marked(tensor: PackedTensor, requires_grad: bool, is_parameter: bool) -> Any:
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)

@@ -1,0 +1,32 @@
+"""The training example."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import torch
+
+EXAMPLE = str(Path(__file__).parents[1] / "examples" / "train.py")
+
+
+def test_the_loss_falls_and_packing_keeps_the_accuracy(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [EXAMPLE, "--format", "mxfp4"])
+    runpy.run_path(EXAMPLE, run_name="__main__")
+    text = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", text)]
+    fake, packed = map(float, re.findall(r"(\S+)%", text))
+    assert losses[-1] < losses[0] / 10
+    assert fake > 95
+    assert abs(fake - packed) < 0.5
+
+
+def test_the_quantised_weights_alone_can_learn(device, format):
+    """Every other parameter is frozen, so the loss can fall only by gradients through the quantiser."""
+    example = runpy.run_path(EXAMPLE)
+    model = example["network"](format).to(device).requires_grad_(False)
+    for layer in model:
+        if isinstance(layer, example["QuantisedLinear"]):
+            layer.weight.requires_grad_()
+    losses = torch.tensor(example["train"](model, 100, device))
+    assert losses[-10:].mean() < losses[:10].mean() / 3
