@@ -99,17 +99,18 @@ STRIDES = {
     "rows": (lambda a: a, False),
     "columns": (lambda a: a.T, True),
     "every other column": (lambda a: a.repeat(1, 2)[:, ::2], "contiguous"),
-    "a start that is not aligned": (lambda a: a.repeat(1, 2)[:, 1:65], "aligned"),
-    "a pitch that is not aligned": (lambda a: torch.cat((a, a[:, :4]), 1)[:, :64], "aligned"),
-    "one row spread out": (lambda a: a[:1].expand(64, 64), "contiguous"),
+    "a start that is not aligned": (lambda a: a.repeat(1, 2)[:, 1:41], "aligned"),
+    "a pitch that is not aligned": (lambda a: torch.cat((a, a[:, :4]), 1)[:, :40], "aligned"),
+    "one row spread out": (lambda a: a[:1].expand(40, 40), "contiguous"),
 }
 
 
 @pytest.mark.parametrize(("view", "expected"), STRIDES.values(), ids=STRIDES)
 def test_what_tma_can_take(device, monkeypatch, view, expected):
-    a, plain = (torch.randn(64, 64, device=device, dtype=BF16) for _ in range(2))
+    a, plain = (torch.randn(40, 40, device=device, dtype=BF16) for _ in range(2))
     a = view(a)
     for pair in ((a, plain), (plain, a)):
+        assert_result(matmul(*pair), *pair)
         assert_result(matmul(*pair, beta=1, c=a), *pair, 1, 1, a)
     hopper = platforms.Platform(device, "fragment", "under test", CARDS["sm_90"], is_tested=True)
     monkeypatch.setitem(platforms._platforms, device, hopper)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import FRAGMENT_ARCHITECTURES
-from fp4kit.formats import FORMATS, NVFP4
+from fp4kit.formats import FORMATS, NVFP4, RESIDUAL
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS
@@ -48,6 +48,18 @@ def test_any_shape_gets_only_legal_settings(card, format, m, n, blocks):
             assert tile.stages(format, choice.shared_memory) >= 3
             assert choice.blocks <= 2 * card.multiprocessors
             assert (choice.blocks + 1) * choice.shared_tiles * tile.steps(problem.k) < 1 << 31
+
+
+@each_card
+@given(m=sizes, n=sizes, blocks=sizes)
+def test_with_corrections_any_shape_is_one_launch_that_fits(card, m, n, blocks):
+    choice = heuristic.choose(product(m, n, 16 * blocks, RESIDUAL), card)
+    assert choice.tile.corrects
+    if isinstance(choice, WarpSettings):
+        assert choice.splits == 1
+        assert choice.tile.shared_memory(RESIDUAL) <= card.shared_memory
+    else:
+        assert choice.tile.stages(RESIDUAL, choice.shared_memory) >= 3
 
 
 @each_card

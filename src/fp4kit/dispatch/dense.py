@@ -96,16 +96,19 @@ def describe(a: Tensor, b: Tensor) -> str:
 
 
 def _with_torch(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, out: Tensor) -> None:
-    """Autocast leaves a call with `out` alone."""
-    c = a.new_zeros(()) if c is None else c
-    # Only on a GPU is a 16-bit product sure to be fast, and to add c before it rounds.
-    dtype = torch.promote_types(
-        torch.promote_types(a.dtype, c.dtype), a.dtype if a.is_cuda else torch.float32
-    )
-    wide = out if dtype == out.dtype else torch.empty_like(out, dtype=dtype)
-    torch.addmm(c.to(dtype), a.to(dtype), b.to(dtype), alpha=alpha, beta=beta, out=wide)
-    if wide is not out:
-        out.copy_(wide)
+    """Every product here has an `out`, so autocast leaves it alone."""
+    if a.is_cuda and c is None:
+        torch.addmm(a.new_zeros(()), a, b, alpha=alpha, beta=0, out=out)
+        return
+    # With beta = 1, cuBLAS may round the product before it adds c. Many CPUs have no fast 16-bit product.
+    dtype = torch.float64 if torch.float64 in (a.dtype, getattr(c, "dtype", None)) else torch.float32
+    sums, card = torch.empty_like(out, dtype=dtype), platform_of(a.device).card
+    if card and card.capability >= 80 and (a.itemsize, sums.itemsize) == (2, 4) and a.numel() and b.numel():
+        torch.mm(a, b, out_dtype=dtype, out=sums)
+    else:
+        torch.mm(a.to(dtype), b.to(dtype), out=sums)
+    sums.mul_(alpha)
+    out.copy_(sums if c is None else sums.add_(c, alpha=beta))
 
 
 def matmul(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:

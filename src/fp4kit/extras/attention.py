@@ -66,6 +66,9 @@ def _flash_takes(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> bool:
     """FlashAttention reads grouped heads in place. SDPA would pad, and so copy, any other head size."""
     if not q.is_cuda or torch.version.hip or q.shape[-1] % 8:
         return False
+    if torch.compiler.is_compiling():
+        # Importing it is what lets torch.compile trace the question below.
+        from torch.nn.attention import bias  # noqa: F401
     cuda = torch.backends.cuda
     return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout_p, False, True))
 

@@ -72,8 +72,9 @@ def _shape(size: Sequence[int] | int) -> tuple[int, int, int]:
 
     match (size,) * 3 if isinstance(size, int) else size:
         case [int(m), int(n), int(k)]:
-            Case("", m, n, k)
-            return m, n, k
+            # A case refuses sizes that are empty or too large.
+            case = Case("", m, n, k)
+            return case.m, case.n, case.k
     raise ValueError(f"a size is a whole number or three, (M, N, K), got {size!r}")
 
 

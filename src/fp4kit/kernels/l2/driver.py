@@ -16,7 +16,7 @@ _POLICY_PREFIX = "CU_ACCESS_PROPERTY_"
 
 
 def _policy_named(name: str) -> Any:
-    return cuda.CUaccessProperty[_POLICY_PREFIX + name.upper()]
+    return getattr(cuda.CUaccessProperty, _POLICY_PREFIX + name.upper())
 
 
 def _name_of(policy: Any) -> str:

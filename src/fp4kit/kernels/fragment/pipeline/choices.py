@@ -12,7 +12,7 @@ from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
 
 
 class Cost(NamedTuple):
-    """Microseconds. All the figures here were fitted on an H200, over 28 weights at M from 1 to 4096."""
+    """Microseconds, fitted on an H200: over 28 weights at M from 1 to 4096, or 9 with corrections."""
 
     # One chunk of K, for a block that has its multiprocessor to itself, and for each of two that share.
     alone: float
@@ -42,7 +42,13 @@ AITER_TILES = {
     PipelineTile(128, 128, 2, 1, "aiter"): Cost(0.375, 0.375, 1.52),
 }
 CORRECTING_TILES = {
-    PipelineTile(128, 128, 2, 1, corrects=True): Cost(0.375, 0.375, 1.52),
+    PipelineTile(16, 64, 2, 2, corrects=True): Cost(0.178, 0.132, 0.77),
+    PipelineTile(32, 64, 2, 2, corrects=True): Cost(0.184, 0.150, 0.72),
+    PipelineTile(64, 64, 1, 2, corrects=True): Cost(0.245, 0.197, 0.83),
+    PipelineTile(96, 128, 2, 1, corrects=True): Cost(0.401, 0.401, 1.15),
+    PipelineTile(128, 128, 1, 1, corrects=True): Cost(0.509, 0.509, 0.97),
+    PipelineTile(192, 128, 1, 1, corrects=True): Cost(0.622, 0.622, 1.13),
+    PipelineTile(256, 128, 1, 1, corrects=True): Cost(0.747, 0.747, 1.24),
 }
 TILES = PLAIN_TILES | AITER_TILES | CORRECTING_TILES
 LAUNCH = 1.2

@@ -47,12 +47,17 @@ SPECIAL_TILES = {
     WarpTile(8, 32, 8, 8, 4, 3, "aiter"): Cost(0.37, 0.054, 0.335),
     WarpTile(16, 32, 8, 8, 3, 2, "aiter"): Cost(0.43, 0.043, 0.420),
 }
+# For weights with corrections. The wide ones are again for the cards that have no wgmma.
 SLICED_CORRECTING_TILES = {
-    WarpTile(8, 32, 8, 8, 3, 2, corrects=True): Cost(0.37, 0.054, 0.4),
-    WarpTile(16, 32, 4, 4, 3, 3, corrects=True): Cost(0.37, 0.054, 0.25),
+    WarpTile(8, 16, 8, 8, 3, 3, corrects=True): Cost(0.17, 0.074, 0.218),
+    WarpTile(8, 16, 4, 4, 3, 6, corrects=True): Cost(0.00, 0.130, 0.102),
+    WarpTile(16, 16, 8, 8, 3, 2, corrects=True): Cost(0.19, 0.070, 0.281),
+    WarpTile(16, 32, 4, 4, 3, 3, corrects=True): Cost(0.20, 0.085, 0.222),
 }
 WIDE_CORRECTING_TILES = {
-    WarpTile(64, 128, 4, 1, 3, 2, corrects=True): Cost(0.00, 0.123, 0.4),
+    WarpTile(32, 32, 4, 4, 3, 2, corrects=True): Cost(0.78, 0.139, 0.299),
+    WarpTile(64, 64, 4, 1, 4, 3, corrects=True): Cost(0.21, 0.130, 0.232),
+    WarpTile(64, 128, 4, 1, 3, 2, corrects=True): Cost(0.08, 0.169, 0.432),
 }
 TILES = SLICED_TILES | WIDE_TILES | SPECIAL_TILES | SLICED_CORRECTING_TILES | WIDE_CORRECTING_TILES
 LAUNCH = 0.76
