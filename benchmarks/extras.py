@@ -1,4 +1,4 @@
-"""Measures what `fp4kit bench` has no suite for: `fake_quantize`, FireEcho's products, and host time.
+"""Measures what `fp4kit bench` has no suite for: `fake_quantize`, FireEcho's GEMMs, latency and host time.
 
 python benchmarks/extras.py > extras.json
 """
@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
+import triton
+import triton.language as tl
 from overheads import host_microseconds, normal
 
 import fp4kit
@@ -57,6 +59,36 @@ def fireecho_products(m: int) -> dict[str, float]:
     return microseconds(calls)
 
 
+@triton.jit
+def chase(table: tl.tensor, out: tl.tensor, reads: tl.tensor) -> None:
+    place = 0
+    for _ in range(reads):
+        place = tl.load(table + place, cache_modifier=".cg")
+    tl.store(out, place)
+
+
+def read_latency(reads: int = 1000) -> dict[str, int]:
+    """Nanoseconds for each read in a chain through an 8 MB table. Between chains, 268 MB streams by."""
+    lines, words = 1 << 16, 32
+    table = torch.zeros(lines * words, dtype=torch.int32, device="cuda")
+    chain = torch.randperm(lines, device="cuda") * words
+    table[chain] = chain.roll(-1).int()
+    out, large, stream = table.new_zeros(1), normal(1 << 27), torch.cuda.Stream()
+
+    def measure() -> int:
+        steps = {
+            "alone": [large.sum],
+            "both": [lambda: (large.sum(), chase[(1,)](table, out, reads, num_warps=1))],
+        }
+        alone, both = timing.time_all(steps, table.device, stream=stream).values()
+        return round((both.microseconds - alone.microseconds) * 1e3 / reads)
+
+    plain = measure()
+    with extras.L2Cache() as cache:
+        cache.pin(table, stream=stream)
+        return {"plain": plain, "pinned": measure()}
+
+
 def host_time() -> dict[str, float]:
     x, dense = normal(16, SIZE), normal(SIZE, SIZE)
     return host_microseconds(
@@ -75,6 +107,7 @@ def main() -> None:
         **describe(find_device("cuda")),
         "fake_quantize, forward and backward, microseconds": training(),
         "fireecho, microseconds": {f"M = {m}": fireecho_products(m) for m in (1, 16, SIZE)},
+        "read latency, nanoseconds": read_latency(),
         "host time, microseconds": host_time(),
     }
     print(json.dumps(figures, indent=1))

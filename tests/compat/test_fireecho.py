@@ -255,6 +255,7 @@ Q = torch.ones(1, 2, 3, 8)
             r"clip_mask .* got \[8\]",
         ),
         (lambda: fe.NativeMXFP4(MX.packed.T, MX.scales, MX.shape), ValueError, r"\[1, 1, 32, 4, 4\], got"),
+        (lambda: fe.NVFP4Weights(*FIELDS[:2], None, NV.shape), TypeError, "tensor_scale .* got NoneType"),
         (lambda: fe.NVFP4Weights(*FIELDS[:2], 0.0, NV.shape), ValueError, "got 0.0"),
         (lambda: fe.NVFP4Weights(*FIELDS, NV.residual), ValueError, "got residual_scales=None"),
         (

@@ -61,7 +61,7 @@ class LargestNewStorage(TorchDispatchMode):
 @pytest.mark.parametrize(("queries", "is_causal"), [(1, True), (4, True), (4, False), (256, True)])
 def test_k_and_v_are_not_copied(device, dtype, queries, is_causal):
     q, k, v = inputs(device, dtype, queries, 256 if queries == 256 else 2048, heads=8, dim=64)
-    # Where there are as many queries as keys, the result is as large as a copy, so the copy is looked for.
+    # With as many queries as keys, the result is as large as a copy. SDPA's would show in the profile.
     with (
         LargestNewStorage(q, k, v) as largest,
         torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp4kit.bench import timing
 from fp4kit.bench.cases import MODEL_WEIGHTS, Case
-from fp4kit.bench.measure import Options, operands, with_copies
+from fp4kit.bench.measure import Options, operands
 from fp4kit.extras import L2Cache
 from fp4kit.ops import linear, quantize
 from fp4kit.tensor import FP4Tensor
@@ -54,7 +54,8 @@ def measure(case: TableCase, options: Options) -> L2Result:
     device, is_gpu = options.device, options.device.type == "cuda"
     x, dense = operands(Case("", 1, MODEL_WEIGHTS[1][0] if is_gpu else 16, TABLE_COLUMNS), options)
     w, (_, table) = quantize(dense), operands(Case("", 1, case.table_rows, TABLE_COLUMNS), options)
-    weights = itertools.cycle(with_copies(w, timing.copies_needed(w.nbytes, device)))
+    # A weight for each step, as in a model. Each has an arena, so that a window takes its scales too.
+    weights = [L2Cache.arena(w)[0] for _ in range(timing.GRAPH_CALLS)]
     generator = torch.Generator(device).manual_seed(0)
     lookups = torch.randint(
         len(table), (timing.GRAPH_CALLS, GATHERED_ROWS), generator=generator, device=device
@@ -68,7 +69,7 @@ def measure(case: TableCase, options: Options) -> L2Result:
         return read, linear(x, weight)
 
     def time_of(call: Callable[..., object]) -> float:
-        calls = [functools.partial(call, *pair) for pair in zip(lookups, weights, strict=False)]
+        calls = [functools.partial(call, *pair) for pair in zip(lookups, weights, strict=True)]
         return timing.time_all({"": calls}, device, stream=stream)[""].microseconds
 
     expected, plain_us = step(lookups[0], w), time_of(step)

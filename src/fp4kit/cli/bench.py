@@ -20,7 +20,7 @@ from fp4kit.bench.measure import Options, Peer, Result, measure
 from fp4kit.cli.command import BARE_OPTIONS, STANDARD_OUTPUT
 from fp4kit.cli.progress import progress_bar
 from fp4kit.environment import describe, find_device
-from fp4kit.formats import FORMATS, RESIDUAL, Format, format_named
+from fp4kit.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CHART_TYPES = ("png", "svg", "pdf")
@@ -112,27 +112,20 @@ def bench(
         )
         sheet = report.dense_sheet(results)
     else:
-        formats = (
-            [RESIDUAL]
-            if suite == "residual"
-            else [format_named(name, "--format") for name in format or FORMATS]
-        )
-        strictest = _strictest(formats, activations)
-        if weights is None:
-            if rows:
-                raise ValueError("--rows goes with --weights; a shape given with --shape has its own M")
-            chosen = _named_cases(suite, shapes, options)
-        elif shapes:
+        formats = [RESIDUAL.name] if suite == "residual" else list(dict.fromkeys(format or FORMATS))
+        strictest = NVFP4 if suite == "residual" else _strictest(formats, activations)
+        if weights is None and rows:
+            raise ValueError("--rows goes with --weights; a shape given with --shape has its own M")
+        if weights is not None and shapes:
             raise ValueError("give --weights or --shapes, not both")
+        if weights is None:
+            chosen = _named_cases(suite, shapes, options)
         else:
-            multiple = max(strictest.block_size, rotation or 0)
-            chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, multiple, limit)
-            if available > limit:
-                _note(f"Taking {limit} of {available} matrices; --limit takes more.")
+            chosen = _cases_in(weights, rows, max(strictest.block_size, rotation or 0), limit)
         for case in chosen:
             checks.whole_blocks(case.k, strictest)
             checks.rotation(rotation, case.k)
-        results = run(chosen, [each.name for each in dict.fromkeys(formats)], options)
+        results = run(chosen, formats, options)
         sheet = report.table(results, options), report.summary(results, options)
 
     if json == STANDARD_OUTPUT:
@@ -161,12 +154,21 @@ def _check_suite(suite: str, given: Mapping[str, object]) -> None:
             raise ValueError(f"{option} does not go with --suite {suite}")
 
 
-def _strictest(formats: list[Format], activations: str | None) -> Format:
+def _strictest(formats: list[str], activations: str | None) -> Format:
     """The format in use with the largest blocks."""
+    used = [format_named(name, "--format") for name in formats]
     if activations is not None:
         checks.activations(activations, 0, "--activations")
-    used = [*formats, *([FORMATS[activations]] if activations in FORMATS else [])]
+    if activations in FORMATS:
+        used.append(FORMATS[activations])
     return max(used, key=lambda format: format.block_size)
+
+
+def _cases_in(weights: Path, rows: list[int] | None, multiple: int, limit: int) -> list[Case]:
+    chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, multiple, limit)
+    if available > limit:
+        _note(f"Taking {limit} of {available} matrices; --limit takes more.")
+    return chosen
 
 
 def _named_cases(suite: str, shapes: list[str] | None, options: Options) -> list[Case]:

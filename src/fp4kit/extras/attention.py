@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import checks
+from fp4kit.ops.registry import compute_dtype
 
 
 def attention(
@@ -80,7 +81,7 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
             raise ValueError(f"{name} must be [batch, heads, sequence, dim], got shape {list(tensor.shape)}")
         if tensor.device != q.device:
             raise ValueError(f"q is on {q.device}, but {name} is on {tensor.device}")
-        if tensor.dtype != q.dtype and not torch.is_autocast_enabled(q.device.type):
+        if compute_dtype(tensor) != compute_dtype(q):
             raise TypeError(f"q is {q.dtype}, but {name} is {tensor.dtype}")
     if k.shape[:3] != v.shape[:3]:
         raise ValueError(f"k and v may differ only in dim, got {list(k.shape)} and {list(v.shape)}")

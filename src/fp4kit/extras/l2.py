@@ -17,6 +17,7 @@ from fp4kit.wrapper import PackedTensor
 
 # As cudaMalloc's, which is enough for any kernel.
 ARENA_ALIGNMENT = 256
+LYING_APART = "a stream has one window, and these bytes lie apart; copy them into an arena"
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,10 @@ def _share(window: Window, parts: list[Tensor]) -> float:
     return sum(window.share_of(part) * part.nbytes for part in parts) / (
         sum(part.nbytes for part in parts) or 1
     )
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % ARENA_ALIGNMENT
 
 
 def _check_tensors(tensors: Sequence[Tensor]) -> None:
@@ -134,7 +139,7 @@ class L2Cache:
     def reset(self) -> None:
         """Waits for the streams that were used, and restores their windows and the device's limit."""
         if isinstance(self._ledger, Ledger):
-            with torch.cuda.device(self.device):
+            with torch.cuda.device(self.device), self._ledger.lock:
                 self._ledger.release(self)
         self._held.clear()
 
@@ -144,7 +149,7 @@ class L2Cache:
         _check_tensors(tensors)
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
             raise ValueError(f"an arena is on one device, got tensors on {' and '.join(sorted(devices))}")
-        sizes = (part.numel() * part.itemsize for tensor in tensors for part in _parts(tensor))
+        sizes = (part.nbytes for tensor in tensors for part in _parts(tensor))
         free = torch.empty(sum(map(_aligned, sizes)), dtype=torch.uint8, device=tensors[0].device)
 
         def moved(part: Tensor) -> Tensor:
@@ -180,7 +185,7 @@ class L2Cache:
         if hit_ratio == 0:
             return declined("hit_ratio is 0")
 
-        with torch.cuda.device(self.device):
+        with torch.cuda.device(self.device), ledger.lock:
             most_bytes = self.max_window
             if policy == "persisting":
                 # Any more, and the pinned lines would evict each other.
@@ -192,18 +197,7 @@ class L2Cache:
             window = ledger.driver.window(handle)
         self._held[handle] = tensors
 
-        is_short = any(
-            start < window.address or stop > window.address + window.nbytes for start, stop in extents
-        )
-        reasons = {
-            f"a tensor has no bytes on {self.device}": not all(local),
-            f"only {most_bytes} bytes fit": is_short and window.nbytes == most_bytes,
-            "a stream has one window, and these bytes lie apart; copy them into an arena": is_short
-            and window.nbytes < most_bytes,
-        }
-        shares = tuple(_share(window, parts) for parts in local)
-        return Placement(window, shares, "; ".join(reason for reason, holds in reasons.items() if holds))
-
-
-def _aligned(nbytes: int) -> int:
-    return nbytes + -nbytes % ARENA_ALIGNMENT
+        reasons = [] if all(local) else [f"a tensor has no bytes on {self.device}"]
+        if any(start < window.address or stop > window.address + window.nbytes for start, stop in extents):
+            reasons.append(f"only {most_bytes} bytes fit" if window.nbytes == most_bytes else LYING_APART)
+        return Placement(window, tuple(_share(window, parts) for parts in local), "; ".join(reasons))

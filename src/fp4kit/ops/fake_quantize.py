@@ -33,11 +33,13 @@ def fake_quantize(
 def with_clipped_bits(
     x: Tensor, format: str, scale_rule: str, global_scale: float | Tensor | None, rotation: int | None
 ) -> tuple[Tensor, Tensor]:
-    _, _, _, multiplier, rotation = checked(x, format, scale_rule, global_scale, rotation)
+    _, spec, _, multiplier, rotation = checked(x, format, scale_rule, global_scale, rotation)
     # Looking at any other tensor would cost a sync, or break the graph.
     if isinstance(global_scale, Tensor) and global_scale.is_cpu and not torch.compiler.is_compiling():
         checks.positive_global_scale_tensor(global_scale)
-    return _fake_quantize(x, format, scale_rule, multiplier, rotation)
+    if registry.torch_must_see(x, None):
+        return _fake_quantize(x, format, scale_rule, multiplier, rotation)
+    return dispatch.fake_quantize(x, spec, scale_rule, multiplier, rotation)
 
 
 def _run(x: Tensor, format: str, *options: Any) -> tuple[Tensor, Tensor]:

@@ -180,7 +180,7 @@ class NVFP4Weights(Weights):
         self,
         packed: Tensor,
         block_scales: Tensor,
-        tensor_scale: float,
+        tensor_scale: float | Tensor,
         shape: Sequence[int],
         clip_mask: Tensor | None = None,
         residual: Tensor | None = None,
@@ -191,7 +191,10 @@ class NVFP4Weights(Weights):
             _shaped(packed, "packed", k // 2, n),
             _shaped(block_scales, "block_scales", k // 16, n),
         )
-        base = FP4Tensor.from_packed(codes.T, scales.T, "nvfp4", global_scale=float(tensor_scale))
+        scale = checks.fp32_number(
+            tensor_scale.item() if isinstance(tensor_scale, Tensor) else tensor_scale, "tensor_scale"
+        )
+        base = FP4Tensor.from_packed(codes.T, scales.T, "nvfp4", global_scale=scale)
         if residual is not None and residual_scales is not None:
             self.tensor = _with_residual(base, residual, residual_scales)
         elif residual is None and residual_scales is None:

@@ -21,7 +21,7 @@ def tile_for(n: int) -> tuple[int, int]:
 
 
 def grid_over(matrices: int, n: int, k: int, *, tile: tuple[int, int] = TILE) -> tuple[int]:
-    return (matrices * triton.cdiv(n, tile[0]) * triton.cdiv(k, tile[1]),)
+    return (matrices * -(-n // tile[0]) * -(-k // tile[1]),)
 
 
 def scale_arguments(scales: Tensor | None) -> tuple[Tensor | None, int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import TYPE_CHECKING
 
 from fp4kit.kernels.l2.window import Window
@@ -15,6 +16,8 @@ class Ledger:
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
+        # Held from asking for room until taking it.
+        self.lock = threading.Lock()
         # For each stream, each owner's window. The last is in force, and None owns the one that was found.
         self._windows: dict[int, dict[object, Window]] = {}
         self._found_limit = 0
