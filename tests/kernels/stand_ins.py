@@ -11,7 +11,8 @@ from fp4kit.kernels.scaled.dots import with_codes as real_dot
 def decoded(pairs, scales, FORMAT: tl.constexpr):
     pairs = pairs.to(tl.int32)
     codes = tl.join(pairs & 0xF, pairs >> 4).reshape(pairs.shape[0], 2 * pairs.shape[1])
-    return codecs.apply_scales(codes, codecs.decode_scale(scales.to(tl.int32), FORMAT)).to(tl.float16)
+    factors = codecs.decode_scale(scales.to(tl.int32), FORMAT)
+    return codecs.apply_scales(codecs.decode_e2m1(codes), factors).to(tl.float16)
 
 
 @triton.jit
