@@ -209,6 +209,9 @@ def dirty_memory(monkeypatch):
 
         return allocate_dirty
 
+    # `with torch.device(...)` notes once which functions it applies to, and must note the real ones.
+    with CPU:
+        torch.empty(0)
     torch.manual_seed(0)
     monkeypatch.setattr(platforms, "_warned", set())
     with pytest.MonkeyPatch.context() as patch:

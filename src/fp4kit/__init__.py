@@ -1,12 +1,15 @@
 """MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch."""
 
-from fp4kit import compat, extras
+from fp4kit import compat, extras, nn
 from fp4kit._version import __version__
+from fp4kit.checkpoints import CheckpointError, load_tensors
 from fp4kit.dispatch import Explanation, SlowPathWarning
+from fp4kit.models import load_model, quantize_model, save_model
 from fp4kit.ops import explain, fake_quantize, linear, quantize
 from fp4kit.tensor import FP4Tensor
 
 __all__ = [
+    "CheckpointError",
     "Explanation",
     "FP4Tensor",
     "SlowPathWarning",
@@ -16,5 +19,10 @@ __all__ = [
     "extras",
     "fake_quantize",
     "linear",
+    "load_model",
+    "load_tensors",
+    "nn",
     "quantize",
+    "quantize_model",
+    "save_model",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -37,6 +38,21 @@ def float_tensor(value: Tensor, name: str) -> None:
         raise TypeError(f"{name} must not be quantised, got {type(value).__name__}; call .dequantize() first")
     if value.dtype not in DTYPES and value.dtype != torch.float64:
         raise TypeError(f"{name} must be bfloat16, float16, float32 or float64, got {value.dtype}")
+
+
+def why_not_finite(weight: Tensor) -> str | None:
+    """On a GPU, it syncs. The extremes show any NaN or infinity, and take no memory to find."""
+    if weight.numel() and not weight.is_meta:
+        for value in torch.stack(weight.detach().aminmax()).tolist():
+            if not math.isfinite(value):
+                return f"holds {'NaN' if math.isnan(value) else value}, and cannot be quantised"
+    return None
+
+
+def scale_rule(rule: object, format: Format) -> None:
+    if rule not in format.scale_rules:
+        rules = ", ".join(map(repr, format.scale_rules))
+        raise ValueError(f"scale_rule for {format.name} must be one of {rules}, got {rule!r}")
 
 
 def _number(value: Any, name: str) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES_BY_NAME = {str(dtype).removeprefix("torch."): dtype for dtype in DTYPES}
 
 E2M1_MAX = 6.0
 # Half the top step past it. A value above this many scales counts as clipped.
@@ -69,6 +70,7 @@ NVFP4 = Format(
     activation_rule="absmax",
 )
 FORMATS = {format.name: format for format in (MXFP4, NVFP4)}
+FORMATS_BY_BLOCK_SIZE = {format.block_size: name for name, format in FORMATS.items()}
 # What a code misses is at most about 2 block scales, so E4M3 holds it with no scale of its own.
 RESIDUAL = replace(NVFP4, name="nvfp4+fp8", has_corrections=True)
 STORED_FORMATS = {**FORMATS, RESIDUAL.name: RESIDUAL}

@@ -29,7 +29,17 @@ class PackedTensor(Tensor):
     # Aliases such as `.data` share this record, so a `copy_` into one shows in all.
     _packed: Packed
 
-    def __new__(cls, packed: Packed, dtype: torch.dtype, size: Sequence[int] | None = None) -> Any:
+    def __new__(
+        cls,
+        packed: Packed | PackedTensor,
+        dtype: torch.dtype | None = None,
+        size: Sequence[int] | None = None,
+        *,
+        requires_grad: bool = False,
+    ) -> Any:
+        if isinstance(packed, cls):
+            # accelerate rebuilds a parameter that it has moved as `type(old)(new, requires_grad=...)`.
+            return torch.nn.Parameter(packed, requires_grad)
         if not isinstance(packed, Packed):
             raise TypeError(f"call {cls._maker} or {cls.__name__}.from_packed to make one")
         self = Tensor._make_wrapper_subclass(
@@ -57,6 +67,10 @@ class PackedTensor(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         """The bytes really held."""
         return sum(part.nbytes for part in self._packed.tensors.values())
+
+    def data_ptr(self) -> int:
+        """That of the codes. accelerate takes two weights with the same address to be tied."""
+        return self._packed.codes.data_ptr()
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as an ordinary tensor, of this tensor's dtype unless another is given."""

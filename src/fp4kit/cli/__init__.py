@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import typer
 
+from fp4kit.cli import convert, generate, inspect, quantize
 from fp4kit.cli.bench import bench
 from fp4kit.cli.command import Command
 from fp4kit.cli.info import info
@@ -16,6 +17,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(cls=Command, epilog=quantize.EXAMPLES)(quantize.quantize)
+app.command(cls=Command, epilog=generate.EXAMPLES)(generate.generate)
+app.command(cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
+app.command(cls=Command, epilog=convert.EXAMPLES)(convert.convert)
 app.command(cls=Command)(info)
 app.command(cls=Command)(bench)
 app.command(cls=Command)(tune)

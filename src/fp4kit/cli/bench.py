@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 from rich.console import Console
 from rich.table import Table
@@ -18,11 +17,11 @@ from fp4kit.bench import cases, dense, l2, report
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, Peer, Result, measure
 from fp4kit.cli.command import BARE_OPTIONS, STANDARD_OUTPUT
+from fp4kit.cli.options import Device, dtype_named
 from fp4kit.cli.progress import progress_bar
 from fp4kit.environment import describe, find_device
 from fp4kit.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 CHART_TYPES = ("png", "svg", "pdf")
 WEIGHT_ROWS = (1, 16)
 # Each suite, and the options that it has no use for.
@@ -72,9 +71,7 @@ def bench(
     separated: Annotated[
         bool, typer.Option("--separated", help="On a GPU, run a small torch kernel between calls.")
     ] = False,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:INDEX. Default: the GPU, if any.")
-    ] = None,
+    device: Device = None,
     json: Annotated[
         str | None,
         typer.Option(metavar="[FILE]", help="Write JSON to FILE, or print it in place of the table."),
@@ -92,10 +89,8 @@ def bench(
     _check_suite(
         suite, given | {"--activations": activations, "--rotation": rotation, "--separated": separated}
     )
-    if dtype not in DTYPES:
-        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
     options = Options(
-        find_device(device), DTYPES[dtype], activations, separated, checks.rotation(rotation, 0)
+        find_device(device), dtype_named(dtype), activations, separated, checks.rotation(rotation, 0)
     )
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     _check_outputs(json_file, plot, overwrite)

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
 import torch
-import typer
 from rich.console import Console
 from rich.table import Table
 
 from fp4kit import dispatch
 from fp4kit.bench.report import printable
+from fp4kit.cli.options import Device
 from fp4kit.dispatch import tuned, tuning_file
 from fp4kit.environment import describe, find_device
 
 
-def info(
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:INDEX. Default: the GPU, if any.")
-    ] = None,
-) -> None:
+def info(device: Device = None) -> None:
     """Show the device, the versions, and which kernel family would run and why."""
     target = find_device(device)
     platform = dispatch.platform_of(target)

@@ -62,6 +62,13 @@ def quantize_into(
     return in_layout(packed, layout, platform)
 
 
+def peak(matrix: Tensor, rotation: int | None) -> float:
+    """The largest finite magnitude once rotated, from which `quantize` would take a global scale."""
+    platform = platform_of(matrix.device)
+    with platform.current():
+        return platform.converters.matrix_peaks(matrix.detach()[None], rotation).item()
+
+
 def from_portable(
     codes: Tensor,
     scales: Tensor,

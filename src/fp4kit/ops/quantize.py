@@ -42,9 +42,7 @@ def checked(
         raise TypeError(f"x is already {x._format}; call .dequantize() first to quantise it again")
     checks.float_dtype(x.dtype, "x's dtype")
     spec = format_named(format)
-    if scale_rule not in spec.scale_rules:
-        rules = ", ".join(map(repr, spec.scale_rules))
-        raise ValueError(f"scale_rule for {format} must be one of {rules}, got {scale_rule!r}")
+    checks.scale_rule(scale_rule, spec)
     checks.quantisable_shape(tuple(x.shape), spec)
     multiplier = checks.global_scale(global_scale, spec, tuple(x.shape), x.device)
     return x.detach(), spec, scale_rule, multiplier, checks.rotation(rotation, x.shape[-1])

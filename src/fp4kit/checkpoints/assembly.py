@@ -1,0 +1,163 @@
+"""A quantised weight from its parts. Headers are checked at once, and values when it is read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection
+
+import torch
+from torch import Tensor
+
+from fp4kit import checks
+from fp4kit.checkpoints.entries import FP8, Entry, Scheme
+from fp4kit.checkpoints.shards import Stored
+from fp4kit.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, Format
+from fp4kit.tensor import FP4Tensor
+
+FLOATS = ("BF16", "F16", "F32", "F64")
+FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
+SCALE_DTYPES = {"e8m0": ("U8", "F8_E8M0"), "e4m3": ("F8_E4M3",)}
+# DeepSeek's, and the default of every writer of block-scaled FP8.
+FP8_BLOCK = 128
+
+
+def weight_shape(codes: Stored) -> tuple[int, ...]:
+    codes.expect_dtype("U8")
+    if len(codes.shape) < 2 or 0 in codes.shape or max(codes.shape) > checks.MAX_EXTENT // 2:
+        raise codes.error(f"must have shape [N, K/2], got {list(codes.shape)}")
+    return (*codes.shape[:-1], 2 * codes.shape[-1])
+
+
+def format_of(codes: Stored, scales: Stored, allowed: Collection[str]) -> Format:
+    """The format, among those allowed, that gives codes of this shape row-major scales of that one."""
+    *rows, k = weight_shape(codes)
+    sizes = {name: FORMATS[name].block_size for name in sorted(allowed)}
+    wanted = {name: (*rows, k // size) for name, size in sizes.items() if k % size == 0}
+    if not wanted:
+        raise codes.error(f"has shape {list(codes.shape)}, whose K = {k} is no whole number of blocks")
+    for name, shape in wanted.items():
+        if scales.shape == shape:
+            scales.expect_dtype(*SCALE_DTYPES[FORMATS[name].scale_type])
+            return FORMATS[name]
+    shapes = " or ".join(f"{list(shape)} for {name}" for name, shape in wanted.items())
+    raise scales.error(
+        f"has shape {list(scales.shape)}, but {codes.name} of {list(codes.shape)} needs {shapes}"
+    )
+
+
+def scale_bytes(scales: Tensor, format: Format, origin: Stored) -> Tensor:
+    scales = scales.view(torch.uint8)
+    is_nan = (scales & format.nan_scale_byte) == format.nan_scale_byte
+    if is_nan.any():
+        raise origin.error(f"holds a NaN scale, at {is_nan.nonzero()[0].tolist()}")
+    return scales
+
+
+def global_scale_reader(
+    stored: Stored, shape: tuple[int, ...], is_divisor: bool = False
+) -> Callable[[], Tensor]:
+    """A fused layer may have one for each row, and a stack one for each matrix."""
+    stored.expect_dtype(*FLOATS)
+    shapes = {math.prod(shape[:-1]): (*shape[:-1], 1), math.prod(shape[:-2]): (*shape[:-2], 1, 1), 1: ()}
+    if (count := math.prod(stored.shape)) not in shapes:
+        raise stored.error(
+            f"must hold one scale, or one for each of {shape[-2]} rows, got {list(stored.shape)}"
+        )
+
+    def read() -> Tensor:
+        values = stored.read().float().reshape(shapes[count])
+        multipliers = values.reciprocal() if is_divisor else values
+        if (is_bad := ~((multipliers > 0) & multipliers.isfinite())).any():
+            raise stored.error(f"must be positive and finite, got {_spelt(values[is_bad][0].item())}")
+        return multipliers
+
+    return read
+
+
+def input_scale_reader(stored: Stored | None, is_divisor: bool = False) -> Callable[[], Tensor | None]:
+    """Nothing is checked beforehand, since a model with 16-bit activations has no use for it."""
+
+    def read() -> Tensor | None:
+        if stored is None:
+            return None
+        stored.expect_dtype(*FLOATS)
+        values = stored.read().float().unique()
+        if len(values) > 1 and not values.isnan().any():
+            raise stored.error(f"must hold one scale, got shape {list(stored.shape)}")
+        # A writer that saw no data leaves a maximum of zero.
+        if not len(values) or values[-1] == 0 or (is_divisor and values[-1] == math.inf):
+            return None
+        multiplier = values[-1].reciprocal() if is_divisor else values[-1]
+        if not FP32_MIN_NORMAL <= multiplier <= FP32_MAX:
+            raise stored.error(f"must be positive and finite, got {_spelt(values[-1].item())}")
+        return multiplier
+
+    return read
+
+
+def _spelt(value: float) -> str:
+    return "NaN" if math.isnan(value) else str(value)
+
+
+def fp4_entry(
+    name: str,
+    scheme: Scheme,
+    dtype: torch.dtype,
+    codes: Stored,
+    scales: Stored,
+    global_scale: Stored | None = None,
+    input_scale: Stored | None = None,
+    *,
+    holds_divisors: bool = False,
+) -> Entry:
+    """`codes` and `scales` read in the portable layout."""
+    format, shape = format_of(codes, scales, [scheme.format]), weight_shape(codes)
+    if global_scale and not format.has_global_scale:
+        raise global_scale.error(f"is a global scale, which {format} does not have")
+    read_global_scale = global_scale and global_scale_reader(global_scale, shape, holds_divisors)
+
+    def read() -> Tensor:
+        return FP4Tensor.from_packed(
+            codes.read(),
+            scale_bytes(scales.read(), format, scales),
+            format.name,
+            global_scale=read_global_scale() if read_global_scale else None,
+            rotation=scheme.fused_rotation,
+            dtype=dtype,
+        )
+
+    nbytes = sum(part.nbytes for part in (codes, scales, global_scale, input_scale) if part)
+    read_input_scale = input_scale_reader(input_scale, holds_divisors)
+    return Entry(name, codes.file, shape, format.name, nbytes, read, scheme, read_input_scale)
+
+
+def fp8_entry(
+    name: str, dtype: torch.dtype, values: Stored, scales: Stored, blocks: Collection[tuple[int, int]] = ()
+) -> Entry:
+    """It reads as dense. There may be one scale, one for each row, or one for each block."""
+    values.expect_dtype(*FP8_DTYPES)
+    scales.expect_dtype(*FLOATS, *SCALE_DTYPES["e8m0"])
+    if len(values.shape) != 2 or 0 in values.shape:
+        raise values.error(f"must have shape [N, K], got {list(values.shape)}")
+    n, k = values.shape
+    # ModelOpt gives block scales the shape [rows, 1, columns, 1].
+    grid = (scales.shape[0] if scales.shape else 1, math.prod(scales.shape[1:]))
+    candidates = [(n, k), (1, k), *blocks, (1, MXFP4.block_size), (FP8_BLOCK, FP8_BLOCK)]
+    fitting = [(down, across) for down, across in candidates if (-(-n // down), -(-k // across)) == grid]
+    if not fitting:
+        raise scales.error(
+            f"has shape {list(scales.shape)}, which fits no blocks of an FP8 weight of {[n, k]}"
+        )
+    down, across = fitting[0]
+
+    def read() -> Tensor:
+        factors = scales.read().reshape(grid)
+        factors = (
+            factors.float() if scales.dtype in FLOATS else MXFP4.decode_scales(factors.view(torch.uint8))
+        )
+        if not factors.isfinite().all():
+            raise scales.error("holds a NaN or infinite scale")
+        spread = factors[torch.arange(n) // down][:, torch.arange(k) // across]
+        return values.read().float().mul_(spread).to(dtype)
+
+    return Entry(name, values.file, (n, k), FP8, values.nbytes + scales.nbytes, read)

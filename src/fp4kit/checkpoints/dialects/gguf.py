@@ -1,0 +1,94 @@
+"""llama.cpp's GGUF, which keeps each block's scale beside its codes."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4kit import optional
+from fp4kit.checkpoints import assembly, documents
+from fp4kit.checkpoints.dialects.base import Dialect, Pool
+from fp4kit.checkpoints.entries import Entry, Scheme
+from fp4kit.checkpoints.errors import CheckpointError, in_a_line
+from fp4kit.checkpoints.shards import Header, Stored
+from fp4kit.formats import MXFP4, NVFP4, Format, pack_nibbles
+
+SUFFIX = ".gguf"
+# Each with the number of blocks whose scales stand together, ahead of their codes.
+_RUNS = {"MXFP4": (MXFP4, 1), "NVFP4": (NVFP4, 4)}
+_PLAIN = ("F16", "F32", "F64", "I8", "I16", "I32", "I64")
+
+
+def read_header(file: Path) -> Header:
+    """FP4 tensors are listed as their bytes. ggml's other quantised types read as fp32."""
+    gguf = optional.require("gguf", "gguf", f"Reading {file}")
+    documents.check_content(file)
+    try:
+        reader = gguf.GGUFReader(file)
+    except (ValueError, LookupError, OverflowError, RecursionError) as error:
+        raise CheckpointError(f"is truncated, or is not a GGUF file: {in_a_line(error)}", file) from error
+    if reader.byte_order != "I":
+        raise CheckpointError("is in another machine's byte order", file)
+    tensors = {}
+    for tensor in reader.tensors:
+        kind = tensor.tensor_type.name
+        shape = tensor.data.shape if kind in _RUNS else tuple(reversed(tensor.shape.tolist()))
+        read = functools.partial(_read, gguf, tensor, file)
+        tensors[tensor.name] = Stored(tensor.name, file, kind, shape, int(tensor.n_bytes), read)
+    return Header(tensors, documents.Section({}, file))
+
+
+def _read(gguf: Any, tensor: Any, file: Path) -> Tensor:
+    kind = tensor.tensor_type.name
+    if kind in (*_PLAIN, *_RUNS, "BF16"):
+        values = torch.from_numpy(np.array(tensor.data))
+        return values.view(torch.bfloat16) if kind == "BF16" else values
+    try:
+        return torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+    except NotImplementedError as error:
+        raise CheckpointError(f"has type {kind}, which gguf cannot decode", file, tensor.name) from error
+
+
+class GGUF(Dialect):
+    name = "gguf"
+
+    def take_weights(self, pool: Pool) -> list[Entry]:
+        return [_take(raw, pool) for raw in list(pool.tensors.values()) if raw.dtype in _RUNS]
+
+
+def _take(raw: Stored, pool: Pool) -> Entry:
+    del pool.tensors[raw.name]
+    format, run = _RUNS[raw.dtype]
+    half = format.block_size // 2
+    rows, blocks = raw.shape[:-1], raw.shape[-1] // (1 + half)
+
+    def split(tensor: Tensor) -> tuple[Tensor, ...]:
+        return tensor.unflatten(-1, (-1, run * (1 + half))).tensor_split([run], -1)
+
+    def read_codes(tensor: Tensor) -> Tensor:
+        # Byte j of a block has element j low, and the element half a block on high.
+        pairs = split(tensor)[1].reshape(*rows, blocks, half)
+        return pack_nibbles(torch.cat((pairs & 0xF, pairs >> 4), -1).flatten(-2))
+
+    codes = raw.seen_as((*rows, blocks * half), read_codes, "U8")
+    scale_dtype = assembly.SCALE_DTYPES[format.scale_type][0]
+    scales = raw.seen_as(
+        (*rows, blocks), lambda tensor: _scales(split(tensor)[0].flatten(-2), format), scale_dtype
+    )
+    layer = raw.name.removesuffix(".weight")
+    outer = (
+        pool.take(f"{layer}.{part}") or pool.take(f"{raw.name}.{part}") for part in ("scale", "input_scale")
+    )
+    return assembly.fp4_entry(raw.name, Scheme(format.name), pool.dtype, codes, scales, *outer)
+
+
+def _scales(scales: Tensor, format: Format) -> Tensor:
+    if format is MXFP4:
+        return scales.contiguous()
+    # ggml's E4M3 has no sign, and reads the byte that is elsewhere NaN as zero.
+    return torch.where(scales == NVFP4.nan_scale_byte, 0, scales & 0x7F)

@@ -1,0 +1,114 @@
+"""NVIDIA's Model Optimizer, whose checkpoints TensorRT-LLM, vLLM and SGLang read."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fp4kit._version import __version__
+from fp4kit.checkpoints.dialects.layered import Contents, Description, Spelling, WritableDialect
+from fp4kit.checkpoints.documents import Section
+from fp4kit.checkpoints.entries import Scheme
+from fp4kit.formats import FORMATS
+
+OWN_CONFIG = "hf_quant_config.json"
+MIXED = "MIXED_PRECISION"
+_STATIC_FP8 = "static float8 (tensor)"
+# Each with its format and its activations.
+_WRITTEN: dict[str, tuple[str, str | None]] = {
+    "NVFP4": ("nvfp4", "nvfp4"),
+    "W4A16_NVFP4": ("nvfp4", None),
+    "MXFP4": ("mxfp4", "mxfp4"),
+    "W4A16_MXFP4": ("mxfp4", None),
+}
+_FP4 = {
+    **_WRITTEN,
+    "W4A8_NVFP4_FP8": ("nvfp4", _STATIC_FP8),
+    "W4A8_MXFP4_FP8": ("mxfp4", _STATIC_FP8),
+    # Plain NVFP4 wherever AWQ's scales were folded into the layers before. Any others are refused by name.
+    "NVFP4_AWQ": ("nvfp4", "nvfp4"),
+}
+_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+
+
+class ModelOpt(WritableDialect):
+    name = "modelopt"
+    spelling = Spelling("weight", "weight_scale_2", "input_scale")
+    cache_scale = "{0}.{1}_proj.{1}_scale"
+
+    def __init__(self, statement: Section) -> None:
+        super().__init__(statement)
+        # "" stands for every layer.
+        self.algorithms: dict[str, str] = {}
+        if not statement:
+            return
+        body = statement.child("quantization") or statement
+        # Its `config_groups` only restate the algorithm.
+        is_mixed = body.get("quant_algo", str, "").upper() == MIXED
+        for layer, section in (body.children("quantized_layers") if is_mixed else {"": body}).items():
+            self._add(layer, section)
+        cache = body.values.get("kv_cache_scheme") or body.values.get("kv_cache_quant_algo")
+        self.has_fp8_cache = cache == "FP8" or (isinstance(cache, dict) and cache.get("num_bits") == 8)
+
+    def _add(self, layer: str, section: Section) -> None:
+        algorithm = section.get("quant_algo", str, "").upper()
+        if algorithm in _FP4:
+            self.formats.add(format := _FP4[algorithm][0])
+            section.one_of("group_size", (FORMATS[format].block_size, None))
+            self.algorithms[layer] = algorithm
+        elif algorithm not in _FP8:
+            raise section.refusal(
+                "quant_algo", f"must be a scheme that fp4kit knows ({', '.join((*_FP4, *_FP8))})"
+            )
+        elif algorithm == "FP8_PB_WO" and (size := section.get("group_size", int, 0)) > 0:
+            self.fp8_blocks.append((size, size))
+
+    def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
+        own = self.algorithms.get(layer)
+        candidates = [_FP4[each] for each in ({own} if own else set(self.algorithms.values()))]
+        kinds = {activations for each, activations in candidates if each == format} or {None}
+        return Scheme(format, kinds.pop() if len(kinds) == 1 else "ambiguously stated")
+
+    @classmethod
+    def describe(cls, contents: Contents) -> Description:
+        for layer, scheme in contents.schemes.items():
+            if scheme.input_rotation or scheme.output_rotation:
+                raise cls.inexpressible("a Hadamard rotation", layer)
+        names = {scheme: algorithm for algorithm, scheme in _WRITTEN.items()}
+        groups: dict[str, Any] = {}
+        by_layer: dict[str, Any] = {}
+        grouped = contents.grouped()
+        for (format, activations), layers in grouped.items():
+            if (format, activations) not in names:
+                raise cls.inexpressible(f"{format} weights with {activations} activations", layers[0])
+            algorithm = {"quant_algo": names[format, activations], "group_size": FORMATS[format].block_size}
+            by_layer |= dict.fromkeys(layers, algorithm)
+            groups[f"group_{len(groups)}"] = _group(
+                format, activations, layers if len(grouped) > 1 else ["Linear"]
+            )
+
+        body = algorithm if len(grouped) == 1 else {"quant_algo": MIXED, "quantized_layers": by_layer}
+        producer = {"name": "fp4kit", "version": __version__}
+        left_alone = contents.spelt(contents.left_alone)
+        config = {
+            "quant_method": cls.name,
+            **body,
+            "config_groups": groups,
+            "ignore": left_alone,
+            "producer": producer,
+        }
+        if contents.has_fp8_cache:
+            config["kv_cache_scheme"] = {"dynamic": False, "num_bits": 8, "type": "float"}
+        own = {
+            **body,
+            "kv_cache_quant_algo": "FP8" if contents.has_fp8_cache else None,
+            "exclude_modules": left_alone,
+        }
+        return Description(config, {OWN_CONFIG: {"producer": producer, "quantization": own}}, {})
+
+
+def _group(format: str, activations: str | None, targets: list[str]) -> dict[str, Any]:
+    weights = {"dynamic": False, "num_bits": 4, "type": "float", "group_size": FORMATS[format].block_size}
+    if format == "mxfp4":
+        weights["strategy"] = "group"
+    inputs = {"input_activations": {**weights, "dynamic": activations == "mxfp4"}} if activations else {}
+    return {**inputs, "weights": weights, "targets": targets}

@@ -1,0 +1,74 @@
+"""AMD's Quark."""
+
+from __future__ import annotations
+
+import fnmatch
+
+from fp4kit.checkpoints.dialects.layered import LayeredDialect, Spelling
+from fp4kit.checkpoints.documents import Section
+from fp4kit.checkpoints.entries import Scheme
+from fp4kit.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
+
+_ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
+
+
+class Quark(LayeredDialect):
+    name = "quark"
+    telltales = (".input_scale_2",)
+    spelling = Spelling("weight", "weight_scale_2", "input_scale_2")
+
+    def __init__(self, statement: Section) -> None:
+        super().__init__(statement)
+        statement.child("export").one_of("weight_format", ["real_quantized"], "real_quantized")
+        for algorithm in _stages(statement, "algo_config"):
+            for key in _ONLINE_ROTATIONS:
+                if algorithm.values.get(key):
+                    raise algorithm.refusal(key, "must be off, as fp4kit does not run Quark's rotations")
+        # A layer takes the first of these whose glob it matches.
+        self.rules = list(statement.children("layer_quant_config").items())
+        for_linears = statement.child("layer_type_quant_config").child("Linear")
+        self.rules += [("*", rule) for rule in (for_linears, statement.child("global_quant_config")) if rule]
+        for _, rule in self.rules:
+            for weight in _stages(rule, "weight")[:1]:
+                self._add(weight)
+        outputs = [
+            each
+            for rule in statement.children("kv_cache_quant_config").values()
+            for each in _stages(rule, "output_tensors")
+        ]
+        self.has_fp8_cache = bool(outputs) and all(
+            _kind(each) == ("fp8_e4m3", "per_tensor") for each in outputs
+        )
+
+    def _add(self, weight: Section) -> None:
+        if weight.one_of("dtype", ("fp4", "fp8_e4m3", "fp8_e5m2", "bfloat16", "float16")) == "fp4":
+            size = weight.one_of("group_size", (*FORMATS_BY_BLOCK_SIZE, None))
+            self.formats |= {FORMATS_BY_BLOCK_SIZE[size]} if size else set(FORMATS)
+
+    def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
+        rules = sorted(self.rules, key=lambda rule: rule[0] != layer)
+        matching = (rule for glob, rule in rules if fnmatch.fnmatchcase(layer, glob))
+        inputs = _stages(next(matching, self.statement), "input_tensors")
+        return Scheme(format, _activations(inputs[0], format) if inputs else None)
+
+
+def _stages(section: Section, key: str) -> list[Section]:
+    """NVFP4 is stated as two: the elements, and then their scales."""
+    if isinstance(section.values.get(key), list):
+        return list(section.children(key).values())
+    return [stage] if (stage := section.child(key)) else []
+
+
+def _kind(stage: Section) -> tuple[str, str]:
+    return stage.get("dtype", str, "unknown"), stage.get("qscheme", str, "per_tensor")
+
+
+def _activations(stage: Section, weight_format: str) -> str | None:
+    dtype, granularity = _kind(stage)
+    is_dynamic = stage.get("is_dynamic", bool, False)
+    size = stage.get("group_size", int, FORMATS[weight_format].block_size)
+    if dtype == "fp4" and size in FORMATS_BY_BLOCK_SIZE:
+        return FORMATS_BY_BLOCK_SIZE[size]
+    if (dtype, granularity, is_dynamic) == ("fp8_e4m3", "per_channel", True):
+        return "fp8"
+    return f"{'dynamic' if is_dynamic else 'static'} {dtype} ({granularity})"

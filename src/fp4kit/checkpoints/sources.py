@@ -1,0 +1,121 @@
+"""Where a checkpoint is: in a folder, in one file, or on the Hugging Face Hub."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fp4kit import optional
+from fp4kit.checkpoints import companions, documents, shards
+from fp4kit.checkpoints.documents import Section
+from fp4kit.checkpoints.errors import CheckpointError, in_a_line
+from fp4kit.checkpoints.shards import Header, Stored
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
+
+class Folder:
+    def __init__(self, folder: Path, only: str | None = None) -> None:
+        self.folder, self.only = folder, only
+
+    def names(self) -> set[str]:
+        """Its files, with those in folders below that the index lists."""
+        if self.only:
+            return {self.only}
+        below = [name for name in set(shards.read_index(self.folder).values()) if "/" in name]
+        visible = {name for name in os.listdir(self.folder) if not name.startswith(".")}
+        return visible | {name for name in below if os.path.lexists(self.folder / name)}
+
+    def select(self) -> tuple[list[str], dict[str, str]]:
+        return ([self.only], {}) if self.only else shards.select(self.folder, self.names())
+
+    def fetch(self, names: list[str]) -> None:
+        """Makes these files present in `folder`."""
+
+    def peek(self, name: str) -> Header:
+        """A file's header, without its being fetched."""
+        return shards.read_header(self.folder / name)
+
+
+class Repository(Folder):
+    """A snapshot in the hub's cache. It starts with the small files, so that a refusal costs no download."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self.hub = optional.require(
+            "huggingface_hub", "transformers", f"{name} is no file or folder, and the hub"
+        )
+        small = [documents.CONFIG, shards.INDEX, "hf_quant_config.json", *companions.PATTERNS]
+        with self._asking(), self.hub.utils.disable_progress_bars():
+            super().__init__(Path(self.hub.snapshot_download(name, revision=revision, allow_patterns=small)))
+
+    @property
+    def commit(self) -> str:
+        return self.folder.name
+
+    def names(self) -> set[str]:
+        try:
+            with self._asking():
+                return set(self.hub.list_repo_files(self.name, revision=self.commit))
+        except CheckpointError:
+            # Offline, the cache is all that there is.
+            return super().names()
+
+    def fetch(self, names: list[str]) -> None:
+        if absent := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
+            with self._asking():
+                self.hub.snapshot_download(self.name, revision=self.commit, allow_patterns=absent)
+
+    def peek(self, name: str) -> Header:
+        if (file := self.folder / name).exists():
+            return super().peek(name)
+        with self._asking():
+            header = self.hub.parse_safetensors_file_metadata(self.name, name, revision=self.commit)
+
+        def unread() -> NoReturn:
+            raise CheckpointError("has not been downloaded", file)
+
+        listed: dict[str, Any] = header.tensors
+        tensors = {
+            key: Stored.listed(key, file, each.dtype, each.shape, unread) for key, each in listed.items()
+        }
+        return Header(tensors, Section(header.metadata, file))
+
+    @contextlib.contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        # The hub's errors, and those of its HTTP library, have no other class in common.
+        except Exception as error:
+            cause = f"is no file or folder, and the hub did not supply it: {in_a_line(error)}"
+            raise CheckpointError(cause, self.name) from error
+
+
+def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
+    """Whatever exists on disk wins over a hub model of the same name."""
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(f"a checkpoint is given by its path or hub name, got {type(source).__name__}")
+    if not os.fspath(source):
+        raise CheckpointError("a checkpoint's path must not be empty")
+    path = Path(os.path.expanduser(source))
+    if not os.path.lexists(path):
+        if (
+            isinstance(source, str)
+            and _HUB_NAME.fullmatch(source)
+            and path.suffix not in (".safetensors", ".gguf")
+        ):
+            return Repository(source, revision)
+        raise CheckpointError("does not exist", path)
+    if revision is not None:
+        raise CheckpointError(f"is on disk, and only a hub model has revisions, got {revision!r}", path)
+    if path.is_dir():
+        return Folder(path)
+    documents.check_content(path)
+    if path.name in (documents.CONFIG, shards.INDEX):
+        return Folder(path.parent)
+    return Folder(path.parent, path.name)

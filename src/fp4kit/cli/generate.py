@@ -1,0 +1,102 @@
+"""`fp4kit generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import sys
+import unicodedata
+from typing import Annotated
+
+import torch
+import typer
+
+from fp4kit.checkpoints import open_checkpoint
+from fp4kit.cli import options
+from fp4kit.cli.progress import counting
+from fp4kit.environment import describe, find_device
+from fp4kit.models.files import check_activations, require_transformers
+
+EXAMPLES = """\b
+Examples:
+  fp4kit generate smollm2-nvfp4 "What is the capital of France?"
+  fp4kit generate smollm2-nvfp4 "Once upon a time" --raw --temperature 0.7
+  fp4kit generate smollm2-nvfp4 - --json < question.txt
+"""
+MAX_PROMPT_CHARACTERS = 10_000_000
+
+
+def generate(
+    model: options.Model,
+    prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The text, or - to read standard input.")],
+    max_new_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The most tokens to generate.")
+    ] = 128,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text, without the chat template.")] = False,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", help="0 takes the likeliest token. Default: the model's own.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**63, metavar="N", help="Makes sampling repeatable.")
+    ] = None,
+    activations: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Quantise them too: checkpoint, mxfp4, nvfp4 or fp8.")
+    ] = None,
+    dtype: Annotated[
+        str | None, typer.Option(metavar="NAME", help="bf16, fp16 or fp32. Default: the checkpoint's.")
+    ] = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Answer a prompt, printing the text as it comes, and then the tokens per second."""
+    prompt, target = _prompt(prompt), find_device(device)
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise ValueError(f"--temperature must be 0 or more, got {temperature}")
+    check_activations(activations)
+    require_transformers("fp4kit generate")
+    checkpoint = open_checkpoint(model, revision, dtype=None if dtype is None else options.dtype_named(dtype))
+
+    from fp4kit.models.hf import architecture, generation, loading
+
+    skeleton = architecture.skeleton(checkpoint, trust_remote_code)
+    tokenizer = generation.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
+    tokens = generation.encode(tokenizer, prompt, system, not raw)
+    limit = generation.room_after(tokens, skeleton, max_new_tokens)
+    with generation.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
+        loaded = loading.load(checkpoint, model, target, activations, trust_remote_code, advance)
+    torch.manual_seed(torch.seed() if seed is None else seed)
+    show = (lambda text: None) if as_json else _show
+    reply = generation.generate(loaded, tokenizer, tokens, limit, temperature, show)
+
+    name = describe(target)["device"]
+    if as_json:
+        print(json.dumps({**dataclasses.asdict(reply), "device": name}, indent=2))
+        return
+    print(flush=True)
+    rate = (
+        "" if reply.tokens_per_second is None else f", then {reply.tokens_per_second:.1f} tokens per second"
+    )
+    first = f"the first after {reply.first_token_seconds:.2f} s"
+    print(f"{reply.new_tokens} tokens: {first}{rate} ({name})", file=sys.stderr)
+
+
+def _prompt(argument: str) -> str:
+    text = sys.stdin.read(MAX_PROMPT_CHARACTERS + 1).removeprefix("\ufeff") if argument == "-" else argument
+    if len(text) > MAX_PROMPT_CHARACTERS:
+        raise ValueError(f"the prompt must have at most {MAX_PROMPT_CHARACTERS} characters")
+    if not text.strip():
+        raise ValueError("the prompt is empty")
+    if any(unicodedata.category(character) == "Cs" for character in text):
+        raise ValueError("the prompt holds bytes that are not text in this terminal's encoding")
+    return text
+
+
+def _show(text: str) -> None:
+    """A model can produce a terminal's escape sequences, and characters that its encoding lacks."""
+    harmless = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else repr(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    print("".join(harmless).encode(encoding, "replace").decode(encoding), end="", flush=True)

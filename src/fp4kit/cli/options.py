@@ -1,0 +1,38 @@
+"""The arguments that several commands take."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
+
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:INDEX. Default: the GPU, if any.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
+Out = Annotated[Path, typer.Argument(metavar="OUT", help="The folder to write.")]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A hub model's branch, tag or commit.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the model's own Python files run.")
+]
+Dialect = Annotated[str, typer.Option(metavar="NAME", help="compressed-tensors or modelopt.")]
+ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The most that one output file holds.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is already in OUT.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+
+
+def dtype_named(name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {name!r}")
+    return DTYPES[name]
+
+
+def shard_bytes(size: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmg]?)b?", size.lower())
+    if not match or not (count := int(float(match[1]) * _UNITS[match[2]])):
+        raise ValueError(f"--shard-size must be a size such as 500MB or 2GB, got {size!r}")
+    return count

@@ -1,0 +1,6 @@
+"""Whole models. Only `hf/` imports transformers, and nothing imports that until it is needed."""
+
+from fp4kit.models.files import load_model, save_model
+from fp4kit.models.quantize import quantize_model
+
+__all__ = ["load_model", "quantize_model", "save_model"]

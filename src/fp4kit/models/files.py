@@ -1,0 +1,99 @@
+"""`load_model` and `save_model`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fp4kit import checks, optional
+from fp4kit.checkpoints import dialects, open_checkpoint
+from fp4kit.checkpoints.writing import Destination
+from fp4kit.formats import DTYPES_BY_NAME
+from fp4kit.models.quantize import is_from_transformers
+from fp4kit.treatment import ACTIVATIONS
+
+AS_STORED = "checkpoint"
+
+
+def load_model(
+    source: str | os.PathLike[str],
+    *,
+    device: torch.device | str | int | None = None,
+    device_map: Any = None,
+    dtype: torch.dtype | str | None = None,
+    activations: str | None = None,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Builds a checkpoint's transformers model, with its FP4 weights staying packed.
+
+    Args:
+        source: a folder, or a name on the Hugging Face Hub.
+        device: where the whole model goes. By default, the CPU.
+        device_map: as for transformers, in place of `device`.
+        dtype: of the activations and the dense weights. By default, the checkpoint's.
+        activations: None keeps them in `dtype`, and "checkpoint" quantises them as the file says.
+            "mxfp4", "nvfp4" and "fp8" do so in every FP4 layer, with no stored scale.
+        revision: a hub model's branch, tag or commit.
+        trust_remote_code: whether the checkpoint's own Python files may run.
+    """
+    if device is not None and device_map is not None:
+        raise ValueError(f"give device or device_map, not both; got {device!r} and {device_map!r}")
+    if isinstance(dtype, str):
+        dtype = None if dtype == "auto" else DTYPES_BY_NAME.get(dtype, dtype)
+    if dtype is not None:
+        checks.float_dtype(dtype, "dtype")
+    check_activations(activations)
+    require_transformers("load_model")
+    from fp4kit.models.hf import loading
+
+    placing = device_map if device is None else torch.device(device)
+    checkpoint = open_checkpoint(source, revision, dtype=dtype)  # type: ignore[arg-type]
+    return loading.load(checkpoint, os.fspath(source), placing, activations, trust_remote_code)
+
+
+def save_model(
+    model: torch.nn.Module,
+    path: str | os.PathLike[str],
+    *,
+    dialect: str | None = None,
+    tokenizer: Any = None,
+    overwrite: bool = False,
+) -> None:
+    """Writes a quantised transformers model as a checkpoint that other libraries read.
+
+    Args:
+        model: from `quantize_model` or `load_model`.
+        path: the folder. It gets the whole checkpoint or none of it.
+        dialect: "compressed-tensors", the default, or "modelopt". What it cannot express is refused.
+        tokenizer: a tokenizer or processor. By default, the files that came with the model are copied.
+        overwrite: whether to replace a checkpoint that is already in the folder.
+    """
+    destination = Destination(Path(os.path.expanduser(path)), dialects.writable(dialect), overwrite)
+    model = getattr(model, "_orig_mod", model)
+    if getattr(model, "peft_config", None):
+        raise ValueError(
+            "the model has PEFT adapters; save those with save_pretrained, and the base without them"
+        )
+    if not is_from_transformers(model):
+        kind = type(model).__name__
+        raise TypeError(f"model must be a transformers model, got {kind}; save any other by its state dict")
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+    from fp4kit.models.hf import saving
+
+    saving.save(model, destination, tokenizer)
+
+
+def check_activations(activations: object) -> None:
+    if activations not in (None, AS_STORED, *ACTIVATIONS):
+        names = ", ".join(map(repr, (AS_STORED, *ACTIVATIONS)))
+        raise ValueError(f"activations, if given, must be one of {names}, got {activations!r}")
+
+
+def require_transformers(purpose: str) -> None:
+    for package in ("transformers", "accelerate"):
+        optional.require(package, "transformers", purpose)

@@ -1,0 +1,111 @@
+"""A model in memory as the entries, config and companions of a checkpoint."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from fp4kit.checkpoints import CheckpointError, Entry, Scheme, companions, reading, sources, staging, writing
+from fp4kit.checkpoints.writing import Destination
+from fp4kit.models.hf.placement import Placement
+from fp4kit.models.structure import owner_of, tensors_of, ties
+from fp4kit.tensor import FP4Tensor
+from fp4kit.wrapper import PackedTensor
+
+
+def save(model: Any, destination: Destination, tokenizer: Any) -> None:
+    staging.check_target(destination.path, destination.overwrite)
+    tensors = _distinct_tensors(model)
+    if not any(isinstance(tensor, FP4Tensor) for tensor in tensors.values()):
+        raise CheckpointError(f"the {type(model).__name__} has no FP4 weights; call quantize_model first")
+    # Other loaders expect the names in the original files. Where going back to those would split or join
+    # an FP4 weight, the model's own names stay, and transformers reads them too.
+    with contextlib.suppress(NotImplementedError):
+        tensors = revert_weight_conversion(model, tensors)
+    placement = Placement(model, tensors)
+    entries = [_entry(name, tensor, placement) for name, tensor in tensors.items()]
+    config = _config(model)
+    add_companions = functools.partial(_add_companions, model, config, tokenizer)
+    writing.write(destination, entries, config, placement.layers(), add_companions)
+
+
+def _distinct_tensors(model: Any) -> dict[str, Tensor]:
+    """A dense tensor that transformers will tie on loading is left out, as `save_pretrained` leaves it."""
+    tensors = tensors_of(model)
+    twins, declared = ties(tensors), model.all_tied_weights_keys
+    kept = {}
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise CheckpointError("has no values: it is offloaded, or on the meta device", tensor=name)
+        if isinstance(tensor, PackedTensor) and not isinstance(tensor, FP4Tensor):
+            raise CheckpointError(f"is a {type(tensor).__name__}, which no dialect can express", tensor=name)
+        is_restored = declared.get(name) in twins[name] and not isinstance(tensor, FP4Tensor)
+        if not is_restored and name not in (model._keys_to_ignore_on_save or ()):
+            kept[name] = tensor.detach()
+    return kept
+
+
+def _entry(name: str, tensor: Tensor, placement: Placement) -> Entry:
+    # A copy, because safetensors refuses tensors that share memory.
+    read = functools.partial(tensor.to, "cpu", copy=True)
+    shape = tuple(tensor.shape)
+    if not isinstance(tensor, FP4Tensor):
+        return Entry(name, None, shape, str(tensor.dtype), tensor.nbytes, read)
+
+    layer = placement.modules[owner_of(placement.places[name].targets[0])]
+    activations, input_scale = getattr(layer, "activations", None), getattr(layer, "input_scale", None)
+    if activations == "nvfp4" and input_scale is None:
+        cause = "has nvfp4 activations but no input_scale, and every dialect needs one"
+        raise CheckpointError(cause, tensor=owner_of(name))
+    input_rotation = tensor.rotation or getattr(layer, "input_rotation", None)
+    scheme = Scheme(tensor.format, activations, input_rotation, getattr(layer, "output_rotation", None))
+    scale = None if input_scale is None else input_scale.detach().float().cpu()
+    return Entry(name, None, shape, tensor.format, tensor.nbytes, read, scheme, lambda: scale)
+
+
+def _config(model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    tensors = tensors_of(model)
+    if any(tensors[target] is not tensors[source] for target, source in model.all_tied_weights_keys.items()):
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+    return reading.without_quantisation(json.loads(config.to_json_string()))
+
+
+def _add_companions(model: Any, config: dict[str, Any], tokenizer: Any, folder: Path) -> None:
+    if origin := _origin(model, is_needed=tokenizer is None or "auto_map" in config):
+        replaced = (companions.GENERATION_CONFIG, *(() if tokenizer is None else companions.TOKENIZER))
+        companions.copy(
+            origin, [each for each in companions.needed_by(config, origin) if each not in replaced], folder
+        )
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if model.can_generate():
+        # Its `save_pretrained` refuses settings that run well, such as a temperature without sampling.
+        model.generation_config.to_json_file(
+            folder / companions.GENERATION_CONFIG, keys_to_pop=["compile_config"]
+        )
+
+
+def _origin(model: Any, is_needed: bool) -> Path | None:
+    """The folder that the model was loaded from. The hub is asked only if its files are needed."""
+    name = model.config.name_or_path
+    for folder in (getattr(model, "_fp4kit_origin", None), name):
+        if folder and os.path.isdir(folder):
+            return Path(folder)
+    if not name or not is_needed:
+        return None
+    try:
+        return sources.locate(name, getattr(model.config, "_commit_hash", None)).folder
+    except CheckpointError as error:
+        warnings.warn(f"fp4kit: the model's tokenizer and other files were not copied: {error}", stacklevel=6)
+        return None

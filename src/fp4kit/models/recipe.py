@@ -1,0 +1,50 @@
+"""How each layer of a model is to be quantised."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4kit import checks, dispatch, reference
+from fp4kit.formats import FORMATS, format_named
+from fp4kit.ops.quantize import quantize
+from fp4kit.tensor import FP4Tensor
+
+
+@dataclass(frozen=True)
+class Recipe:
+    format: str
+    scale_rule: str
+    rotation: int | None
+    activations: str | None
+
+    def __post_init__(self) -> None:
+        checks.scale_rule(self.scale_rule, format_named(self.format))
+        checks.rotation(self.rotation, 0)
+        if self.activations is not None:
+            checks.activations(self.activations, 0)
+
+    @property
+    def multiple(self) -> int:
+        """What a layer's K must be a multiple of."""
+        blocks = (FORMATS[name].block_size for name in (self.format, self.activations) if name in FORMATS)
+        return max(self.rotation or 0, *blocks)
+
+    @property
+    def has_global_scale(self) -> bool:
+        return FORMATS[self.format].has_global_scale
+
+    def shared_scale(self, weights: Iterable[Tensor]) -> float:
+        """The global scale that these would get as one matrix. It looks at one of them at a time."""
+        peak = max(0.0 if weight.is_meta else dispatch.peak(weight, self.rotation) for weight in weights)
+        return reference.global_scale_for(
+            torch.tensor(peak, dtype=torch.float32, device="cpu"), self.scale_rule
+        ).item()
+
+    def quantize(self, weight: Tensor, global_scale: float | None) -> FP4Tensor:
+        return quantize(
+            weight, self.format, scale_rule=self.scale_rule, global_scale=global_scale, rotation=self.rotation
+        )

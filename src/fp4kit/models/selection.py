@@ -1,0 +1,159 @@
+"""Which of a model's layers are quantised, and which of them share a global scale."""
+
+from __future__ import annotations
+
+import fnmatch
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch.nn import Module
+
+from fp4kit import nn
+from fp4kit.checkpoints.errors import some_of
+from fp4kit.formats import DTYPES
+from fp4kit.models.recipe import Recipe
+from fp4kit.models.structure import owner_of, tensors_of, ties, weight_of
+
+# Siblings that serving engines join into one matrix, which has room for one global scale.
+FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("wq", "wk", "wv"),
+    ("gate", "up"),
+    ("w1", "w3"),
+    ("wi_0", "wi_1"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_JOINED_AS = {name: names[0] for names in FUSED for name in names}
+TASK_HEADS = ("score", "classifier", "qa_outputs")
+
+
+@dataclass(frozen=True)
+class Selection:
+    # Lists of layers, each with one global scale.
+    groups: list[list[str]]
+    # The layers that cannot be quantised, each with the reason.
+    refused: dict[str, str]
+    idle_globs: list[str]
+
+    def describe_refused(self) -> str:
+        by_reason: dict[str, list[str]] = {}
+        for layer, reason in self.refused.items():
+            by_reason.setdefault(reason, []).append(layer or "the model itself")
+        return "; ".join(f"{some_of(layers, 8)} ({reason})" for reason, layers in by_reason.items())
+
+    def report(self, stacklevel: int) -> None:
+        notes = [f"skip pattern {glob!r} matches no module's full name" for glob in self.idle_globs]
+        if self.refused:
+            notes.append(f"left unquantised: {self.describe_refused()}")
+        elif not self.groups:
+            notes.append("the model has no torch.nn.Linear left to quantise")
+        for note in notes:
+            warnings.warn(f"fp4kit: {note}", stacklevel=stacklevel + 1)
+
+
+def select(
+    model: Module,
+    recipe: Recipe,
+    skip: Iterable[str],
+    obstacle: Callable[[str], str | None] = lambda layer: None,
+) -> Selection:
+    """`obstacle` may give a further reason why a layer cannot be quantised."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    skipped, idle_globs = _skipped(modules, skip)
+    spared = _heads(model)
+    chosen: dict[str, None] = {}
+    refused: dict[str, str] = {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear) or name in skipped or module in spared or _is_router(name, modules):
+            continue
+        if isinstance(module, torch.nn.Linear):
+            if reason := _why_not(module, recipe) or obstacle(name):
+                refused[name] = reason
+            else:
+                chosen[name] = None
+        elif reason := _other_product(name, module):
+            refused[name] = reason
+
+    tied = ties(tensors_of(model))
+    weights = {weight_of(name) for name in chosen}
+    for name in list(chosen):
+        if dense := [twin for twin in tied[weight_of(name)] if twin not in weights]:
+            del chosen[name]
+            refused[name] = f"tied to {dense[0]}, which stays dense"
+    return Selection(_groups(chosen, tied), refused, idle_globs)
+
+
+def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str], list[str]]:
+    """A glob that matches a module takes in all below it."""
+    globs = [skip] if isinstance(skip, str) else list(skip) if isinstance(skip, Iterable) else [skip]
+    if not all(isinstance(glob, str) for glob in globs):
+        raise TypeError(f"skip must hold globs on module names, got {skip!r}")
+    matches = {glob: {name for name in modules if fnmatch.fnmatchcase(name, glob)} for glob in globs}
+    skipped: set[str] = set().union(*matches.values())
+    # Parents come before their children.
+    for name in modules:
+        if owner_of(name) in skipped:
+            skipped.add(name)
+    return skipped, [glob for glob, names in matches.items() if not names]
+
+
+def _heads(model: Module) -> set[Module]:
+    heads = set()
+    for name, module in model.named_modules():
+        if name.rpartition(".")[2] == "lm_head":
+            heads.add(module)
+        if callable(find := getattr(type(module), "get_output_embeddings", None)):
+            heads |= {find(module), *(getattr(module, head, None) for head in TASK_HEADS)}
+    return {head for head in heads if isinstance(head, torch.nn.Linear)}
+
+
+def _is_router(name: str, modules: dict[str, Module]) -> bool:
+    """A small error there sends a token to other experts."""
+    *_, parent, leaf = ("", *name.split("."))
+    if leaf == "gate":
+        return not any(hasattr(modules[owner_of(name)], partner) for partner in ("up", "up_proj"))
+    return "router" in (parent, leaf) or leaf == "shared_expert_gate"
+
+
+def _why_not(layer: torch.nn.Linear, recipe: Recipe) -> str | None:
+    if type(layer) is not torch.nn.Linear:
+        return f"{type(layer).__name__} is a subclass of Linear, and may use its weight in other ways"
+    if type(layer.weight) is not torch.nn.Parameter:
+        return f"its weight is a {type(layer.weight).__name__}, not a plain Parameter"
+    if layer.weight.dtype not in DTYPES:
+        return f"its weight is {layer.weight.dtype}"
+    if not layer.weight.numel():
+        return "it is empty"
+    if (k := layer.weight.shape[-1]) % recipe.multiple:
+        return f"K = {k} is not a multiple of {recipe.multiple}"
+    return None
+
+
+def _other_product(name: str, module: Module) -> str | None:
+    """Layers that a user might have expected to shrink."""
+    if type(module).__name__ == "Conv1D":
+        return "Conv1D is not a Linear"
+    if name.endswith("experts") and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
+        return "stacked experts are not Linears"
+    return None
+
+
+def _groups(chosen: dict[str, None], tied: dict[str, list[str]]) -> list[list[str]]:
+    """Fused siblings belong together, and so do layers with one weight."""
+    group_of = {name: [name] for name in chosen}
+    firsts: dict[tuple[str, ...], str] = {}
+    for name in chosen:
+        parent, _, leaf = name.rpartition(".")
+        for bond in ((parent, _JOINED_AS.get(leaf, leaf)), (tied[weight_of(name)][0],)):
+            group, other = group_of[firsts.setdefault(bond, name)], group_of[name]
+            if group is not other:
+                group += other
+                group_of.update(dict.fromkeys(other, group))
+    return list({id(group): group for group in group_of.values()}.values())

@@ -1,0 +1,34 @@
+"""What a model holds, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+
+def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
+    """Its state dict, but with the tensors themselves: FP4 weights stay whole, and tied ones identical."""
+    tensors = {}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                tensors[f"{prefix}.{name}".lstrip(".")] = tensor
+    return tensors
+
+
+def ties(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
+    """For each name, all the names of its tensor."""
+    names: dict[int, list[str]] = {}
+    for name, tensor in tensors.items():
+        names.setdefault(id(tensor), []).append(name)
+    return {name: names[id(tensor)] for name, tensor in tensors.items()}
+
+
+def weight_of(layer: str) -> str:
+    return f"{layer}.weight".lstrip(".")
+
+
+def owner_of(tensor: str) -> str:
+    return tensor.rpartition(".")[0]

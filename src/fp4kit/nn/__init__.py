@@ -1,0 +1,5 @@
+"""Modules whose weights stay 4-bit."""
+
+from fp4kit.nn.linear import Linear
+
+__all__ = ["Linear"]
