@@ -94,7 +94,7 @@ def attended(q, k, v, scale, is_causal):
 
 
 def relative_error(y, exact):
-    return float((y.double() - exact).norm() / exact.norm())
+    return ((y.double() - exact).norm() / exact.norm()).item()
 
 
 def assert_product(y, x, weight, bias=None, *, on_fp8_units=False, rounds_weights=False):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import fp4kit
 from fp4kit import CheckpointError, FP4Tensor
@@ -192,6 +192,23 @@ def test_the_tokenizer_follows_the_model(tmp_path):
     fp4kit.save_model(fp4kit.load_model(tmp_path / "first"), tmp_path / "second", dialect=MO)
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "LICENSE"):
         assert contents(tmp_path / "second")[name] == contents(tmp_path / "dense")[name]
+
+
+def test_names_that_only_a_key_mapping_explained_are_not_written(tmp_path):
+    tiny.model().save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    save_file({name.replace(".mlp.", ".ffn."): each.clone() for name, each in tensors.items()}, file)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, key_mapping={"ffn": "mlp"})
+    fp4kit.save_model(fp4kit.quantize_model(model), tmp_path / "out")
+    assert_same_weights(model, fp4kit.load_model(tmp_path / "out"))
+
+
+@pytest.mark.skipif("exaone" not in transformers.CONFIG_MAPPING, reason="this transformers has no EXAONE")
+def test_names_follow_the_model_type_that_is_written(tmp_path):
+    tiny.model("exaone").save_pretrained(tmp_path)
+    model = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+    fp4kit.save_model(fp4kit.quantize_model(model), tmp_path / "out")
+    assert_same_weights(model, fp4kit.load_model(tmp_path / "out"))
 
 
 def with_row_scales(model):

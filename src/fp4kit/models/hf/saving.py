@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
 import json
@@ -27,10 +26,7 @@ def save(model: Any, destination: Destination, tokenizer: Any) -> None:
     tensors = _distinct_tensors(model)
     if not any(isinstance(tensor, FP4Tensor) for tensor in tensors.values()):
         raise CheckpointError(f"the {type(model).__name__} has no FP4 weights; call quantize_model first")
-    # Other loaders expect the names in the original files. Where going back to those would split or join
-    # an FP4 weight, the model's own names stay, and transformers reads them too.
-    with contextlib.suppress(NotImplementedError):
-        tensors = revert_weight_conversion(model, tensors)
+    tensors = _as_in_the_original_files(model, tensors)
     placement = Placement(model, tensors)
     entries = [_entry(name, tensor, placement) for name, tensor in tensors.items()]
     config = _config(model)
@@ -52,6 +48,20 @@ def _distinct_tensors(model: Any) -> dict[str, Tensor]:
         if not is_restored and name not in (model._keys_to_ignore_on_save or ()):
             kept[name] = tensor.detach()
     return kept
+
+
+def _as_in_the_original_files(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Other loaders expect those names. Where they cannot be had, transformers reads the model's own too."""
+    # Names are mapped by model type, and the config will be written under that of its class.
+    if model.config.model_type != type(model.config).model_type:
+        return tensors
+    try:
+        reverted = revert_weight_conversion(model, tensors)
+    except NotImplementedError:
+        # It would split or join an FP4 weight.
+        return tensors
+    # It also undoes a `key_mapping`, of which the next reader will know nothing.
+    return tensors if Placement(model, reverted).strays else reverted
 
 
 def _entry(name: str, tensor: Tensor, placement: Placement) -> Entry:

@@ -27,7 +27,7 @@ def quantize(
     device: torch.device,
     trust_remote_code: bool,
 ) -> Selection:
-    """It gives the bytes that `quantize_model` and `save_model` would."""
+    """As `quantize_model` and `save_model`, but a weight that transformers rearranges is left alone."""
     skeleton = architecture.skeleton(checkpoint, trust_remote_code)
     placement = Placement(skeleton, checkpoint.entries)
     placement.check(checkpoint)
@@ -39,7 +39,7 @@ def quantize(
 
     def obstacle(layer: str) -> str | None:
         if (entry := stored.get(weight_of(layer))) is None:
-            return "the checkpoint holds its weight as part of another"
+            return "the checkpoint holds its weight transposed, or as part of another"
         return "its weight is torch.float64" if entry.storage == "f64" else None
 
     selection = select(skeleton, recipe, skip, obstacle)
