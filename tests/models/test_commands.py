@@ -345,6 +345,14 @@ def test_generate_refuses_in_a_line():
     assert "cannot load its tokenizer" in error_of("generate", folder, "Hi")
 
 
+def test_generate_refuses_a_model_that_takes_no_text():
+    heads = {"encoder_attention_heads": 1, "decoder_attention_heads": 1}
+    config = tiny.transformers.WhisperConfig(d_model=16, encoder_layers=1, decoder_layers=1, **heads)
+    tiny.transformers.WhisperForConditionalGeneration(config).save_pretrained(IN)
+    tiny.tokenizer().save_pretrained(IN)
+    assert "takes input_features, not a prompt" in error_of("generate", IN, "Hello")
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     folder = source()
     monkeypatch.setitem(sys.modules, "accelerate", None)

@@ -14,7 +14,7 @@ import fp4kit
 from fp4kit import CheckpointError
 from tests import tiny
 from tests.drafts import Draft
-from tests.models.test_commands import error_of, in_a_scratch_folder, run  # noqa: F401
+from tests.models.test_commands import error_of, in_a_process, in_a_scratch_folder, run  # noqa: F401
 from tests.models.test_load import assert_loads
 
 hub = pytest.importorskip("huggingface_hub")
@@ -71,6 +71,28 @@ def test_inspecting_and_refusing_download_no_weights(served):
 def test_a_name_that_the_hub_lacks(served):
     with pytest.raises(CheckpointError, match=r"owner/other: is no file or folder.*404 No owner/other"):
         fp4kit.load_model("owner/other")
+
+
+def test_weights_that_were_never_cached_are_blamed_on_the_hub(served, monkeypatch):
+    def unreachable(*args, **kwargs):
+        raise OSError("Cannot reach it")
+
+    Draft.of().write(served[0])
+    monkeypatch.setattr(hub, "list_repo_files", unreachable)
+    assert "the hub did not supply it: Cannot reach it" in error_of("inspect", NAME)
+
+
+def test_the_cache_serves_offline_with_nothing_else_imported(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--model", "c0ffee00" * 5
+    (repository / "refs").mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    (repository / "snapshots").mkdir()
+    Draft.of().write(repository / "snapshots" / commit, 2)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    result = in_a_process("", "inspect", NAME, "--json")
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["formats"] == ["nvfp4"]
 
 
 @pytest.mark.skipif(not os.environ.get("FP4KIT_USE_HUB"), reason="FP4KIT_USE_HUB is not set")

@@ -50,8 +50,11 @@ class Repository(Folder):
         self.hub = optional.require(
             "huggingface_hub", "transformers", f"{name} is no file or folder, and the hub"
         )
+        # The package does not import this by itself.
+        from huggingface_hub.utils import disable_progress_bars
+
         small = [documents.CONFIG, shards.INDEX, "hf_quant_config.json", *companions.PATTERNS]
-        with self._asking(), self.hub.utils.disable_progress_bars():
+        with self._asking(), disable_progress_bars():
             super().__init__(Path(self.hub.snapshot_download(name, revision=revision, allow_patterns=small)))
 
     @property
@@ -64,7 +67,10 @@ class Repository(Folder):
                 return set(self.hub.list_repo_files(self.name, revision=self.commit))
         except CheckpointError:
             # Offline, the cache is all that there is.
-            return super().names()
+            cached = super().names()
+            if not any(name.endswith((".safetensors", ".gguf")) for name in cached):
+                raise
+            return cached
 
     def fetch(self, names: list[str]) -> None:
         if absent := [glob.escape(name) for name in names if not (self.folder / name).exists()]:

@@ -68,6 +68,8 @@ def room_after(prompt: torch.Tensor, model: Any, wanted: int) -> int:
     """How many of the wanted tokens fit. It needs no weights, so a bad prompt is refused before loading."""
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
+    if model.main_input_name != "input_ids":
+        raise ValueError(f"{type(model).__name__} takes {model.main_input_name}, not a prompt")
     length, text_config = prompt.shape[1], model.config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", None) or length + wanted
     if not 0 < length < positions:
