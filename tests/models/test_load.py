@@ -380,19 +380,34 @@ def test_a_checkpoints_own_code_runs_only_when_asked(tmp_path, monkeypatch):
     assert_loads(tmp_path / "out", reference, trust_remote_code=True)
 
 
-def test_device_map_counts_the_packed_size(tmp_path, monkeypatch):
-    draft = Draft.of(model=tiny.model(intermediate_size=2048))
-    folder = draft.write(tmp_path)
+def test_device_map_counts_the_packed_size(tmp_path):
+    folder = Draft.of(model=tiny.model(intermediate_size=2048)).write(tmp_path)
     size = (folder / "model.safetensors").stat().st_size
-    for room, fits in ((2 * size, True), (size // 2, False)):
-        monkeypatch.setattr(
-            "transformers.integrations.accelerate.get_max_memory", lambda *_, room=room: {"cpu": room}
-        )
-        if fits:
-            assert len(packed(fp4kit.load_model(folder, device_map="sequential"))) == 14
-        else:
-            with pytest.raises(ValueError, match="on disk"):
-                fp4kit.load_model(folder, device_map="sequential")
+    assert len(packed(fp4kit.load_model(folder, device_map="sequential", max_memory={"cpu": 2 * size}))) == 14
+    with pytest.raises(ValueError, match="on disk"):
+        fp4kit.load_model(folder, device_map="sequential", max_memory={"cpu": size // 2})
+
+
+def test_a_model_too_large_for_its_gpu_spills_to_the_cpu(tmp_path, fragment_gpu):
+    folder = Draft.of(model=tiny.model(intermediate_size=2048, num_hidden_layers=6)).write(tmp_path)
+    room = {0: (folder / "model.safetensors").stat().st_size * 3 // 4, "cpu": "1GB"}
+    model = fp4kit.load_model(folder, device_map="auto", max_memory=room)
+    assert set(model.hf_device_map.values()) == {0, "cpu"}
+    assert_same(tiny.logits(model), tiny.logits(fp4kit.load_model(folder, device=fragment_gpu)))
+
+
+@pytest.mark.parametrize(
+    ("cast", "dtype"), [("half", torch.float16), ("float", torch.float32), ("bfloat16", torch.bfloat16)]
+)
+def test_a_model_is_cast_like_any_other(tmp_path, device, cast, dtype):
+    loaded = fp4kit.load_model(Draft.of().write(tmp_path), device=device)
+    for model in (loaded, fp4kit.quantize_model(tiny.model().to(device))):
+        before = tiny.logits(model)
+        after = tiny.logits(getattr(model, cast)())
+        assert (after.dtype, len(packed(model))) == (dtype, 14)
+        assert relative_error(after, before.double()) < 0.02
+        with pytest.raises(ValueError, match="fp4kit"):
+            model.save_pretrained(tmp_path / "out")
 
 
 @pytest.mark.parametrize("offloaded", [False, True])
@@ -421,6 +436,7 @@ def test_accelerate_can_move_a_layer():
     ("options", "message"),
     [
         ({"device": "cpu", "device_map": "auto"}, "not both"),
+        ({"max_memory": {"cpu": "1GB"}}, "needs a device_map"),
         ({"activations": "int8"}, "'int8'"),
         ({"dtype": torch.int8}, "torch.int8"),
         ({"revision": "main"}, "only a hub model"),

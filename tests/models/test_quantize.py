@@ -182,6 +182,24 @@ def test_a_model_compiles_whole(device):
     assert relative_error(tiny.logits(compiled(model, device)), tiny.logits(model).double()) < 0.02
 
 
+@pytest.mark.usefixtures("clean_memory")
+def test_a_static_cache_generates_the_same(device):
+    """On a GPU, transformers then compiles the model and replays it as a CUDA graph."""
+    model = fp4kit.quantize_model(tiny.model(num_hidden_layers=1).to(device))
+    options = {
+        "max_new_tokens": 5,
+        "do_sample": False,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    options["prefix_allowed_tokens_fn"] = lambda row, tokens: [len(tokens)]
+    static, dynamic = (
+        torch.stack(model.generate(tiny.TOKENS.to(device), **options, cache_implementation=kind).logits)
+        for kind in ("static", "dynamic")
+    )
+    assert relative_error(static, dynamic.double()) < 0.02
+
+
 def test_save_pretrained_points_to_save_model(tmp_path, caplog):
     with pytest.raises(ValueError, match="fp4kit"):
         fp4kit.quantize_model(tiny.model()).save_pretrained(tmp_path / "out")

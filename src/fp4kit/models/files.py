@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ def load_model(
     *,
     device: torch.device | str | int | None = None,
     device_map: Any = None,
+    max_memory: Mapping[int | str, int | str] | None = None,
     dtype: torch.dtype | str | None = None,
     activations: str | None = None,
     revision: str | None = None,
@@ -34,6 +36,7 @@ def load_model(
         source: a folder, or a name on the Hugging Face Hub.
         device: where the whole model goes. By default, the CPU.
         device_map: as for transformers, in place of `device`.
+        max_memory: what such a map as "auto" may put on each device, as in {0: "20GB", "cpu": "64GB"}.
         dtype: of the activations and the dense weights. By default, the checkpoint's.
         activations: None keeps them in `dtype`, and "checkpoint" quantises them as the file says.
             "mxfp4", "nvfp4" and "fp8" do so in every FP4 layer, with no stored scale.
@@ -42,6 +45,8 @@ def load_model(
     """
     if device is not None and device_map is not None:
         raise ValueError(f"give device or device_map, not both; got {device!r} and {device_map!r}")
+    if max_memory is not None and not isinstance(device_map, str):
+        raise ValueError(f'max_memory needs a device_map such as "auto", got {device_map!r}')
     if isinstance(dtype, str):
         dtype = None if dtype == "auto" else DTYPES_BY_NAME.get(dtype, dtype)
     if dtype is not None:
@@ -52,7 +57,9 @@ def load_model(
 
     placing = device_map if device is None else torch.device(device)
     checkpoint = open_checkpoint(source, revision, dtype=dtype)  # type: ignore[arg-type]
-    return loading.load(checkpoint, os.fspath(source), placing, activations, trust_remote_code)
+    return loading.load(
+        checkpoint, os.fspath(source), placing, activations, trust_remote_code, max_memory=max_memory
+    )
 
 
 def save_model(

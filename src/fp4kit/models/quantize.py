@@ -65,7 +65,7 @@ def is_from_transformers(model: object) -> bool:
 def _check_unquantised(model: torch.nn.Module, has_work: bool) -> None:
     """A second call may quantise what the first skipped."""
     method = getattr(model, "quantization_method", None)
-    if method not in (None, "fp4kit") and getattr(model, "is_quantized", False):
+    if method is not None and getattr(model, "is_quantized", False):
         raise CheckpointError(f"the model is already quantised ({getattr(method, 'value', method)})")
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) and not has_work:

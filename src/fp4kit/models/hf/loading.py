@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from fp4kit.formats import FORMATS
 from fp4kit.models.files import AS_STORED
 from fp4kit.models.hf import architecture
 from fp4kit.models.hf.placement import Placement
-from fp4kit.models.hf.quantizer import Plan
+from fp4kit.models.hf.quantizer import Plan, mark
 from fp4kit.models.structure import owner_of
 from fp4kit.nn.rotated import RotatedLinear
 from fp4kit.tensor import FP4Tensor
@@ -45,6 +45,7 @@ def load(
     activations: str | None,
     trust_remote_code: bool,
     advance: Callable[[], None] = lambda: None,
+    max_memory: Mapping[int | str, int | str] | None = None,
 ) -> Any:
     skeleton = architecture.skeleton(checkpoint, trust_remote_code)
     placement = Placement(skeleton, checkpoint.entries)
@@ -67,6 +68,8 @@ def load(
         generation_config=architecture.generation_config(checkpoint),
         dtype=checkpoint.dtype,
         device_map=device_map,
+        # A copy, since transformers writes to it.
+        max_memory=max_memory and dict(max_memory),
         # They would be code from the hub.
         use_kernels=False,
         output_loading_info=True,
@@ -80,6 +83,8 @@ def load(
     for target, entry in packed.items():
         _adopt(model.get_submodule(owner_of(target)), entry, *treatments[target])
     _settle_ties(model, placement, packed)
+    if packed:
+        mark(model)
     vars(model.config).pop("quantization_config", None)
     model.name_or_path = model.config.name_or_path = name
     model._fp4kit_origin = checkpoint.folder.absolute()

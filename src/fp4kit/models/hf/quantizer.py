@@ -63,5 +63,6 @@ class Quantizer(HfQuantizer):
 def mark(model: Any) -> None:
     """Otherwise `save_pretrained` would write a checkpoint that reloads with random weights."""
     model.hf_quantizer = Quantizer(Plan(), pre_quantized=False)
-    model.is_quantized = True
     model.quantization_method = METHOD
+    # transformers refuses `half()` and `float()` under this flag, and an FP4 weight survives any cast.
+    model.is_quantized = False
