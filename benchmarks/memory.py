@@ -1,0 +1,111 @@
+"""Measures the peak memory of `fp4kit quantize` and `load_model` as a model grows.
+
+The models have random weights and Llama-3.1-8B's widths. At 32 layers they need 22 GB of temporary disk.
+
+python benchmarks/memory.py > memory.json
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import json
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import fp4kit
+from fp4kit import cli
+from fp4kit.checkpoints.shards import numbered
+from fp4kit.environment import describe, find_device
+
+WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+# Its figures are those of Python, torch and transformers alone.
+NEGLIGIBLE = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
+SHARD_BYTES = 5_000_000_000
+GB = 1e9
+
+
+def write_model(folder: Path, sizes: dict[str, int]) -> None:
+    config = transformers.LlamaConfig(**sizes, dtype=torch.bfloat16)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = transformers.LlamaForCausalLM(config).bfloat16().state_dict()
+    shards: list[list[str]] = [[]]
+    for name, tensor in tensors.items():
+        if tensor.nbytes + sum(tensors[each].nbytes for each in shards[-1]) > SHARD_BYTES:
+            shards.append([])
+        shards[-1].append(name)
+    noise = torch.randn(1 << 20, dtype=torch.bfloat16) / 50
+
+    def filled(shape: torch.Size) -> torch.Tensor:
+        return noise.repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape)
+
+    for file, names in zip(numbered("model", len(shards), ".safetensors"), shards, strict=True):
+        save_file({name: filled(tensors[name].shape) for name in names}, folder / file)
+
+
+def quantize(source: Path, out: Path, device: str) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        cli.app(["quantize", str(source), str(out), "--device", device], standalone_mode=False)
+
+
+def peaks_of(work: Callable[[], object]) -> dict[str, float]:
+    start = time.perf_counter()
+    work()
+    return {
+        # Linux counts it in KiB.
+        "peak host GB": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GB, 2),
+        "peak GPU GB": round(torch.cuda.max_memory_allocated() / GB, 2),
+        "seconds": round(time.perf_counter() - start, 1),
+    }
+
+
+def in_a_new_process(work: Callable[..., object], *arguments: Any, **options: Any) -> dict[str, float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(peaks_of, functools.partial(work, *arguments, **options)).result()
+
+
+def size_of(folder: Path) -> float:
+    return round(sum(file.stat().st_size for file in folder.iterdir()) / GB, 2)
+
+
+def measure(sizes: dict[str, int], device: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        source, out = Path(scratch, "dense"), Path(scratch, "nvfp4")
+        in_a_new_process(write_model, source, sizes)
+        return {
+            "quantize": in_a_new_process(quantize, source, out, device),
+            "load_model": in_a_new_process(fp4kit.load_model, out, device=device),
+            "source GB": size_of(source),
+            "output GB": size_of(out),
+        }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--layers", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--device")
+    arguments = parser.parse_args()
+    device = find_device(arguments.device)
+    models = {f"{count} layers": {**WIDTHS, "num_hidden_layers": count} for count in arguments.layers}
+    figures = {}
+    for name, sizes in {"negligible": NEGLIGIBLE, **models}.items():
+        figures[name] = measure(sizes, str(device))
+        print(name, figures[name], file=sys.stderr)
+    print(json.dumps({**describe(device), "transformers": transformers.__version__, **figures}, indent=1))
+
+
+if __name__ == "__main__":
+    main()
