@@ -1,5 +1,6 @@
 """`fp4kit quantize`, `inspect`, `convert` and `generate`."""
 
+import io
 import json
 import os
 import shlex
@@ -19,6 +20,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.checkpoints import shards, writing
 from fp4kit.cli import app
+from fp4kit.cli.generate import _prompt
 from tests import tiny
 from tests.checkpoints.test_bad_input import POINTER
 from tests.checkpoints.test_reading import DENSE_GOLDEN
@@ -332,6 +334,12 @@ def test_generate_samples_repeatably_from_standard_input():
     arguments = ("generate", source(Draft.of()), "-", "--temperature", 2, "--max-new-tokens", 8, "--seed")
     first, again, other = (run(*arguments, seed, input="Hi").stdout for seed in (1, 1, 2))
     assert first == again != other
+
+
+@pytest.mark.parametrize("saved", ["\ufeffa\nb\n", "a\r\nb\r\n", "a\rb\r"])
+def test_a_prompt_is_the_same_however_it_was_saved(monkeypatch, saved):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(saved))
+    assert _prompt("-") == _prompt(saved) == "a\nb\n"
 
 
 def test_generate_refuses_in_a_line():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import re
 import sys
 import unicodedata
 from typing import Annotated
@@ -85,9 +86,11 @@ def generate(
 
 
 def _prompt(argument: str) -> str:
-    text = sys.stdin.read(MAX_PROMPT_CHARACTERS + 1).removeprefix("\ufeff") if argument == "-" else argument
+    text = sys.stdin.read(MAX_PROMPT_CHARACTERS + 1) if argument == "-" else argument
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise ValueError(f"the prompt must have at most {MAX_PROMPT_CHARACTERS} characters")
+    # How a file was saved is no part of its text, and would become tokens.
+    text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     if not text.strip():
         raise ValueError("the prompt is empty")
     if any(unicodedata.category(character) == "Cs" for character in text):
