@@ -171,7 +171,9 @@ def test_a_full_disk_keeps_the_old_checkpoint():
     full = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
     result = in_a_process(full, "convert", IN, OUT, "--overwrite")
     assert result.returncode == 2
-    assert result.stderr.startswith("Error: out: could not be written")
+    # torch may log a line of its own, when transformers imports torchao.
+    (line,) = (line for line in result.stderr.splitlines() if "torch/utils/" not in line)
+    assert line.startswith("Error: out: could not be written")
     assert contents(Path()) == before
 
 
