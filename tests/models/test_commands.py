@@ -147,7 +147,7 @@ def test_nothing_is_overwritten_unasked_and_the_source_never(command, draft):
 
 
 def in_a_process(setup, *args):
-    imports = "import os, resource, fp4kit.cli, fp4kit.checkpoints.writing as writing"
+    imports = "import os, resource, sys, fp4kit.cli, fp4kit.checkpoints.writing as writing"
     program = "\n".join((imports, setup, "fp4kit.cli.main()"))
     return subprocess.run([sys.executable, "-c", program, *map(str, args)], capture_output=True, text=True)
 
@@ -168,7 +168,8 @@ def test_a_kill_leaves_nothing_that_loads():
 def test_a_full_disk_keeps_the_old_checkpoint():
     run("convert", source(Draft.of()), OUT, "--dialect", MO)
     before = contents(Path())
-    full = "resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
+    # The limit would also cut short the bytecode that imports cache, and break them for good.
+    full = "sys.dont_write_bytecode = True; resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))"
     result = in_a_process(full, "convert", IN, OUT, "--overwrite")
     assert result.returncode == 2
     # torch may log a line of its own, when transformers imports torchao.
