@@ -195,3 +195,22 @@ def training(architecture, format, n, rotation):
         convert.drop_clipped(x, clipped, rotation, x)
 
     return _compiled_by(architecture, launch)
+
+
+def decoding(architecture, dtype, group, size, width):
+    from fp4kit.kernels import decoding as kernels
+    from fp4kit.reference.decoding import Context, Heads
+
+    card, rows = CARDS[architecture], torch.empty(1, width, dtype=dtype)
+    q, k = torch.empty(1, 2 * group * size, dtype=dtype), torch.empty(1, 2 * size, dtype=dtype)
+    cache, angles = torch.empty(1, 2, 999, size, dtype=dtype), torch.empty(1, size)
+    context = Context(
+        torch.empty(1, dtype=torch.int32), torch.empty(1, 999, dtype=torch.bool), angles, angles
+    )
+
+    def launch():
+        kernels.attend(card, q, k, k, Heads(cache, cache, 0.1, k, k, 1e-6), context)
+        kernels.add_and_normalise(card, rows, rows, rows[0], 1e-6)
+        kernels.gate(card, rows, rows)
+
+    return _compiled_by(architecture, launch)

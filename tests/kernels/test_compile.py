@@ -281,3 +281,19 @@ def test_fake_quantize(build, architecture, format, n, rotation):
     for report in build(compiler.training, architecture, format, n, rotation):
         assert_sound(report, architecture)
         assert ".ftz" not in report.ptx, "subnormal scales would be flushed"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "group", "size", "width"),
+    [
+        ("sm_90", BF16, 4, 128, 4096),
+        ("sm_86", FP16, 16, 256, 16384),
+        ("sm_100", BF16, 3, 80, 2880),
+        ("gfx950", BF16, 8, 128, 8192),
+    ],
+    ids=str,
+)
+def test_the_kernels_between_a_decoders_products(build, architecture, dtype, group, size, width):
+    for report in build(compiler.decoding, architecture, dtype, group, size, width):
+        assert_sound(report, architecture)
+        assert ("griddepcontrol.wait" in report.ptx) == (architecture == "sm_90")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
-from fp4kit.dispatch.self_check import describe_failure
+from fp4kit.dispatch.self_check import first_fault
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.dense import settings
 from fp4kit.kernels.dense.settings import Product
@@ -34,7 +34,13 @@ def _launcher(platform: Platform, card: Card, product: Product) -> Callable[...,
 
 
 def find_fault(platform: Platform, card: Card) -> str | None:
+    return first_fault(_faults(platform, card), platform)
+
+
+def _faults(platform: Platform, card: Card) -> Iterator[str]:
     """Runs each tile once, on a product that is ragged every way."""
+    from fp4kit.kernels.dense.launcher import DenseLauncher
+
     m, n, k = 300, 520, 1000
     generator = torch.Generator("cpu").manual_seed(0)
     a, b, c = (
@@ -43,19 +49,11 @@ def find_fault(platform: Platform, card: Card) -> str | None:
     )
     exact = 0.125 * a.double() @ b.double() - 2 * c.double()
     a, b, c = (each.to(platform.device) for each in (a, b, c))
-    try:
-        from fp4kit.kernels.dense.launcher import DenseLauncher
-
-        for tile in settings.TILES:
-            out = torch.zeros_like(c)
-            DenseLauncher(tile, Product(a.dtype, m, n, k, False, False, True), card)(a, b, c, 0.125, -2, out)
-            if not (error := float((out.cpu() - exact).norm() / exact.norm())) < CHECK_TOLERANCE:
-                return f"{tile} was off by {error:.1e}"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # A compiler can fail in any way it likes.
-        return describe_failure(failure)
-    return None
+    for tile in settings.TILES:
+        out = torch.zeros_like(c)
+        DenseLauncher(tile, Product(a.dtype, m, n, k, False, False, True), card)(a, b, c, 0.125, -2, out)
+        if not (error := float((out.cpu() - exact).norm() / exact.norm())) < CHECK_TOLERANCE:
+            yield f"{tile} was off by {error:.1e}"
 
 
 @functools.cache

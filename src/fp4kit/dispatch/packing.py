@@ -128,7 +128,7 @@ def _sealed(packed: Packed, platform: Platform) -> Packed:
     return packed
 
 
-def _fence(packed: Packed) -> None:
+def fence(packed: Packed) -> None:
     """Kernels read weights before they wait for the launch ahead, which so must not be the writer."""
     if packed.layout is FRAGMENT:
         packed.codes.new_zeros(1)
@@ -151,7 +151,7 @@ def copy_by(clone: Callable[[Tensor], Tensor], packed: Packed) -> Packed:
     result = dataclasses.replace(packed)
     for name, part in sorted(packed.tensors.items(), key=lambda item: -item[1].nbytes):
         setattr(result, name, clone(part))
-    _fence(result)
+    fence(result)
     return result
 
 
@@ -166,7 +166,7 @@ def copy_into(target: Packed, source: Packed) -> None:
         else:
             setattr(target, name, part.clone())
     target.reach = source.reach
-    _fence(target)
+    fence(target)
 
 
 def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None)) -> Tensor:

@@ -33,9 +33,15 @@ PRODUCTS = {
 
 def find_fault(platform: Platform) -> str | None:
     """What went wrong, or None."""
+    faults = filter(None, (_fault_with(format, platform) for format in PRODUCTS))
+    return first_fault(faults, platform)
+
+
+def first_fault(faults: Iterator[str], platform: Platform) -> str | None:
+    """Runs a lazy check as far as its first finding. An exception counts as one."""
     try:
         with torch.no_grad(), platform.current():
-            return next(filter(None, (_fault_with(format, platform) for format in PRODUCTS)), None)
+            return next(faults, None)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # A compiler can fail in any way it likes.

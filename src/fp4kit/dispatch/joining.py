@@ -1,0 +1,69 @@
+"""Several weights as one taller matrix, at no cost in memory."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp4kit.dispatch.packing import fence
+from fp4kit.packed import Packed
+
+
+def adjoin(tensors: Sequence[Tensor]) -> Tensor:
+    """All their elements as one vector. Unless they lie in that order already, they become views of it."""
+    first, sizes = tensors[0], [tensor.numel() for tensor in tensors]
+    starts = itertools.accumulate(sizes, initial=first.storage_offset())
+    storage = first.untyped_storage().data_ptr()
+    if all(
+        tensor.is_contiguous()
+        and (tensor.untyped_storage().data_ptr(), tensor.storage_offset()) == (storage, at)
+        for tensor, at in zip(tensors, starts, strict=False)
+    ):
+        return first.detach().as_strided((sum(sizes),), (1,))
+    # A weight that became an inference tensor could never be trained over again.
+    with torch.inference_mode(first.is_inference()):
+        whole = torch.cat([tensor.detach().flatten() for tensor in tensors])
+        for tensor, piece in zip(tensors, whole.split(sizes), strict=True):
+            tensor.data = piece.view(tensor.shape)
+    return whole
+
+
+def can_join(parts: Sequence[Packed]) -> bool:
+    """Every layout stores its tiles along K first, so only padding below a matrix is in the way."""
+    kinds = {(each.format, each.layout, each.shape[1], each.rotation) for each in parts}
+    return len(kinds) == 1 and all(map(_ends_on_a_tile, parts[:-1]))
+
+
+def _ends_on_a_tile(packed: Packed) -> bool:
+    n, k = packed.shape
+    taller = packed.layout.storage_shapes((n + 1, k), packed.format)
+    return all(
+        math.prod(shape) > part.numel()
+        for shape, part in zip(taller, (packed.codes, packed.scales), strict=True)
+    )
+
+
+def join(parts: Sequence[Packed]) -> Packed:
+    """The matrix that has their rows in turn, and shares their codes and scales."""
+    first, rows = parts[0], [part.shape[0] for part in parts]
+    shape = sum(rows), first.shape[1]
+    codes, scales = (
+        adjoin([getattr(part, name) for part in parts]).view(stored)
+        for name, stored in zip(
+            ("codes", "scales"), first.layout.storage_shapes(shape, first.format), strict=True
+        )
+    )
+    reach = min(part.reach for part in parts)
+    whole = Packed(first.format, first.layout, shape, codes, scales, None, None, reach, first.rotation)
+    if global_scales := [part.global_scale for part in parts if part.global_scale is not None]:
+        whole.global_scale = torch.cat(
+            [each.expand(n, 1) for each, n in zip(global_scales, rows, strict=True)]
+        )
+    if exponents := [part.row_exponents for part in parts if part.row_exponents is not None]:
+        whole.row_exponents = torch.cat(exponents)
+    fence(whole)
+    return whole

@@ -1,0 +1,67 @@
+"""What a Llama-style decoder does between its products, for one new token of each sequence."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Context(NamedTuple):
+    """What every layer of a step shares."""
+
+    # int32 [1]: the slots that are filled. It is on the device, so that a graph can count on.
+    length: Tensor
+    # bool [sequences, capacity]: False for padding.
+    visible: Tensor
+    # fp32 [sequences, head size]: the new tokens' rotary angles.
+    cos: Tensor
+    sin: Tensor
+
+
+class Heads(NamedTuple):
+    """One layer's attention."""
+
+    # Its cache, [sequences, key heads, capacity, head size].
+    keys: Tensor
+    values: Tensor
+    scale: float
+    # The weights of an RMS norm on each query and key, if it has one.
+    query_norm: Tensor | None = None
+    key_norm: Tensor | None = None
+    epsilon: float = 0.0
+
+
+def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
+    return x.float() if weight is None else F.rms_norm(x.float(), weight.shape, weight.float(), epsilon)
+
+
+def add_and_normalise(residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
+    if update is not None:
+        residual += update
+    return _normalised(residual, weight, epsilon).to(residual.dtype)
+
+
+def gate(gates: Tensor, ups: Tensor) -> Tensor:
+    return (F.silu(gates.float()) * ups.float()).to(gates.dtype)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
+    """Takes rows of heads side by side, and writes the new key and value to the cache."""
+    length, size = int(context.length), heads.keys.shape[-1]
+
+    def positioned(rows: Tensor, norm: Tensor | None) -> Tensor:
+        x = _normalised(rows.unflatten(-1, (-1, size)), norm, heads.epsilon)
+        low, high = x.chunk(2, -1)
+        return (x * context.cos[:, None] + torch.cat((-high, low), -1) * context.sin[:, None]).to(rows.dtype)
+
+    heads.keys[:, :, length] = positioned(k, heads.key_norm)
+    heads.values[:, :, length] = v.unflatten(-1, (-1, size))
+    keys, values = (cached[:, :, : length + 1].float() for cached in (heads.keys, heads.values))
+    queries, visible = positioned(q, heads.query_norm).float(), context.visible[:, None, None, : length + 1]
+    mixed = F.scaled_dot_product_attention(
+        queries[:, :, None], keys, values, visible, scale=heads.scale, enable_gqa=True
+    )
+    return mixed.flatten(1).to(q.dtype)

@@ -1,0 +1,114 @@
+"""The kernels between a decoder's products, against fp64, and weights joined into one."""
+
+import pytest
+import torch
+
+import fp4kit
+from fp4kit import FP4Tensor
+from fp4kit.dispatch import decoding, joining, packing, platform_of
+from fp4kit.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
+from fp4kit.reference.decoding import Context, Heads
+from tests.conftest import use_backend
+from tests.oracles import relative_error
+
+kernels = pytest.importorskip("fp4kit.kernels.decoding")
+TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
+
+
+@pytest.fixture(params=["interpreter-portable", "gpu-fragment"])
+def platform(request, monkeypatch):
+    if (
+        request.param.startswith("interpreter")
+        and request.node.callspec.params.get("dtype") == torch.bfloat16
+    ):
+        pytest.skip("the interpreter cannot compute in bf16")
+    return platform_of(use_backend(request.param, monkeypatch).device)
+
+
+def rms_norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-3).rsqrt() * weight.double()
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize(
+    ("key_heads", "group", "size", "length", "capacity", "has_norms"),
+    [
+        (2, 4, 128, 300, 333, False),
+        (1, 3, 80, 64, 65, True),
+        (3, 1, 8, 1, 200, False),
+        (1, 16, 256, 70, 71, True),
+    ],
+)
+def test_attention(platform, dtype, key_heads, group, size, length, capacity, has_norms):
+    def random(*shape):
+        return torch.randn(shape, dtype=dtype, device=platform.device)
+
+    q, k, v = random(2, (group + 2) * key_heads * size).split(
+        [each * key_heads * size for each in (group, 1, 1)], 1
+    )
+    cache, norms = random(2, 2, key_heads, capacity, size), random(2, size) if has_norms else (None, None)
+    cache[..., length:, :] = torch.nan
+    angles, before = random(2, size // 2).float(), cache.clone()
+    # The second sequence is nearly all padding, so some splits see nothing.
+    visible = (torch.arange(capacity) >= torch.tensor([[0], [length - 2]])).to(platform.device)
+    filled = torch.tensor([length], dtype=torch.int32, device=platform.device)
+    context = Context(filled, visible, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
+    out = kernels.attend(platform.card, q, k, v, Heads(*cache, size**-0.5, *norms, 1e-3), context)
+
+    def turned(rows, norm):
+        x = rows.double().view(2, -1, size)
+        z = torch.complex(*(x if norm is None else rms_norm(x, norm)).chunk(2, -1))
+        z = z * torch.exp(1j * angles.double())[:, None]
+        return torch.cat((z.real, z.imag), -1)
+
+    keys, values = before[..., : length + 1, :].double()
+    keys[:, :, length], values[:, :, length] = turned(k, norms[1]), v.view(2, -1, size)
+    scores = turned(q, norms[0]).view(2, key_heads, group, size) @ keys.mT * size**-0.5
+    exact = scores.masked_fill(~visible[:, None, None, : length + 1], -torch.inf).softmax(-1) @ values
+    assert relative_error(out, exact.view(2, -1)) < TOLERANCES[dtype]
+    assert relative_error(cache[0, :, :, length], keys[:, :, length]) < TOLERANCES[dtype]
+    before[0, :, :, length], before[1, :, :, length] = cache[0, :, :, length], values[:, :, length]
+    torch.testing.assert_close(cache, before, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("width", [24, 2880])
+def test_the_norm_and_the_gate(platform, dtype, width):
+    residual, update, (weight, *_) = 300 * torch.randn(3, 3, width, device=platform.device).to(dtype)
+    total, weight = residual + update, weight / 300
+    for added in (update, None):
+        out = kernels.add_and_normalise(platform.card, residual, added, weight, 1e-3)
+        assert torch.equal(residual, total)
+        assert relative_error(out, rms_norm(total.double(), weight)) < TOLERANCES[dtype]
+
+    gates, ups = (5 * torch.randn(3, 2 * width, device=platform.device).to(dtype)).chunk(2, 1)
+    gates[0, :2] = torch.tensor([-200.0, 200.0])
+    exact = gates.double() * gates.double().sigmoid() * ups.double()
+    assert relative_error(kernels.gate(platform.card, gates, ups.contiguous()), exact) < TOLERANCES[dtype]
+
+
+def test_the_check_passes_sound_kernels_and_no_others(platform, monkeypatch):
+    state = torch.get_rng_state()
+    assert decoding.find_fault(platform) is None
+    assert torch.equal(torch.get_rng_state(), state)
+    monkeypatch.setattr(kernels, "gate", lambda card, gates, ups: gates * ups)
+    assert decoding.find_fault(platform).startswith("the gate was off by")
+
+
+@pytest.mark.parametrize(
+    ("layout", "tile"), [(PORTABLE, 1), (FRAGMENT, 16), (BLOCKED, 128), (AITER, 256)], ids=str
+)
+def test_joined_weights_share_their_bytes_in_every_layout(format, layout, tile):
+    weights = [fp4kit.quantize(torch.randn(n, 96) * n, format) for n in (tile, 2 * tile, 7)]
+    expected = torch.cat([weight.dequantize() for weight in weights])
+    parts = [packing.in_layout(weight._packed, layout) for weight in weights]
+    assert joining.can_join(parts)
+    assert joining.can_join(parts[::-1]) == (tile == 1)
+    whole = joining.join(parts)
+
+    def values(packed):
+        return FP4Tensor(packing.to_portable(packed), torch.float32).dequantize()
+
+    assert torch.equal(values(whole), expected)
+    assert torch.equal(torch.cat(list(map(values, parts))), expected)
+    assert joining.join(parts).codes.data_ptr() == whole.codes.data_ptr() == parts[0].codes.data_ptr()
