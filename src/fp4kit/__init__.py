@@ -4,7 +4,7 @@ from fp4kit import compat, extras, nn
 from fp4kit._version import __version__
 from fp4kit.checkpoints import CheckpointError, load_tensors
 from fp4kit.dispatch import Explanation, SlowPathWarning
-from fp4kit.models import load_model, quantize_model, save_model
+from fp4kit.models import generate, load_model, quantize_model, save_model
 from fp4kit.ops import explain, fake_quantize, linear, quantize
 from fp4kit.tensor import FP4Tensor
 
@@ -18,6 +18,7 @@ __all__ = [
     "explain",
     "extras",
     "fake_quantize",
+    "generate",
     "linear",
     "load_model",
     "load_tensors",

@@ -42,9 +42,7 @@ def generate(
     seed: Annotated[
         int | None, typer.Option(min=0, max=2**63, metavar="N", help="Makes sampling repeatable.")
     ] = None,
-    activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Quantise them too: checkpoint, mxfp4, nvfp4 or fp8.")
-    ] = None,
+    activations: options.Activations = None,
     dtype: Annotated[
         str | None, typer.Option(metavar="NAME", help="bf16, fp16 or fp32. Default: the checkpoint's.")
     ] = None,
@@ -71,7 +69,7 @@ def generate(
         loaded = loading.load(checkpoint, model, target, activations, trust_remote_code, advance)
     torch.manual_seed(torch.seed() if seed is None else seed)
     show = (lambda text: None) if as_json else _show
-    reply = generation.generate(loaded, tokenizer, tokens, limit, temperature, show)
+    reply = generation.answer(loaded, tokenizer, tokens, limit, temperature, show)
 
     name = describe(target)["device"]
     if as_json:

@@ -9,6 +9,8 @@ from typing import Annotated
 import torch
 import typer
 
+from fp4kit.models.texts.windows import MAX_TOKENS, WINDOW
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
@@ -22,6 +24,16 @@ TrustRemoteCode = Annotated[
 Dialect = Annotated[str, typer.Option(metavar="NAME", help="compressed-tensors or modelopt.")]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The most that one output file holds.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is already in OUT.")]
+Activations = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Quantise them too: checkpoint, mxfp4, nvfp4 or fp8.")
+]
+Tokens = Annotated[int, typer.Option(min=2, max=MAX_TOKENS, metavar="N", help="How much of the text to use.")]
+Window = Annotated[
+    int | None, typer.Option(min=2, metavar="N", help=f"The most tokens in one sequence. Default: {WINDOW}.")
+]
+Field = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The records' field. Default: messages, text or prompt.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

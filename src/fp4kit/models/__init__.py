@@ -1,6 +1,7 @@
 """Whole models. Only `hf/` imports transformers, and nothing imports that until it is needed."""
 
 from fp4kit.models.files import load_model, save_model
+from fp4kit.models.generating import generate
 from fp4kit.models.quantize import quantize_model
 
-__all__ = ["load_model", "quantize_model", "save_model"]
+__all__ = ["generate", "load_model", "quantize_model", "save_model"]

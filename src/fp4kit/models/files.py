@@ -13,7 +13,7 @@ from fp4kit import checks, optional
 from fp4kit.checkpoints import dialects, open_checkpoint
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.formats import DTYPES_BY_NAME
-from fp4kit.models.quantize import is_from_transformers
+from fp4kit.models.structure import is_from_transformers
 from fp4kit.treatment import ACTIVATIONS
 
 AS_STORED = "checkpoint"

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+
+
+def is_from_transformers(model: object) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -32,3 +38,8 @@ def weight_of(layer: str) -> str:
 
 def owner_of(tensor: str) -> str:
     return tensor.rpartition(".")[0]
+
+
+def size_of(model: torch.nn.Module) -> int:
+    """The bytes that its weights hold, with tied ones counted once."""
+    return sum({id(tensor): tensor.nbytes for tensor in tensors_of(model).values()}.values())

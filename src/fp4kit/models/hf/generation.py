@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, companions, documents
+from fp4kit.models.generating import generate
 from fp4kit.models.hf import architecture
 
 
@@ -64,18 +65,26 @@ def encode(tokenizer: Any, prompt: str, system: str | None, as_chat: bool) -> to
     return torch.tensor([tokens["input_ids"]], dtype=torch.long)
 
 
-def room_after(prompt: torch.Tensor, model: Any, wanted: int) -> int:
-    """How many of the wanted tokens fit. It needs no weights, so a bad prompt is refused before loading."""
+def check_takes_text(model: Any) -> None:
     if not model.can_generate():
         raise ValueError(f"{type(model).__name__} does not generate text")
     if model.main_input_name != "input_ids":
         raise ValueError(f"{type(model).__name__} takes {model.main_input_name}, not a prompt")
+
+
+def check_known(token: int, model: Any) -> None:
+    if token >= (count := model.get_input_embeddings().weight.shape[0]):
+        raise ValueError(f"the tokenizer gave token {token}, and the model knows only {count}")
+
+
+def room_after(prompt: torch.Tensor, model: Any, wanted: int) -> int:
+    """How many of the wanted tokens fit. It needs no weights, so a bad prompt is refused before loading."""
+    check_takes_text(model)
     length, text_config = prompt.shape[1], model.config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", None) or length + wanted
     if not 0 < length < positions:
         raise ValueError(f"the prompt has {length} tokens, and the model takes from 1 to {positions - 1}")
-    if (last := int(prompt.max())) >= (count := model.get_input_embeddings().weight.shape[0]):
-        raise ValueError(f"the tokenizer gave token {last}, and the model knows only {count}")
+    check_known(int(prompt.max()), model)
     return min(wanted, positions - length)
 
 
@@ -97,7 +106,7 @@ class _Streamer(transformers.TextStreamer):
         self.show(text)
 
 
-def generate(
+def answer(
     model: Any,
     tokenizer: Any,
     prompt: torch.Tensor,
@@ -115,11 +124,11 @@ def generate(
     if model.device.type == "cuda":
         # The kernels for the prompt and for one token compile here, and not on the clock.
         with torch.random.fork_rng([model.device]):
-            model.generate(**options, min_new_tokens=2, max_new_tokens=2)
+            generate(model, **options, min_new_tokens=2, max_new_tokens=2)
 
     streamer = _Streamer(tokenizer, show)
     start = time.perf_counter()
-    model.generate(**options, max_new_tokens=limit, streamer=streamer)
+    generate(model, **options, max_new_tokens=limit, streamer=streamer)
     first, *later = streamer.arrivals
     rate = len(later) / (later[-1] - first) if later and later[-1] > first else None
     return Reply("".join(streamer.pieces), prompt.shape[1], 1 + len(later), first - start, rate)

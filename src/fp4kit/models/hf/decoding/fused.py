@@ -1,0 +1,102 @@
+"""A step of Llama and its like in nine launches a block, where the model's own code takes about fifty."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from fp4kit.dispatch import decoding, platform_of
+from fp4kit.models.hf.decoding.plain import Prompt
+from fp4kit.models.hf.decoding.siblings import is_intercepted, together
+from fp4kit.reference.decoding import Context, Heads
+
+ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+# What the kernels hold in registers.
+MAX_WIDTH, MAX_HEAD_SIZE, MAX_GROUP = 16384, 256, 16
+# A sequence's cache is indexed in 32 bits.
+MAX_CAPACITY = 2**31 // MAX_HEAD_SIZE
+
+
+def suits(model: Any, capacity: int) -> bool:
+    """Whether the step below is what the model's own code computes."""
+    kind, config = type(model), model.config
+    if kind.__name__ not in ARCHITECTURES or kind is not getattr(transformers, kind.__name__):
+        return False
+    bypassed = [model, model.model, model.model.norm]
+    for block in model.model.layers:
+        bypassed += [block, *block.children()]
+        bypassed += [getattr(block.self_attn, name, block) for name in ("q_norm", "k_norm")]
+    return (
+        all(type(each).__module__ == kind.__module__ and not is_intercepted(each) for each in bypassed)
+        and not any(is_intercepted(block.mlp.act_fn) for block in model.model.layers)
+        and not torch.is_autocast_enabled(model.device.type)
+        and config.hidden_act == "silu"
+        and capacity <= min(getattr(config, "sliding_window", None) or capacity, MAX_CAPACITY)
+        and config.hidden_size <= MAX_WIDTH
+        and model.model.layers[0].self_attn.head_dim <= MAX_HEAD_SIZE
+        and config.num_attention_heads <= MAX_GROUP * config.num_key_value_heads
+        and decoding.obstacle(platform_of(model.device)) is None
+    )
+
+
+class Block(NamedTuple):
+    modules: Any
+    qkv: Callable[[Tensor], Sequence[Tensor]]
+    heads: Heads
+    gate_and_up: Callable[[Tensor], Sequence[Tensor]]
+
+
+class FusedStep:
+    def __init__(self, model: Any, prompt: Prompt, capacity: int) -> None:
+        self._model, self._capacity, filled = model, capacity, prompt.tokens.shape[1]
+        self._cache = transformers.DynamicCache()
+        self.prompt_logits = prompt.run(model, self._cache)
+        self._length = torch.full((1,), filled, dtype=torch.int32, device=model.device)
+        self._visible = F.pad(prompt.mask.bool(), (0, capacity - filled), value=True).contiguous()
+        self._positions = prompt.next_positions()
+        # A rotary embedding answers in the dtype of its first argument.
+        self._fp32 = self._length.float()
+
+    @functools.cached_property
+    def _blocks(self) -> list[Block]:
+        """Made on the first step, so that the prompt's own token need not wait."""
+        return [self._block(modules, self._cache.layers.pop(0)) for modules in self._model.model.layers]
+
+    def _block(self, modules: Any, of_prompt: Any) -> Block:
+        attention, mlp = modules.self_attn, modules.mlp
+        keys, values = (
+            F.pad(filled, (0, 0, 0, self._capacity - filled.shape[2])).contiguous()
+            for filled in (of_prompt.keys, of_prompt.values)
+        )
+        norms = [getattr(attention, name).weight for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+        heads = Heads(keys, values, attention.scaling, *norms)._replace(epsilon=attention.config.rms_norm_eps)
+        qkv = together(attention.q_proj, attention.k_proj, attention.v_proj)
+        return Block(modules, qkv, heads, together(mlp.gate_proj, mlp.up_proj))
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        from fp4kit.kernels import decoding as kernels
+
+        body, card, blocks = self._model.model, platform_of(tokens.device).card, self._blocks
+        assert card is not None
+        cos, sin = body.rotary_emb(self._fp32, self._positions)
+        context = Context(self._length, self._visible, cos[:, 0].contiguous(), sin[:, 0].contiguous())
+        residual, update = body.embed_tokens(tokens), None
+
+        def normalised(update: Tensor | None, norm: Any) -> Tensor:
+            return kernels.add_and_normalise(card, residual, update, norm.weight, norm.variance_epsilon)
+
+        for modules, qkv, heads, gate_and_up in blocks:
+            q, k, v = qkv(normalised(update, modules.input_layernorm))
+            update = modules.self_attn.o_proj(kernels.attend(card, q, k, v, heads, context))
+            gates, ups = gate_and_up(normalised(update, modules.post_attention_layernorm))
+            update = modules.mlp.down_proj(kernels.gate(card, gates, ups))
+        logits = self._model.lm_head(normalised(update, body.norm))
+        self._length += 1
+        self._positions += 1
+        return logits

@@ -1,0 +1,165 @@
+"""transformers' greedy and sampled decoding, with the GPU always one step ahead of the host."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from fp4kit.dispatch import platform_of
+from fp4kit.models.hf.decoding import fused, plain
+from fp4kit.models.hf.decoding.graph import Step, replayed
+from fp4kit.models.hf.decoding.plain import Prompt
+
+MODES = ("greedy_search", "sample")
+# transformers does not hand these to a decoding method of the caller's.
+WITHHELD = ("assistant_model", "custom_generate", "synced_gpus", "token_healing", "trust_remote_code")
+INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *plain.CACHE_ARGUMENTS)
+# These pick their frequencies on the host, by the length so far.
+GROWING_ROTARY_TYPES = ("dynamic", "longrope")
+
+# torch's generator and its check for syncs belong to the process, and a capture changes both.
+_turn = threading.RLock()
+
+
+class NeedsOwnLoop(Exception):
+    """Why a call must go through transformers' own loop. Nothing has been generated or streamed."""
+
+
+def generate(model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """transformers still prepares the inputs, the logits processors and the stopping criteria."""
+    if model.config.is_encoder_decoder:
+        raise NeedsOwnLoop("the model has an encoder")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise NeedsOwnLoop("the adapter adds to the prompt")
+    for name in (*WITHHELD, *plain.CACHE_ARGUMENTS):
+        if options.get(name) not in (None, False):
+            raise NeedsOwnLoop(f"{name} was given")
+    options = dict(options)
+    streamer, tokenizer = options.pop("streamer", None), options.pop("tokenizer", None)
+    defaults = options.get("generation_config") or model.generation_config
+    if tokenizer is not None and (strings := options.get("stop_strings", defaults.stop_strings)):
+        criteria = [
+            *(options.get("stopping_criteria") or ()),
+            transformers.StopStringCriteria(tokenizer, strings),
+        ]
+        options |= {"stopping_criteria": transformers.StoppingCriteriaList(criteria), "stop_strings": None}
+
+    def method(model: Any, tokens: Tensor, **rest: Any) -> Tensor:
+        return _decode(model, tokens, streamer, **rest)
+
+    return model.generate(inputs=inputs, **options, custom_generate=method)
+
+
+def _obstacle(model: Any, config: Any, inputs: dict[str, Any]) -> str | None:
+    if (mode := config.get_generation_mode().value) not in MODES:
+        return f"{mode.replace('_', ' ')} was asked for"
+    for name in ("return_dict_in_generate", "prefill_chunk_size", "guidance_scale"):
+        if getattr(config, name, None):
+            return f"{name} was given"
+    if config.cache_implementation not in (None, "dynamic", "static", "hybrid"):
+        return f"the {config.cache_implementation} cache was asked for"
+    for name, value in inputs.items():
+        if name not in INPUTS and (isinstance(value, Tensor) or value):
+            return f"{name} was given"
+    if (positions := inputs.get("position_ids")) is not None and positions.dim() != 2:
+        return "its positions have several axes"
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "the model is not all on one device"
+    for module in model.modules():
+        if kind := next(
+            (kind for kind in GROWING_ROTARY_TYPES if kind in str(vars(module).get("rope_type"))), None
+        ):
+            return f"its rotary embedding is of the {kind} type"
+    return None
+
+
+def _decode(
+    model: Any,
+    tokens: Tensor,
+    streamer: Any,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **inputs: Any,
+) -> Tensor:
+    config, capacity = generation_config, generation_config.max_length
+    if reason := _obstacle(model, config, inputs):
+        raise NeedsOwnLoop(reason)
+    is_fused = fused.suits(model, capacity)
+    if not is_fused and (reason := plain.obstacle(model)):
+        raise NeedsOwnLoop(reason)
+
+    mask, positions = inputs.get("attention_mask"), inputs["position_ids"]
+    parts = tokens, torch.ones_like(tokens) if mask is None else mask, positions.expand_as(tokens)
+    prompt = Prompt(*(part.to(model.device) for part in parts))
+    if streamer is not None:
+        streamer.put(tokens.cpu())
+    with _turn, platform_of(model.device).current():
+        step = (fused.FusedStep if is_fused else plain.PlainStep)(model, prompt, capacity)
+        chooser = _Chooser(prompt.tokens, config, logits_processor, stopping_criteria)
+        with replayed(step, model.device) as quicker:
+            _run(quicker, step.prompt_logits, chooser, streamer)
+    if streamer is not None:
+        streamer.end()
+    return chooser.sequences.to(tokens.device)
+
+
+class _Chooser:
+    """Turns logits into tokens, and never waits for the GPU unless a processor or a criterion does."""
+
+    def __init__(self, prompt: Tensor, config: Any, processors: Any, criteria: Any) -> None:
+        self.sequences, self.finished = prompt, prompt.new_zeros(len(prompt), dtype=torch.bool)
+        self._config, self._processors, self._criteria = config, processors, criteria
+        pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+        self._pad = config._pad_token_tensor.to(prompt.device) if pads else None
+
+    @property
+    def has_room(self) -> bool:
+        return self.sequences.shape[1] < self._config.max_length
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        scores = self._processors(self.sequences, logits.to(torch.float32, copy=True))
+        tokens = (
+            torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._config.do_sample else scores.argmax(-1)
+        )
+        if self._pad is not None:
+            tokens = torch.where(self.finished, self._pad, tokens)
+        self.sequences = torch.cat((self.sequences, tokens[:, None]), 1)
+        self.finished = self.finished | self._criteria(self.sequences, None)
+        return tokens
+
+
+def _sent_to_host(values: Tensor) -> Callable[[], Tensor]:
+    """The call waits for this copy, and not for what is queued after it."""
+    copy, event = values.to("cpu", non_blocking=True), torch.cuda.Event() if values.is_cuda else None
+    if event is not None:
+        event.record()
+
+    def arrived() -> Tensor:
+        if event is not None:
+            event.synchronize()
+        return copy
+
+    return arrived
+
+
+def _run(step: Step, logits: Tensor, chooser: _Chooser, streamer: Any) -> None:
+    """The step that follows the last token is wasted. The first token does not wait for the capture."""
+    is_first = True
+    while True:
+        tokens = chooser(logits)
+        arrived = _sent_to_host(torch.stack((tokens, chooser.finished)))
+        if chooser.has_room and not is_first:
+            logits = step(tokens)
+        on_host, finished = arrived()
+        if streamer is not None:
+            streamer.put(on_host.clone())
+        if finished.all() or not chooser.has_room:
+            return
+        if is_first:
+            logits, is_first = step(tokens), False
