@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
+import torch
 import typer
 
 from fp4kit.checkpoints import Scheme, dialects, open_checkpoint, staging
@@ -15,15 +17,22 @@ from fp4kit.cli import options
 from fp4kit.cli.inspect import show
 from fp4kit.cli.progress import counting
 from fp4kit.environment import find_device
+from fp4kit.models import texts
 from fp4kit.models.files import require_transformers
+from fp4kit.models.quantize import quantize_layers
 from fp4kit.models.recipe import Recipe
+from fp4kit.models.texts.windows import MAX_TOKENS
 
 EXAMPLES = """\b
 Examples:
   fp4kit quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4
   fp4kit quantize ./model out --format mxfp4 --dialect modelopt
   fp4kit quantize ./model out --skip '*.down_proj' --skip model.layers.0
+  fp4kit quantize ./model out --calibration chats.jsonl.gz --activations nvfp4
 """
+TOKENS = 65536
+# With fewer, calibration can do more harm than good.
+LEAST_TOKENS = 512
 
 
 def quantize(
@@ -35,8 +44,21 @@ def quantize(
         int | None, typer.Option(metavar="SIZE", help="Use a Hadamard rotation: 16, 32, 64 or 128.")
     ] = None,
     activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Mark the activations as quantised too: mxfp4 or fp8.")
+        str | None,
+        typer.Option(metavar="NAME", help="Mark the activations as quantised: mxfp4, nvfp4 or fp8."),
     ] = None,
+    calibration: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Text to calibrate on: plain, JSON or JSON Lines, gzipped or not."),
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=LEAST_TOKENS, max=MAX_TOKENS, metavar="N", help=f"How much of it. Default: {TOKENS}."
+        ),
+    ] = None,
+    window: options.Window = None,
+    field: options.Field = None,
     skip: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules alone. Repeatable.")
     ] = None,
@@ -48,12 +70,14 @@ def quantize(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Quantise a model into a new checkpoint, with one shard in memory at a time."""
+    """Quantise a model into a new checkpoint, with one shard in memory at a time unless it is calibrated."""
     recipe, target = Recipe(format, scale_rule, rotation, activations), find_device(device)
-    if activations == "nvfp4":
-        raise ValueError(
-            "--activations must be mxfp4 or fp8: nvfp4 needs input scales, which only data can give"
-        )
+    if calibration is not None:
+        texts.check_readable(calibration)
+    elif activations == "nvfp4":
+        raise ValueError("--activations nvfp4 needs input scales, which only --calibration can give")
+    elif (tokens, window, field) != (None, None, None):
+        raise ValueError("--tokens, --window and --field go with --calibration")
     destination = Destination(out, dialects.writable(dialect), overwrite, options.shard_bytes(shard_size))
     # Whatever can be refused is refused before a download.
     destination.dialect.describe(Contents({"each layer": Scheme(format, activations, rotation)}, ()))
@@ -62,11 +86,25 @@ def quantize(
     checkpoint = open_checkpoint(model, revision, dense_only=True)
     staging.check_target(out, overwrite, checkpoint.files)
 
-    from fp4kit.models.hf import streaming
+    from fp4kit.models.hf import generation, loading, streaming
 
-    with counting("Quantising", len(checkpoint.entries)) as advance:
-        destination = dataclasses.replace(destination, advance=advance)
-        selection = streaming.quantize(checkpoint, destination, recipe, skip or (), target, trust_remote_code)
-    show(
-        {**summarise(open_checkpoint(out, headers_only=True)), "not_quantisable": selection.refused}, as_json
-    )
+    job = streaming.Job(checkpoint, recipe, skip or (), trust_remote_code)
+    facts: dict[str, Any] = {"not_quantisable": job.selection.refused, "calibration_tokens": 0}
+    if calibration is None:
+        entries = job.rounded(target)
+    else:
+        if job.skeleton.main_input_name != "input_ids":
+            raise ValueError(f"{type(job.skeleton).__name__} takes {job.skeleton.main_input_name}, not text")
+        tokenizer = generation.load_tokenizer(checkpoint, job.skeleton.config, trust_remote_code)
+        length = texts.window_for(job.skeleton, window)
+        windows = texts.read_windows(calibration, tokenizer, tokens or TOKENS, length, field, LEAST_TOKENS)
+        generation.check_known(max(map(max, windows)), job.skeleton)
+        facts["calibration_tokens"] = sum(map(len, windows))
+        with generation.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
+            loaded = loading.load(checkpoint, model, torch.device("cpu"), None, trust_remote_code, advance)
+        with counting("Calibrating", sum(map(len, job.selection.groups))) as advance:
+            quantize_layers(loaded, recipe, job.selection, texts.padded_batches(windows), target, advance)
+        entries = job.taken_from(loaded)
+    with counting("Writing" if calibration else "Quantising", len(checkpoint.entries)) as advance:
+        job.write(entries, dataclasses.replace(destination, advance=advance))
+    show(summarise(open_checkpoint(out, headers_only=True)) | facts, as_json)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
 from fp4kit import checks, nn
 from fp4kit.checkpoints import CheckpointError
+from fp4kit.models.calibration import Outcome, batches, calibrate
 from fp4kit.models.recipe import Recipe
-from fp4kit.models.selection import select
-from fp4kit.models.structure import weight_of
+from fp4kit.models.selection import Selection, by_reason, select
+from fp4kit.models.structure import is_from_transformers, weight_of
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -24,6 +25,7 @@ def quantize_model(
     scale_rule: str = "search",
     rotation: int | None = None,
     activations: str | None = None,
+    calibration: Iterable[Any] | None = None,
     skip: Iterable[str] = (),
 ) -> Model:
     """Turns the model's Linear layers into `fp4kit.nn.Linear`, in place, and returns it.
@@ -35,31 +37,53 @@ def quantize_model(
         model: any module, on any devices.
         format, scale_rule, rotation: as for `fp4kit.quantize`.
         activations: as for `fp4kit.linear`.
+        calibration: batches of `input_ids`, or dicts of the model's arguments with any `attention_mask`.
+            With them, weights are rounded by GPTQ, a block at a time and on the GPU if there is one, and
+            "nvfp4" activations get their input scales.
         skip: globs on full module names, such as "*.down_proj" or "model.layers.0".
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     recipe = Recipe(format, scale_rule, rotation, activations)
-    selection = select(model, recipe, skip)
-    _check_unquantised(model, has_work=bool(selection.groups))
-    groups = [{name: model.get_submodule(name) for name in names} for names in selection.groups]
-    for group in groups:
-        for name, layer in group.items():
-            _check_weight(layer, weight_of(name))
-    selection.report(stacklevel=2)
-
-    for group in groups:
-        _quantize_together(list(dict.fromkeys(group.values())), recipe)
-    if groups and is_from_transformers(model):
-        from fp4kit.models.hf import quantizer
-
-        quantizer.mark(model)
+    quantize_layers(model, recipe, select(model, recipe, skip), calibration)
     return model
 
 
-def is_from_transformers(model: object) -> bool:
-    modeling = sys.modules.get("transformers.modeling_utils")
-    return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+def quantize_layers(
+    model: torch.nn.Module,
+    recipe: Recipe,
+    selection: Selection,
+    calibration: Iterable[Any] | None,
+    device: torch.device | None = None,
+    advance: Callable[[], None] = lambda: None,
+) -> None:
+    """Calibration runs on `device`, if one is given, and calls `advance` after each layer."""
+    _check_unquantised(model, has_work=bool(selection.groups))
+    layers: dict[str, Any] = {name: model.get_submodule(name) for names in selection.groups for name in names}
+    for name, layer in layers.items():
+        _check_weight(layer, weight_of(name))
+    if calibration is not None and any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("calibration needs all the model's weights; load it on the CPU, without offloading")
+    data = None if calibration is None else batches.read(calibration, model)
+    selection.report(stacklevel=3)
+
+    global_scales: dict[Any, float | None] = {}
+    for names in selection.groups:
+        weights = [layers[name].weight for name in names]
+        scale = recipe.shared_scale(weights) if recipe.has_global_scale else None
+        global_scales |= {layers[name]: scale for name in names}
+    outcome = Outcome()
+    if data is not None and layers:
+        outcome = calibrate(model, global_scales, recipe, data, device, advance)
+        _report_uncalibrated(layers, outcome, recipe)
+    for names in selection.groups:
+        _adopt(
+            {layers[name]: global_scales[layers[name]] for name in names}, recipe, outcome, data is not None
+        )
+    if layers and is_from_transformers(model):
+        from fp4kit.models.hf import quantizer
+
+        quantizer.mark(model)
 
 
 def _check_unquantised(model: torch.nn.Module, has_work: bool) -> None:
@@ -80,12 +104,31 @@ def _check_weight(layer: Any, name: str) -> None:
         raise CheckpointError(cause, tensor=name)
 
 
-def _quantize_together(layers: list[Any], recipe: Recipe) -> None:
-    weights = {id(layer.weight): layer.weight for layer in layers}
-    is_shared = recipe.has_global_scale and len(weights) > 1
-    scale = recipe.shared_scale(weights.values()) if is_shared else None
-    packed = {
-        key: torch.nn.Parameter(recipe.quantize(weight, scale), False) for key, weight in weights.items()
+def _report_uncalibrated(layers: dict[str, Any], outcome: Outcome, recipe: Recipe) -> None:
+    missed = {
+        name: outcome.obstacles.get(id(layer.weight), "no token reached it")
+        for name, layer in layers.items()
+        if id(layer.weight) not in outcome.calibrated
     }
-    for layer in layers:
-        nn.Linear._adopt(layer, packed[id(layer.weight)], recipe.activations)  # type: ignore[arg-type]
+    if missed:
+        also = ", and left with 16-bit activations" if recipe.activations == "nvfp4" else ""
+        warnings.warn(f"fp4kit: quantised without calibration{also}: {by_reason(missed)}", stacklevel=4)
+
+
+def _adopt(group: dict[Any, float | None], recipe: Recipe, outcome: Outcome, has_data: bool) -> None:
+    """`group` has each layer's global scale. Layers with one weight keep one."""
+    packed: dict[int, Any] = {}
+    for layer, weight in [(layer, layer.weight) for layer in group]:
+        calibrated, input_scale = outcome.calibrated.get(id(weight)), None
+        if id(weight) not in packed:
+            new = (
+                recipe.quantize(weight, group[layer])
+                if calibrated is None
+                else calibrated.weight.to(weight.device)
+            )
+            packed[id(weight)] = torch.nn.Parameter(new, False)
+        if calibrated is not None and calibrated.input_scale is not None:
+            input_scale = calibrated.input_scale.to(weight.device, copy=True)
+        # No checkpoint can hold NVFP4 activations without their scale.
+        lacks_scale = has_data and recipe.activations == "nvfp4" and input_scale is None
+        nn.Linear._adopt(layer, packed[id(weight)], None if lacks_scale else recipe.activations, input_scale)

@@ -34,6 +34,14 @@ _JOINED_AS = {name: names[0] for names in FUSED for name in names}
 TASK_HEADS = ("score", "classifier", "qa_outputs")
 
 
+def by_reason(reasons: dict[str, str]) -> str:
+    """Layers with their reasons, in a line."""
+    layers: dict[str, list[str]] = {}
+    for layer, reason in reasons.items():
+        layers.setdefault(reason, []).append(layer or "the model itself")
+    return "; ".join(f"{some_of(names, 8)} ({reason})" for reason, names in layers.items())
+
+
 @dataclass(frozen=True)
 class Selection:
     # Lists of layers, each with one global scale.
@@ -43,10 +51,7 @@ class Selection:
     idle_globs: list[str]
 
     def describe_refused(self) -> str:
-        by_reason: dict[str, list[str]] = {}
-        for layer, reason in self.refused.items():
-            by_reason.setdefault(reason, []).append(layer or "the model itself")
-        return "; ".join(f"{some_of(layers, 8)} ({reason})" for reason, layers in by_reason.items())
+        return by_reason(self.refused)
 
     def report(self, stacklevel: int) -> None:
         notes = [f"skip pattern {glob!r} matches no module's full name" for glob in self.idle_globs]
@@ -67,7 +72,7 @@ def select(
     """`obstacle` may give a further reason why a layer cannot be quantised."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped, idle_globs = _skipped(modules, skip)
-    spared = _heads(model)
+    spared = heads_of(model)
     chosen: dict[str, None] = {}
     refused: dict[str, str] = {}
     for name, module in modules.items():
@@ -104,7 +109,7 @@ def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str],
     return skipped, [glob for glob, names in matches.items() if not names]
 
 
-def _heads(model: Module) -> set[Module]:
+def heads_of(model: Module) -> set[Module]:
     heads = set()
     for name, module in model.named_modules():
         if name.rpartition(".")[2] == "lm_head":

@@ -1,0 +1,108 @@
+"""Calibration data, in the forms that people have it, as arguments for the model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4kit.checkpoints.errors import in_a_line, some_of
+from fp4kit.models.structure import is_from_transformers
+
+# An endless generator ends here.
+MAX_TOKENS = 1 << 24
+MAX_BATCHES = 1 << 16
+
+
+class Batch(NamedTuple):
+    args: tuple[Tensor, ...]
+    kwargs: dict[str, Any]
+    # bool, and False for padding. None, if there is none.
+    mask: Tensor | None
+
+
+def read(calibration: object, model: Any) -> list[Batch]:
+    """Goes through the data once, and keeps a copy on the CPU."""
+    if isinstance(calibration, (Mapping, Tensor)):
+        calibration = [calibration]
+    if isinstance(calibration, (str, bytes)) or not isinstance(calibration, Iterable):
+        raise TypeError(
+            f"calibration must be an iterable of batches of tokens, got {type(calibration).__name__}"
+        )
+    batches, tokens = [], 0
+    for number, item in enumerate(calibration):
+        try:
+            batch = _batch(item, model)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"calibration batch {number} {error}") from None
+        first = next(iter(batch.args or batch.kwargs.values()))
+        tokens += first[..., :1].numel() if first.is_floating_point() else first.numel()
+        if tokens > MAX_TOKENS or number >= MAX_BATCHES:
+            raise ValueError(f"calibration must have at most {MAX_TOKENS} tokens, in {MAX_BATCHES} batches")
+        if first.numel() and (batch.mask is None or batch.mask.any()):
+            batches.append(batch)
+    if not batches:
+        raise ValueError("calibration holds no tokens; a generator gives its batches only once")
+    return batches
+
+
+def _tensor(value: Any, name: str) -> Tensor:
+    # A DataLoader over a TensorDataset wraps each batch in a list.
+    if isinstance(value, (list, tuple)) and len(value) == 1 and isinstance(value[0], Tensor):
+        (value,) = value
+    first = value[0] if isinstance(value, (list, tuple)) and value else value
+    if isinstance(first, str):
+        raise TypeError(f"has text as {name}; pass it through the tokenizer first")
+    if isinstance(first, Tensor) and first is not value:
+        raise TypeError(f"has {len(value)} tensors as {name}; stack them, or name them in a dict")
+    try:
+        return torch.atleast_2d(torch.as_tensor(value).detach().to("cpu", copy=True))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"must have a tensor as {name}: {in_a_line(error)}") from None
+
+
+def _batch(item: Any, model: Any) -> Batch:
+    if not isinstance(item, Mapping):
+        if not is_from_transformers(model):
+            return Batch((_tensor(item, "its content"),), {}, None)
+        item = {model.main_input_name: _tensor(item, "its content")}
+    # A data set's rows also hold their text and labels, which the model has no use for here.
+    takes = inspect.signature(model.forward).parameters
+    names = [name for name in takes if item.get(name) is not None and name not in ("labels", "use_cache")]
+    if not names:
+        raise ValueError(
+            f"has none of the model's arguments, only {some_of(list(map(repr, item)), 8) or 'nothing'}"
+        )
+    kwargs: dict[str, Any] = {name: _tensor(item[name], name) for name in names}
+    mask = (
+        None if item.get("attention_mask") is None else _tensor(item["attention_mask"], "attention_mask") != 0
+    )
+    if (tokens := kwargs.get("input_ids")) is not None:
+        if mask is not None and mask.shape != tokens.shape:
+            raise ValueError(f"has input_ids {list(tokens.shape)}, but attention_mask {list(mask.shape)}")
+        if is_from_transformers(model) and tokens.numel():
+            kwargs["input_ids"] = _checked(tokens, model)
+            if model.config.is_encoder_decoder:
+                kwargs.setdefault("decoder_input_ids", kwargs["input_ids"])
+    if "use_cache" in takes:
+        kwargs["use_cache"] = False
+    return Batch((), kwargs, None if mask is None or mask.all() else mask)
+
+
+def _checked(tokens: Tensor, model: Any) -> Tensor:
+    """On a GPU, an index out of range ends the process."""
+    if tokens.is_floating_point() or tokens.dim() != 2:
+        raise ValueError(
+            f"must have integer input_ids [batch, length], got {tokens.dtype} {list(tokens.shape)}"
+        )
+    tokens, count = tokens.long(), model.get_input_embeddings().weight.shape[0]
+    for token in map(int, tokens.aminmax()):
+        if not 0 <= token < count:
+            raise ValueError(f"has token {token}, and the model knows 0 to {count - 1}")
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if positions and 0 < positions < tokens.shape[1]:
+        raise ValueError(f"is {tokens.shape[1]} tokens long, and the model takes at most {positions}")
+    return tokens

@@ -1,0 +1,59 @@
+"""What calibration keeps of a layer's inputs."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fp4kit import reference
+from fp4kit.treatment import Treatment
+
+# Added to each input's second moment, as a share of the mean. It alone holds a dead input's weights in place.
+FLOOR = 0.01
+# Added as a share of the input's own. A few inputs dwarf the rest, so a share of the mean that
+# was large enough to keep chance correlations out would drown the others.
+SHRINKAGE = 0.3
+# How much of the earlier layers' error is made up for. All of it would fit the calibration text too closely.
+CATCH_UP = 0.5
+
+
+def as_multiplied(rows: Tensor, treatment: Treatment, input_scale: Tensor | None) -> Tensor:
+    """Rotated and rounded, in fp32."""
+    values, row_scales = reference.prepare(rows.float(), treatment, input_scale)
+    return values.float() if row_scales is None else values * row_scales[:, None]
+
+
+class Moments:
+    """Sums over tokens of a layer's input x in the quantised model, and its input x₀ in the original."""
+
+    def __init__(self, width: int, treatment: Treatment, device: torch.device) -> None:
+        self.treatment, self.tokens = treatment, 0
+        self.peak = torch.zeros((), dtype=torch.float32, device=device)
+        # Σ x·xᵀ, which is half the Hessian of the squared error, and Σ x·(x₀ - x)ᵀ.
+        self._second, self._drift = (self.peak.new_zeros(width, width) for _ in range(2))
+
+    def add(self, rows: Tensor, original_rows: Tensor | None) -> None:
+        if not len(rows):
+            return
+        rotation, x = self.treatment.rotation, as_multiplied(rows, self.treatment, None)
+        self.tokens += len(rows)
+        self.peak = torch.maximum(self.peak, reference.rotate(rows, rotation).abs().max())
+        self._second.addmm_(x.T, x)
+        if original_rows is not None:
+            self._drift.addmm_(x.T, reference.rotate(original_rows, rotation) - x)
+
+    def obstacle(self) -> str | None:
+        power = self._second.diagonal().mean().item()
+        if not math.isfinite(power + self._drift.diagonal().mean().item()):
+            return "its inputs were not finite"
+        return None if power else "its inputs were all zero" if self.tokens else "no token reached it"
+
+    def problem_for(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The `moments` and the `pull` that GPTQ takes. The sums are used up, since each may be gigabytes."""
+        second, power = self._second, self._second.diagonal().mean()
+        pull = (self._drift.div_(power) @ weight.T).mul_(CATCH_UP)
+        del self._drift, self._second
+        second.div_(power).diagonal().mul_(1 + SHRINKAGE).add_(FLOOR)
+        return second, pull
