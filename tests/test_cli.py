@@ -141,7 +141,7 @@ def test_a_real_files_matrices():
         ("--format int4", "--format must be 'mxfp4' or 'nvfp4', got 'int4'"),
         ("--activations int4", "got 'int4'"),
         ("--rotation 7", "got 7"),
-        ("--suite gemm", "fp4, residual, matmul, l2, got 'gemm'"),
+        ("--suite gemm", "fp4, model, residual, matmul, l2, got 'gemm'"),
         ("--suite residual --format nvfp4", "--format does not go with --suite residual"),
         ("--suite residual --shape 1,8,24", "block size 16, got K = 24"),
         ("--suite matmul --plot", "--plot does not go with --suite matmul"),

@@ -18,6 +18,7 @@ from rich.text import Text
 from fp4kit.bench.dense import DenseResult
 from fp4kit.bench.l2 import L2Result
 from fp4kit.bench.measure import Options, Result
+from fp4kit.bench.model import LARGE_BATCH, ModelResult
 from fp4kit.bench.trials import Outcome
 from fp4kit.environment import describe
 
@@ -58,7 +59,7 @@ def _grid(headings: Sequence[str], words: Sequence[str] = (), names: Sequence[st
     return grid
 
 
-def _error(result: Result | DenseResult) -> Text:
+def _error(result: Result | DenseResult | ModelResult) -> Text:
     return Text(f"{result.error:.1e}", style="" if result.correct else "bold red")
 
 
@@ -125,7 +126,33 @@ def l2_sheet(results: Sequence[L2Result]) -> tuple[Table, str]:
     return grid, "\n".join(lines)
 
 
-def as_json(results: Sequence[Result | DenseResult | L2Result], options: Options) -> str:
+def model_sheet(results: Sequence[ModelResult], options: Options) -> tuple[Table, str]:
+    """The first result is the dense model's."""
+    dense, name = results[0], SHORT_DTYPES[str(options.dtype)]
+    rates = [f"tokens/s\n{how}" for how in ("batch 1", f"batch {LARGE_BATCH}", "eager")]
+    grid = _grid(("MB", *rates, "first token\nms", "error"), ["weights"])
+
+    def figures(result: ModelResult) -> tuple[float, ...]:
+        rates = result.tokens_per_second, result.batch_tokens_per_second, result.eager_tokens_per_second
+        return result.weight_bytes / 1e6, *rates, result.first_token_ms
+
+    for each in results:
+        grid.add_row(each.format or name, *map(_figure, figures(each)), _error(each))
+        if each is not dense:
+            ratios = (f"{own / other:.2f}x" for own, other in zip(figures(each), figures(dense), strict=True))
+            grid.add_row(f"  over {name}", *ratios, "")
+    lengths = dense.lengths
+    lines = (
+        f"{printable(dense.model)}, with random weights",
+        f"tokens/s: {lengths['answer']} tokens after a prompt of {lengths['prompt']}, by fp4kit.generate",
+        f"eager: {lengths['eager_answer']} tokens at batch 1, by transformers' own loop",
+        f"first token: after a prompt of {lengths['long_prompt']}",
+        "error: relative L2 distance of a step's logits from one pass over the whole text",
+    )
+    return grid, "\n".join(lines)
+
+
+def as_json(results: Sequence[Result | DenseResult | L2Result | ModelResult], options: Options) -> str:
     document: dict[str, Any] = {
         "date": datetime.date.today().isoformat(),
         **describe(options.device),
@@ -135,7 +162,11 @@ def as_json(results: Sequence[Result | DenseResult | L2Result], options: Options
         "separated": options.separated,
         "results": [dataclasses.asdict(result) for result in results],
     }
-    # JSON has no NaN, which a wrong result's error may be.
+    return strict_json(document)
+
+
+def strict_json(document: object) -> str:
+    """JSON has no NaN, which a wrong result's error may be."""
     return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typer
 
-from fp4kit.cli import convert, generate, inspect, quantize
+from fp4kit.cli import convert, eval, generate, inspect, quantize
 from fp4kit.cli.bench import bench
 from fp4kit.cli.command import Command
 from fp4kit.cli.info import info
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command(cls=Command, epilog=quantize.EXAMPLES)(quantize.quantize)
 app.command(cls=Command, epilog=generate.EXAMPLES)(generate.generate)
+app.command(cls=Command, epilog=eval.EXAMPLES)(eval.eval)
 app.command(cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
 app.command(cls=Command, epilog=convert.EXAMPLES)(convert.convert)
 app.command(cls=Command)(info)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -14,24 +13,27 @@ from rich.table import Table
 
 from fp4kit import checks, dispatch, files
 from fp4kit.bench import cases, dense, l2, report
+from fp4kit.bench import model as whole_model
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, Peer, Result, measure
-from fp4kit.cli.command import BARE_OPTIONS, STANDARD_OUTPUT
+from fp4kit.cli import outputs
+from fp4kit.cli.command import STANDARD_OUTPUT, note
 from fp4kit.cli.options import Device, dtype_named
 from fp4kit.cli.progress import progress_bar
 from fp4kit.environment import describe, find_device
 from fp4kit.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
+from fp4kit.models.files import require_transformers
 
-CHART_TYPES = ("png", "svg", "pdf")
 WEIGHT_ROWS = (1, 16)
 # Each suite, and the options that it has no use for.
 _OF_FP4 = ("--format", "--activations", "--rotation")
 _OF_WEIGHTS = ("--weights", "--rows", "--plot")
 SUITES = {
-    "fp4": (),
-    "residual": _OF_FP4,
-    "matmul": (*_OF_FP4, *_OF_WEIGHTS),
-    "l2": (*_OF_FP4, *_OF_WEIGHTS, "--shapes", "--separated"),
+    "fp4": ("--model",),
+    "model": ("--activations", *_OF_WEIGHTS, "--shapes", "--separated"),
+    "residual": (*_OF_FP4, "--model"),
+    "matmul": (*_OF_FP4, *_OF_WEIGHTS, "--model"),
+    "l2": (*_OF_FP4, *_OF_WEIGHTS, "--model", "--shapes", "--separated"),
 }
 
 
@@ -58,6 +60,12 @@ def bench(
         ),
     ] = None,
     limit: Annotated[int, typer.Option(min=1, help="With --weights, the most matrices to take.")] = 8,
+    model: Annotated[
+        str | None,
+        typer.Option(
+            "--model", metavar="MODEL", help="With --suite model, take this checkpoint's architecture."
+        ),
+    ] = None,
     format: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="mxfp4 or nvfp4. Repeatable. Default: both.")
     ] = None,
@@ -78,28 +86,28 @@ def bench(
     ] = None,
     plot: Annotated[
         Path | None,
-        typer.Option(
-            metavar="[FILE]", help=f"Draw a chart (.png, .svg or .pdf). Default: {BARE_OPTIONS['--plot']}."
-        ),
+        typer.Option(metavar="[FILE]", help="Draw a chart (.png, .svg or .pdf). Default: fp4kit-bench.png."),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False,
 ) -> None:
     """Quantise, multiply, check the result, and time it against the dense product; or run another suite."""
     given = {"--shapes": shapes, "--weights": weights, "--rows": rows, "--format": format, "--plot": plot}
-    _check_suite(
-        suite, given | {"--activations": activations, "--rotation": rotation, "--separated": separated}
-    )
+    flags = {"--activations": activations, "--rotation": rotation, "--separated": separated, "--model": model}
+    _check_suite(suite, given | flags)
     options = Options(
         find_device(device), dtype_named(dtype), activations, separated, checks.rotation(rotation, 0)
     )
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
-    _check_outputs(json_file, plot, overwrite)
+    outputs.check(json_file, plot, overwrite)
 
     results: list[Any]
     if suite == "l2":
         tables = l2.table_cases(options.device)
         results = _run_all([(case.access, partial(l2.measure, case, options)) for case in tables], options)
         sheet = report.l2_sheet(results)
+    elif suite == "model":
+        results = _run_models(model, list(dict.fromkeys(format or FORMATS)), options)
+        sheet = report.model_sheet(results, options)
     elif suite == "matmul":
         chosen = _named_cases(suite, shapes, options)
         results = _run_all(
@@ -130,15 +138,11 @@ def bench(
     if json_file is not None:
         files.write(json_file, report.as_json(results, options).encode(), overwrite)
     if plot is not None:
-        files.write(plot, report.chart(results, options, plot.suffix[1:].lower()), overwrite)
-        _note(f"Chart written to {plot}")
+        files.write(plot, report.chart(results, options, outputs.chart_type(plot)), overwrite)
+        note(f"Chart written to {plot}")
     if wrong := sum(not result.correct for result in results):
-        _note(f"Error: {wrong} of {len(results)} results are wrong.")
+        note(f"Error: {wrong} of {len(results)} results are wrong.")
         raise typer.Exit(1)
-
-
-def _note(text: str) -> None:
-    Console(stderr=True, soft_wrap=True, highlight=False).print(report.printable(text))
 
 
 def _check_suite(suite: str, given: Mapping[str, object]) -> None:
@@ -162,7 +166,7 @@ def _strictest(formats: list[str], activations: str | None) -> Format:
 def _cases_in(weights: Path, rows: list[int] | None, multiple: int, limit: int) -> list[Case]:
     chosen, available = cases.from_file(weights, rows or WEIGHT_ROWS, multiple, limit)
     if available > limit:
-        _note(f"Taking {limit} of {available} matrices; --limit takes more.")
+        note(f"Taking {limit} of {available} matrices; --limit takes more.")
     return chosen
 
 
@@ -170,18 +174,6 @@ def _named_cases(suite: str, shapes: list[str] | None, options: Options) -> list
     if not shapes:
         return cases.for_suite(suite, options.device)
     return [case for text in shapes for case in cases.named(text, options.device)]
-
-
-def _check_outputs(json_file: Path | None, plot: Path | None, overwrite: bool) -> None:
-    paths = [path for path in (json_file, plot) if path is not None]
-    for path in paths:
-        files.check_writable(path, overwrite)
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError(f"--json and --plot both name {plot}")
-    if plot is not None and plot.suffix[1:].lower() not in CHART_TYPES:
-        raise ValueError(f"--plot takes a .png, .svg or .pdf file, got {plot}")
-    if plot is not None and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
 
 
 def _label(case: Case) -> str:
@@ -210,6 +202,16 @@ def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | N
             for case, format in pairs
         ],
         options,
+    )
+
+
+def _run_models(source: str | None, formats: list[str], options: Options) -> list[Any]:
+    """The dense model, and then each format. One is in memory at a time."""
+    _strictest(formats, None)
+    require_transformers("--suite model")
+    measure = partial(whole_model.measure, whole_model.subject(source, options.device))
+    return _run_all(
+        [(each or "dense", partial(measure, each, options)) for each in (None, *formats)], options
     )
 
 

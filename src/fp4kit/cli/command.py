@@ -14,7 +14,7 @@ from fp4kit.bench.report import printable
 
 STANDARD_OUTPUT = "-"
 # Typer has no optional values, so these are filled in before it parses.
-BARE_OPTIONS = {"--json": STANDARD_OUTPUT, "--plot": "fp4kit-bench.png"}
+BARE_OPTIONS = {"--json": STANDARD_OUTPUT, "--plot": "fp4kit-{command}.png"}
 
 
 class Command(TyperCommand):
@@ -24,7 +24,7 @@ class Command(TyperCommand):
         for arg, following in zip(args, [*args[1:], "--"], strict=False):
             is_last = following.startswith("-") and following != STANDARD_OUTPUT
             is_bare = arg in BARE_OPTIONS and arg in valued and is_last
-            completed.append(f"{arg}={BARE_OPTIONS[arg]}" if is_bare else arg)
+            completed.append(f"{arg}={BARE_OPTIONS[arg].format(command=self.name)}" if is_bare else arg)
         return super().parse_args(ctx, completed)
 
     def invoke(self, ctx: Any) -> Any:
@@ -41,5 +41,10 @@ class Command(TyperCommand):
             raise typer.Exit(2) from error
 
 
+def note(text: str) -> None:
+    """A line on standard error, which leaves the result alone on standard output."""
+    Console(stderr=True, soft_wrap=True, highlight=False).print(printable(text))
+
+
 def _say(kind: str, text: str) -> None:
-    Console(stderr=True, soft_wrap=True).print(printable(f"{kind}: {text}".replace("\n", " ")))
+    note(f"{kind}: {text}".replace("\n", " "))

@@ -61,10 +61,10 @@ def show(summary: dict[str, Any], as_json: bool, with_tensors: bool = False) -> 
             (each["name"], each["storage"], str(each["shape"]), filesize.decimal(each["bytes"]))
             for each in summary["tensors"]
         ]
-        console.print(_table(("tensor", "stored as", "shape", "size"), rows), "")
+        console.print(table(("tensor", "stored as", "shape", "size"), rows), "")
     kinds = {**summary["storage"], "total": summary["total"]}
     headings = ("stored as", "tensors", "parameters", "size", "bits each")
-    console.print(_table(headings, [(name, *_figures(totals)) for name, totals in kinds.items()]))
+    console.print(table(headings, [(name, *_figures(totals)) for name, totals in kinds.items()]))
 
 
 def _figures(totals: dict[str, int]) -> tuple[str, ...]:
@@ -77,7 +77,7 @@ def _figures(totals: dict[str, int]) -> tuple[str, ...]:
     )
 
 
-def _table(headings: tuple[str, ...], rows: list[Any]) -> Table:
+def table(headings: tuple[str, ...], rows: list[Any]) -> Table:
     table = Table(box=None, pad_edge=False)
     table.add_column(headings[0], overflow="fold")
     for heading in headings[1:]:

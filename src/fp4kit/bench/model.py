@@ -1,0 +1,166 @@
+"""Measures a whole model of random weights: tokens per second, the time to the first, and memory."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4kit.bench.measure import Options
+from fp4kit.checkpoints import open_checkpoint
+from fp4kit.models import generate, quantize_model
+from fp4kit.models.structure import size_of
+
+LLAMA_3_1_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+SMALL_LLAMA = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+LARGE_BATCH = 16
+ROUNDS = 3
+# Between two ways of rounding bf16 through dozens of random layers. A wrong cache or position gives about 1.
+TOLERANCE = 0.1
+
+
+class Lengths(NamedTuple):
+    """In tokens."""
+
+    prompt: int
+    answer: int
+    eager_answer: int
+    long_prompt: int
+
+    def within(self, positions: int | None) -> Lengths:
+        if not positions:
+            return self
+        halves = Lengths(*(min(length, positions // 2) for length in self))
+        return halves._replace(long_prompt=min(self.long_prompt, positions - 1))
+
+
+LENGTHS = {"cuda": Lengths(128, 256, 32, 2048), "cpu": Lengths(8, 8, 8, 64)}
+
+
+@dataclass(frozen=True)
+class ModelResult:
+    model: str
+    # None for the dense model.
+    format: str | None
+    weight_bytes: int
+    lengths: dict[str, int]
+    # Over all sequences and all tokens after the first, the graph's capture included.
+    tokens_per_second: float
+    batch_tokens_per_second: float
+    # At batch 1, through `model.generate`.
+    eager_tokens_per_second: float
+    first_token_ms: float
+    # Of the last step's logits, against one pass of the model's own code over the whole text.
+    error: float
+    correct: bool
+
+
+class Subject(NamedTuple):
+    name: str
+    kind: Any
+    config: Any
+
+
+def subject(source: str | None, device: torch.device) -> Subject:
+    """The architecture of a checkpoint, whose weights are not read, or else the suite's own."""
+    import transformers
+
+    from fp4kit.models.hf import architecture, generation
+
+    if source is not None:
+        skeleton = architecture.skeleton(open_checkpoint(source, headers_only=True), False)
+        generation.check_takes_text(skeleton)
+        if skeleton.config.is_encoder_decoder:
+            raise ValueError(f"--model must be a decoder alone, and {source} has an encoder")
+        return Subject(source, type(skeleton), skeleton.config)
+    if device.type == "cuda":
+        return Subject(
+            "Llama-3.1-8B", transformers.LlamaForCausalLM, transformers.LlamaConfig(**LLAMA_3_1_8B)
+        )
+    config = transformers.LlamaConfig(**SMALL_LLAMA, num_attention_heads=4)
+    return Subject("a small Llama", transformers.LlamaForCausalLM, config)
+
+
+class _Clock:
+    """A streamer. It gets the prompt, and then each step's tokens once they are on the host."""
+
+    def __init__(self) -> None:
+        self.start = time.perf_counter()
+        self.arrivals: list[float] = []
+
+    def put(self, tokens: Tensor) -> None:
+        self.arrivals.append(time.perf_counter() - self.start)
+
+    def end(self) -> None:
+        del self.arrivals[0]
+
+
+def _median_arrivals(run: Callable[..., Tensor], prompt: Tensor, count: int) -> tuple[float, float]:
+    """The seconds to the first token, and from there to the last."""
+    clocks = []
+    for tokens in (min(count, 3), *[count] * ROUNDS):
+        clocks.append(_Clock())
+        run(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, streamer=clocks[-1])
+    rounds = [(clock.arrivals[0], clock.arrivals[-1] - clock.arrivals[0]) for clock in clocks[1:]]
+    first, rest = map(statistics.median, zip(*rounds, strict=True))
+    return first, rest
+
+
+def _error(model: Any, prompt: Tensor, count: int) -> float:
+    seen: list[Tensor] = []
+
+    def note(tokens: Tensor, logits: Tensor) -> Tensor:
+        seen[:] = tokens, logits
+        return logits
+
+    generate(
+        model, prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, logits_processor=[note]
+    )
+    tokens, logits = seen
+    expected = model(input_ids=tokens, use_cache=False).logits[:, -1].float()
+    return float((logits - expected).norm() / expected.norm())
+
+
+@torch.no_grad()
+def measure(subject: Subject, format: str | None, options: Options) -> ModelResult:
+    device, text_config = options.device, subject.config.get_text_config()
+    lengths = LENGTHS[device.type].within(getattr(text_config, "max_position_embeddings", None))
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        model = subject.kind._from_config(subject.config, dtype=options.dtype).eval()
+        prompts = torch.randint(text_config.vocab_size, (LARGE_BATCH, max(lengths)))
+    # So that every answer runs to its full length.
+    model.generation_config = type(model.generation_config)(pad_token_id=0)
+    if format is not None:
+        quantize_model(model, format, rotation=options.rotation)
+
+    def rate(run: Callable[..., Tensor], batch: int, count: int) -> float:
+        return batch * (count - 1) / _median_arrivals(run, prompts[:batch, : lengths.prompt], count)[1]
+
+    graphed = functools.partial(generate, model)
+    return ModelResult(
+        model=subject.name,
+        format=format,
+        weight_bytes=size_of(model),
+        lengths=lengths._asdict(),
+        tokens_per_second=rate(graphed, 1, lengths.answer),
+        batch_tokens_per_second=rate(graphed, LARGE_BATCH, lengths.answer),
+        eager_tokens_per_second=rate(model.generate, 1, lengths.eager_answer),
+        first_token_ms=1e3 * _median_arrivals(graphed, prompts[:1, : lengths.long_prompt], 1)[0],
+        error=(error := _error(model, prompts[:1, : lengths.prompt], lengths.eager_answer)),
+        correct=error < TOLERANCE,
+    )

@@ -1,0 +1,126 @@
+"""`fp4kit eval`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from fp4kit import files
+from fp4kit.bench.report import strict_json
+from fp4kit.checkpoints import Checkpoint, companions, open_checkpoint
+from fp4kit.cli import options, outputs, quality
+from fp4kit.cli.command import note
+from fp4kit.cli.progress import counting
+from fp4kit.environment import describe, find_device
+from fp4kit.models import texts
+from fp4kit.models.evaluation import evaluate
+from fp4kit.models.files import check_activations, require_transformers
+
+EXAMPLES = """\b
+Examples:
+  fp4kit eval smollm2-nvfp4 --reference HuggingFaceTB/SmolLM2-135M-Instruct --text wiki.txt
+  fp4kit eval out --reference ./model --text chats.jsonl.gz --tokens 65536 --plot layers.png
+  fp4kit eval out --reference ./model --text wiki.txt --activations checkpoint --json
+"""
+# Of the GPU's free memory. The rest is for the logits.
+REFERENCE_SHARE = 0.7
+
+
+def eval(
+    model: options.Model,
+    reference: Annotated[str, typer.Option(metavar="ORIGINAL", help="The model that it was made from.")],
+    text: Annotated[
+        Path, typer.Option(metavar="FILE", help="Plain text, JSON or JSON Lines, gzipped or not.")
+    ],
+    tokens: options.Tokens = 4096,
+    window: options.Window = None,
+    field: options.Field = None,
+    worst: Annotated[int, typer.Option(min=0, metavar="N", help="How many layers the table lists.")] = 10,
+    activations: options.Activations = None,
+    dtype: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="bf16, fp16 or fp32. Default: the checkpoint's; fp32 on a CPU."),
+    ] = None,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = False,
+    as_json: options.Json = False,
+    plot: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="[FILE]", help="Chart every layer (.png, .svg or .pdf). Default: fp4kit-eval.png."
+        ),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a chart that exists.")] = False,
+) -> None:
+    """Compare a quantised model with its original: perplexity, KL, agreement, size and the worst layers."""
+    target = find_device(device)
+    chosen = options.dtype_named(dtype) if dtype else torch.float32 if target.type == "cpu" else None
+    check_activations(activations)
+    outputs.check(None, plot, overwrite)
+    texts.check_readable(text)
+    require_transformers("fp4kit eval")
+    quantised = open_checkpoint(model, revision, dtype=chosen)
+    original = open_checkpoint(reference, dtype=quantised.dtype)
+
+    from fp4kit.models.hf import architecture, generation, loading
+
+    skeleton, other = (architecture.skeleton(each, trust_remote_code) for each in (quantised, original))
+    _check_comparable(skeleton, other)
+    holder = original if companions.find(original.folder, companions.VOCABULARY) else quantised
+    tokenizer = generation.load_tokenizer(holder, other.config, trust_remote_code)
+    windows = texts.read_windows(text, tokenizer, tokens, texts.window_for(skeleton, window), field)
+    generation.check_known(max(map(max, windows)), skeleton)
+    if all(len(each) < 2 for each in windows):
+        raise ValueError(f"{text} has no text of more than one token, so there is nothing to predict")
+
+    count = len(quantised.entries) + len(original.entries)
+    with generation.without_progress_bars(), counting("Loading", count) as advance:
+        loaded = loading.load(quantised, model, target, activations, trust_remote_code, advance)
+        device_map, max_memory = _placing(original, other, target)
+        compared = loading.load(original, reference, device_map, None, trust_remote_code, advance, max_memory)
+    batches = list(texts.padded_batches(windows))
+    with counting("Comparing", len(batches)) as advance:
+        report = evaluate(loaded, compared, batches, advance)
+
+    if as_json:
+        setting = {"dtype": str(quantised.dtype).removeprefix("torch."), "activations": activations}
+        given = {
+            "model": model,
+            "reference": reference,
+            "text": str(text),
+            "windows": len(windows),
+            **setting,
+        }
+        print(strict_json({**given, **describe(target), **dataclasses.asdict(report)}), end="")
+    else:
+        quality.show(report, worst)
+    if plot is not None:
+        files.write(plot, quality.chart(report, model, outputs.chart_type(plot)), overwrite)
+        note(f"Chart written to {plot}")
+
+
+def _check_comparable(model: Any, reference: Any) -> None:
+    for each in (model, reference):
+        if not each.can_generate() or each.config.is_encoder_decoder or each.main_input_name != "input_ids":
+            raise ValueError(
+                f"eval takes models that predict the next token of a text, got {type(each).__name__}"
+            )
+    own, other = (each.get_input_embeddings().weight.shape[0] for each in (model, reference))
+    if own != other:
+        raise ValueError(f"the model knows {own} tokens and the reference {other}, so it is not its original")
+
+
+def _placing(
+    checkpoint: Checkpoint, skeleton: Any, device: torch.device
+) -> tuple[Any, dict[Any, int] | None]:
+    """What the GPU has no room for stays on the host, and visits it a layer at a time."""
+    if device.type != "cuda":
+        return device, None
+    size = skeleton.num_parameters() * checkpoint.dtype.itemsize
+    room = int(REFERENCE_SHARE * torch.cuda.mem_get_info(device)[0])
+    return (device, None) if size <= room else ("auto", {device.index: room, "cpu": 2 * size})
