@@ -221,7 +221,7 @@ def test_a_step_that_syncs_runs_without_a_graph(fragment_gpu):
     model.model.layers[1].register_forward_hook(lambda module, x, y: y * (y.isfinite().all().item()))
     with pytest.warns(SlowPathWarning, match="without a graph"):
         assert_as_transformers(model, do_sample=True)
-    assert torch.cuda.get_sync_debug_mode() == 0
+    torch.cuda.empty_cache()
     assert_as_transformers(tiny.model(dtype=torch.float32).to(fragment_gpu), do_sample=True)
 
 
@@ -230,7 +230,7 @@ def test_steps_are_replayed_and_leave_no_memory_behind(fragment_gpu, kind):
     model, calls = fp4kit.quantize_model(tiny.model(kind).to(fragment_gpu)), []
     model.lm_head.register_forward_hook(lambda *_: calls.append(None))
     run(model, new=40)
-    assert len(calls) == 3, "the prompt, one step and the capture"
+    assert len(calls) == 4, "the prompt, one step, the rehearsal and the capture"
     run(model, new=40)
     gc.collect()
     before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
@@ -246,7 +246,7 @@ def test_threads_take_turns(fragment_gpu):
 
     def work():
         with torch.cuda.stream(torch.cuda.Stream()):
-            results.extend([fp4kit.generate(model, prompt, max_new_tokens=30) for _ in range(5)])
+            results.extend([fp4kit.generate(model, prompt, max_new_tokens=30).cpu() for _ in range(5)])
 
     threads = [threading.Thread(target=work) for _ in range(4)]
     for act in (threading.Thread.start, threading.Thread.join):

@@ -86,7 +86,7 @@ def test_records(read, content, expected):
 
 
 def test_a_field_settles_it(read):
-    assert read(lines({"text": "a", "prompt": "b", "body": "c"}), field="body") == ["c"]
+    assert read(lines({"id": 1}, {"text": "a", "prompt": "b", "body": "c"}), field="body") == ["c"]
 
 
 def test_windows(read, monkeypatch):
@@ -148,7 +148,7 @@ GOOD = lines({"text": "a"})
             {},
             "line 3: has no 'text'.* only 'body', 'id'.*--field",
         ),
-        (GOOD, {"field": "body"}, "line 1: has no 'body', only 'text'"),
+        (GOOD, {"field": "body"}, "holds no text in a field 'body' up to its end on line 1"),
         ("words", {"field": "body"}, "is plain text"),
         (GOOD + lines({"text": 7}), {}, "line 2: 'text' must be text or a list of messages, got 7"),
         (GOOD + "[1, 2]", {}, "line 2: the record must be text"),
@@ -156,7 +156,7 @@ GOOD = lines({"text": "a"})
         (lines({"messages": [{"role": "user", "content": 7}]}), {}, "content must be text, got 7"),
         (GOOD + '{"text": "a\n' + GOOD, {}, "line 2: is not valid JSON"),
         (GOOD + '{"text": "a', {}, "line 2: is not valid JSON: Unterminated string"),
-        (GOOD + "words\n", {}, "line 2: is not valid JSON"),
+        (GOOD + "words\n", {}, "line 2: is not valid JSON: Expecting value at 'words'"),
         ('[{"text": "a"}\n{"text": "b"}]', {}, "line 2: .*expected ',' or ']', got '{'"),
         ('[{"text": "a"}', {}, "got the end of the file"),
         ("words", {"name": "a.jsonl"}, "line 1: is not valid JSON"),
@@ -179,13 +179,14 @@ def test_refusals_name_the_cause_and_the_line(read, content, options, message):
         (" " * 300_000, "white space"),
         (GOOD + "null\n" * 60_000, "has had no text for 1000"),
         (GOOD + "[]\n" * 60_000, "has had no text for 1000"),
+        (GOOD + json.dumps([{}] * 60_000), "has had no text for 1000"),
         (
             GOOD + lines({"text": "a" * 300_000}),
             "line 2: starts a record that is broken, or longer than 1000",
         ),
         (json.dumps(TURNS * 100), "conversation of more than 1000"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_limits(read, content, message, monkeypatch):
     for module in (values, documents):

@@ -80,7 +80,7 @@ def _detect(device: torch.device) -> Platform:
     return choose_platform(device, Card.of(device), triton.__version__)
 
 
-def _has_cuda_bindings() -> bool:
+def has_cuda_bindings() -> bool:
     """torch's CUDA wheels bring it, but a build from source may not."""
     try:
         importlib.import_module("cuda.bindings.driver")
@@ -101,7 +101,7 @@ def choose_platform(device: torch.device, card: Card, triton_version: str) -> Pl
     else:
         families, reason = ["general"], f"{card.architecture} has no tuned kernels"
     tested = card.architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)
-    tested = tested and _has_cuda_bindings()
+    tested = tested and has_cuda_bindings()
     for family in families:
         platform = Platform(device, family, reason, card, tested)
         if tested or (fault := find_fault(platform)) is None:

@@ -12,8 +12,8 @@ from fp4kit.treatment import Treatment
 
 # Added to each input's second moment, as a share of the mean. It alone holds a dead input's weights in place.
 FLOOR = 0.01
-# Added as a share of the input's own. A few inputs dwarf the rest, so a share of the mean that
-# was large enough to keep chance correlations out would drown the others.
+# Added as a share of the input's own, to keep chance correlations out. A share of the mean that did so would
+# drown most inputs, since a few dwarf the rest.
 SHRINKAGE = 0.3
 # How much of the earlier layers' error is made up for. All of it would fit the calibration text too closely.
 CATCH_UP = 0.5
@@ -26,7 +26,10 @@ def as_multiplied(rows: Tensor, treatment: Treatment, input_scale: Tensor | None
 
 
 class Moments:
-    """Sums over tokens of a layer's input x in the quantised model, and its input x₀ in the original."""
+    """Sums over tokens of a layer's input x in the quantised model, and its input x₀ in the original.
+
+    Both are scaled to about unit length first.
+    """
 
     def __init__(self, width: int, treatment: Treatment, device: torch.device) -> None:
         self.treatment, self.tokens = treatment, 0
@@ -40,9 +43,13 @@ class Moments:
         rotation, x = self.treatment.rotation, as_multiplied(rows, self.treatment, None)
         self.tokens += len(rows)
         self.peak = torch.maximum(self.peak, reference.rotate(rows, rotation).abs().max())
+        x0 = x if original_rows is None else reference.rotate(original_rows, rotation).float()
+        # A text's first token is often far longer than all the others together, and would decide alone.
+        lengths = torch.hypot(x.norm(dim=1, keepdim=True), x0.norm(dim=1, keepdim=True))
+        lengths.masked_fill_(lengths == 0, 1)
+        drift, x = (x0 - x).div_(lengths), x / lengths
         self._second.addmm_(x.T, x)
-        if original_rows is not None:
-            self._drift.addmm_(x.T, reference.rotate(original_rows, rotation) - x)
+        self._drift.addmm_(x.T, drift)
 
     def obstacle(self) -> str | None:
         power = self._second.diagonal().mean().item()

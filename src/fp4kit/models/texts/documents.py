@@ -27,7 +27,7 @@ class _Unclear(Exception):
 
 
 def read(source: Source, field: str | None, piece: int) -> Iterator[Document]:
-    """Those that are not blank. Plain text comes in pieces of about `piece` characters."""
+    """Those that are not blank, and have any `field`. Plain text comes about `piece` characters at a time."""
     is_json = values.holds_json(source)
     if field is not None and not is_json:
         raise source.error(f"is plain text, which has no field {field!r}")
@@ -37,7 +37,11 @@ def read(source: Source, field: str | None, piece: int) -> Iterator[Document]:
             last_text = source.taken
             yield document
         elif source.taken - last_text > MAX_CHARACTERS:
-            raise source.error(f"has had no text for {MAX_CHARACTERS} characters")
+            raise source.error(f"has had no {wanted(field)} for {MAX_CHARACTERS} characters")
+
+
+def wanted(field: str | None) -> str:
+    return "text" if field is None else f"text in a field {field!r}"
 
 
 def _pieces(source: Source, size: int) -> Iterator[Document]:
@@ -59,7 +63,7 @@ def _records(source: Source, field: str | None) -> Iterator[Document]:
         try:
             for line, value in elements:
                 if not _is_turn(value) or field is not None:
-                    yield from (Document(line, content) for content in _contents(value, field))
+                    yield from (Document(line, content) for content in [*_contents(value, field)] or [""])
                 elif source.taken - start > MAX_CHARACTERS:
                     raise _Unclear(f"is in a conversation of more than {MAX_CHARACTERS} characters")
                 else:
@@ -100,10 +104,11 @@ def _wrapped(record: dict[str, Any], field: str | None) -> Iterator[str | Chat]:
     if len(lists) == 1:
         for item in lists[0]:
             yield from _contents(item, field)
-    elif filled:
-        sought = "'text', 'prompt' or 'messages'" if field is None else repr(field)
+    elif filled and field is None:
         has = some_of([reprlib.repr(key) for key in record], 8)
-        raise _Unclear(f"has no {sought}, only {has}; name the one to read with --field")
+        raise _Unclear(
+            f"has no 'text', 'prompt' or 'messages', only {has}; name the one to read with --field"
+        )
 
 
 def _texts(value: Any, name: str) -> Iterator[str | Chat]:

@@ -49,7 +49,10 @@ def _value(source: Source) -> tuple[int, Any]:
             source.take(end)
             return line, value
         except json.JSONDecodeError as error:
-            fault = source.error(f"is not valid JSON: {error.msg.removesuffix(' at')}", error.pos)
+            found = source.text[error.pos : error.pos + 20].partition("\n")[0]
+            fault = source.error(
+                f"is not valid JSON: {error.msg.removesuffix(' at')} at {found!r}", error.pos
+            )
             # No token spans two lines, so only a fault on the last one may come of a short read.
             if source.text.find("\n", error.pos) >= 0:
                 raise fault from None

@@ -50,9 +50,7 @@ def read_windows(
                         return windows
         last_line = text.line - text.ends_a_line
     if not count:
-        raise ValueError(
-            f"{path} holds no text: it is empty, blank or null up to its end on line {last_line}"
-        )
+        raise ValueError(f"{path} holds no {documents.wanted(field)} up to its end on line {last_line}")
     if count < least:
         raise ValueError(f"{path} is too short: it ends on line {last_line} after {count} of {least} tokens")
     warnings.warn(f"fp4kit: {path} gives only {count} of the {tokens} tokens asked for", stacklevel=2)

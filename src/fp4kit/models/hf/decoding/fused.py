@@ -62,6 +62,10 @@ class FusedStep:
         self._positions = prompt.next_positions()
         # A rotary embedding answers in the dtype of its first argument.
         self._fp32 = self._length.float()
+        known = type(model).__module__, "transformers.activations", "torch.nn.", "fp4kit."
+        self.may_sync = any(
+            is_intercepted(each) or not type(each).__module__.startswith(known) for each in model.modules()
+        )
 
     @functools.cached_property
     def _blocks(self) -> list[Block]:

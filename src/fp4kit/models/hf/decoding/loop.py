@@ -22,7 +22,7 @@ INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *plai
 # These pick their frequencies on the host, by the length so far.
 GROWING_ROTARY_TYPES = ("dynamic", "longrope")
 
-# torch's generator and its check for syncs belong to the process, and a capture changes both.
+# Graphs share their memory, and torch's generator serves no other thread during a capture.
 _turn = threading.RLock()
 
 
@@ -102,7 +102,7 @@ def _decode(
     with _turn, platform_of(model.device).current():
         step = (fused.FusedStep if is_fused else plain.PlainStep)(model, prompt, capacity)
         chooser = _Chooser(prompt.tokens, config, logits_processor, stopping_criteria)
-        with replayed(step, model.device) as quicker:
+        with replayed(step, step.may_sync, model.device) as quicker:
             _run(quicker, step.prompt_logits, chooser, streamer)
     if streamer is not None:
         streamer.end()

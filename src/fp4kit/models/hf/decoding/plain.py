@@ -50,6 +50,8 @@ def _has_only_keys_and_values(config: Any) -> bool:
 
 
 class PlainStep:
+    may_sync = True
+
     def __init__(self, model: Any, prompt: Prompt, capacity: int) -> None:
         self._model, self._cache = model, cache_utils.StaticCache(model.config, capacity)
         # A sliding window's own cache counts on the host, which a graph would freeze. The mask slides anyway.
