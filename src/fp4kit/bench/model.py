@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -28,7 +28,8 @@ LLAMA_3_1_8B = {
 }
 SMALL_LLAMA = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 LARGE_BATCH = 16
-ROUNDS = 3
+ROUNDS = 5
+STAGES = 5
 # Between two ways of rounding bf16 through dozens of random layers. A wrong cache or position gives about 1.
 TOLERANCE = 0.1
 
@@ -48,7 +49,7 @@ class Lengths(NamedTuple):
         return halves._replace(long_prompt=min(self.long_prompt, positions - 1))
 
 
-LENGTHS = {"cuda": Lengths(128, 256, 32, 2048), "cpu": Lengths(8, 8, 8, 64)}
+LENGTHS = {"cuda": Lengths(128, 256, 24, 2048), "cpu": Lengths(8, 8, 8, 64)}
 
 
 @dataclass(frozen=True)
@@ -109,15 +110,21 @@ class _Clock:
         del self.arrivals[0]
 
 
-def _median_arrivals(run: Callable[..., Tensor], prompt: Tensor, count: int) -> tuple[float, float]:
-    """The seconds to the first token, and from there to the last."""
-    clocks = []
-    for tokens in (min(count, 3), *[count] * ROUNDS):
-        clocks.append(_Clock())
-        run(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, streamer=clocks[-1])
-    rounds = [(clock.arrivals[0], clock.arrivals[-1] - clock.arrivals[0]) for clock in clocks[1:]]
-    first, rest = map(statistics.median, zip(*rounds, strict=True))
-    return first, rest
+def _times(runs: Sequence[Callable[..., Tensor]], prompt: Tensor, count: int) -> list[tuple[float, float]]:
+    """Each contender's median seconds to the first token, and from there to the last. They take turns."""
+
+    def timed(run: Callable[..., Tensor], tokens: int) -> tuple[float, float]:
+        clock = _Clock()
+        run(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, streamer=clock)
+        return clock.arrivals[0], clock.arrivals[-1] - clock.arrivals[0]
+
+    for run in runs:
+        timed(run, min(count, 3))
+    rounds = [[timed(run, count) for run in runs] for _ in range(ROUNDS)]
+    return [
+        (statistics.median(first for first, _ in own), statistics.median(rest for _, rest in own))
+        for own in zip(*rounds, strict=True)
+    ]
 
 
 def _error(model: Any, prompt: Tensor, count: int) -> float:
@@ -135,32 +142,47 @@ def _error(model: Any, prompt: Tensor, count: int) -> float:
     return float((logits - expected).norm() / expected.norm())
 
 
-@torch.no_grad()
-def measure(subject: Subject, format: str | None, options: Options) -> ModelResult:
-    device, text_config = options.device, subject.config.get_text_config()
-    lengths = LENGTHS[device.type].within(getattr(text_config, "max_position_embeddings", None))
+def _built(subject: Subject, format: str | None, options: Options) -> Any:
+    device = options.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
         torch.manual_seed(0)
         model = subject.kind._from_config(subject.config, dtype=options.dtype).eval()
-        prompts = torch.randint(text_config.vocab_size, (LARGE_BATCH, max(lengths)))
     # So that every answer runs to its full length.
     model.generation_config = type(model.generation_config)(pad_token_id=0)
-    if format is not None:
-        quantize_model(model, format, rotation=options.rotation)
+    return model if format is None else quantize_model(model, format, rotation=options.rotation)
 
-    def rate(run: Callable[..., Tensor], batch: int, count: int) -> float:
-        return batch * (count - 1) / _median_arrivals(run, prompts[:batch, : lengths.prompt], count)[1]
 
-    graphed = functools.partial(generate, model)
-    return ModelResult(
-        model=subject.name,
-        format=format,
-        weight_bytes=size_of(model),
-        lengths=lengths._asdict(),
-        tokens_per_second=rate(graphed, 1, lengths.answer),
-        batch_tokens_per_second=rate(graphed, LARGE_BATCH, lengths.answer),
-        eager_tokens_per_second=rate(model.generate, 1, lengths.eager_answer),
-        first_token_ms=1e3 * _median_arrivals(graphed, prompts[:1, : lengths.long_prompt], 1)[0],
-        error=(error := _error(model, prompts[:1, : lengths.prompt], lengths.eager_answer)),
-        correct=error < TOLERANCE,
+@torch.no_grad()
+def measure(
+    subject: Subject, formats: Sequence[str], options: Options, advance: Callable[[], None]
+) -> list[ModelResult]:
+    """The dense model's result, and then each format's. `advance` is called after each of the `STAGES`."""
+    config, kinds = subject.config.get_text_config(), [None, *formats]
+    lengths = LENGTHS[options.device.type].within(getattr(config, "max_position_embeddings", None))
+    generator = torch.Generator("cpu").manual_seed(0)
+    prompts = torch.randint(config.vocab_size, (LARGE_BATCH, max(lengths)), generator=generator).to(
+        options.device
     )
+    # The dense one last, since each of the others starts out as large.
+    models = [_built(subject, kind, options) for kind in reversed(kinds)][::-1]
+    graphed = [functools.partial(generate, model) for model in models]
+    advance()
+
+    def rates(runs: Sequence[Callable[..., Tensor]], batch: int, count: int) -> list[float]:
+        times = _times(runs, prompts[:batch, : lengths.prompt], count)
+        advance()
+        return [batch * (count - 1) / rest for _, rest in times]
+
+    figures = zip(
+        rates(graphed, 1, lengths.answer),
+        rates(graphed, LARGE_BATCH, lengths.answer),
+        rates([model.generate for model in models], 1, lengths.eager_answer),
+        [1e3 * first for first, _ in _times(graphed, prompts[:1, : lengths.long_prompt], 1)],
+        [_error(model, prompts[:1, : lengths.prompt], lengths.eager_answer) for model in models],
+        strict=True,
+    )
+    advance()
+    return [
+        ModelResult(subject.name, kind, size_of(model), lengths._asdict(), *own, own[-1] < TOLERANCE)
+        for kind, model, own in zip(kinds, models, figures, strict=True)
+    ]

@@ -19,7 +19,7 @@ from fp4kit.bench.measure import Options, Peer, Result, measure
 from fp4kit.cli import outputs
 from fp4kit.cli.command import STANDARD_OUTPUT, note
 from fp4kit.cli.options import Device, dtype_named
-from fp4kit.cli.progress import progress_bar
+from fp4kit.cli.progress import counting, progress_bar
 from fp4kit.environment import describe, find_device
 from fp4kit.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
 from fp4kit.models.files import require_transformers
@@ -206,13 +206,11 @@ def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | N
 
 
 def _run_models(source: str | None, formats: list[str], options: Options) -> list[Any]:
-    """The dense model, and then each format. One is in memory at a time."""
     _strictest(formats, None)
     require_transformers("--suite model")
-    measure = partial(whole_model.measure, whole_model.subject(source, options.device))
-    return _run_all(
-        [(each or "dense", partial(measure, each, options)) for each in (None, *formats)], options
-    )
+    subject = whole_model.subject(source, options.device)
+    with counting("Measuring", whole_model.STAGES) as advance, dispatch.platform_of(options.device).current():
+        return whole_model.measure(subject, formats, options, advance)
 
 
 def _print_sheet(table: Table, summary: str, options: Options) -> None:

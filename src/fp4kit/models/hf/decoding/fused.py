@@ -12,6 +12,7 @@ import transformers
 from torch import Tensor
 
 from fp4kit.dispatch import decoding, platform_of
+from fp4kit.models.hf.decoding.graph import Step, as_graph
 from fp4kit.models.hf.decoding.plain import Prompt
 from fp4kit.models.hf.decoding.siblings import is_intercepted, together
 from fp4kit.reference.decoding import Context, Heads
@@ -52,7 +53,7 @@ class Block(NamedTuple):
     gate_and_up: Callable[[Tensor], Sequence[Tensor]]
 
 
-class FusedStep:
+class FusedDecoder:
     def __init__(self, model: Any, prompt: Prompt, capacity: int) -> None:
         self._model, self._capacity, filled = model, capacity, prompt.tokens.shape[1]
         self._cache = transformers.DynamicCache()
@@ -62,15 +63,15 @@ class FusedStep:
         self._positions = prompt.next_positions()
         # A rotary embedding answers in the dtype of its first argument.
         self._fp32 = self._length.float()
+
+    def start(self, tokens: Tensor) -> tuple[Tensor, Step]:
+        model = self._model
+        blocks = [self._block(modules, self._cache.layers.pop(0)) for modules in model.model.layers]
         known = type(model).__module__, "transformers.activations", "torch.nn.", "fp4kit."
-        self.may_sync = any(
+        may_sync = any(
             is_intercepted(each) or not type(each).__module__.startswith(known) for each in model.modules()
         )
-
-    @functools.cached_property
-    def _blocks(self) -> list[Block]:
-        """Made on the first step, so that the prompt's own token need not wait."""
-        return [self._block(modules, self._cache.layers.pop(0)) for modules in self._model.model.layers]
+        return as_graph(functools.partial(self._step, blocks), tokens, may_sync)
 
     def _block(self, modules: Any, of_prompt: Any) -> Block:
         attention, mlp = modules.self_attn, modules.mlp
@@ -83,10 +84,10 @@ class FusedStep:
         qkv = together(attention.q_proj, attention.k_proj, attention.v_proj)
         return Block(modules, qkv, heads, together(mlp.gate_proj, mlp.up_proj))
 
-    def __call__(self, tokens: Tensor) -> Tensor:
+    def _step(self, blocks: list[Block], tokens: Tensor) -> Tensor:
         from fp4kit.kernels import decoding as kernels
 
-        body, card, blocks = self._model.model, platform_of(tokens.device).card, self._blocks
+        body, card = self._model.model, platform_of(tokens.device).card
         assert card is not None
         cos, sin = body.rotary_emb(self._fp32, self._positions)
         context = Context(self._length, self._visible, cos[:, 0].contiguous(), sin[:, 0].contiguous())

@@ -1,10 +1,9 @@
-"""Runs a step once, and from then on replays it as a CUDA graph."""
+"""Captures a step as a CUDA graph."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +34,8 @@ def _rehearse(step: Step, tokens: Tensor) -> str | None:
 
     This capture is the driver's alone, since one of torch's that fails leaves its allocator stuck in it.
     """
+    if torch.version.hip or not has_cuda_bindings():
+        return None
     from cuda.bindings import driver as cuda
 
     from fp4kit.kernels.cuda_calls import call
@@ -52,50 +53,32 @@ def _rehearse(step: Step, tokens: Tensor) -> str | None:
     return None
 
 
-class _Replayed:
-    """A step's result holds until the next call."""
+def as_graph(step: Step, tokens: Tensor, may_sync: bool) -> tuple[Tensor, Step]:
+    """Takes one step, and gives the quickest way to take the next. A result holds until the next call.
 
-    def __init__(self, step: Step, may_sync: bool) -> None:
-        self._step, self._rehearses = step, may_sync and not torch.version.hip and has_cuda_bindings()
-        self._replay: Step | None = None
+    `may_sync` says that the step runs code of which nothing is known.
+    """
+    if not tokens.is_cuda:
+        return step(tokens), step
+    workshop, slot = _workshop(tokens.device), torch.empty_like(tokens)
+    # What such code sets up on its first call must not become part of the graph.
+    first = step(tokens) if may_sync else None
+    graph, pool = torch.cuda.CUDAGraph(), None if workshop.last_graph is None else workshop.last_graph.pool()
+    with torch.cuda.stream(workshop.stream):
+        if first is not None and (fault := _rehearse(step, slot)):
+            warn_once(f"generate is running without a graph, as a step cannot be captured: {fault}")
+            return first, step
+        graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            logits = step(slot)
+        finally:
+            graph.capture_end()
+    workshop.last_graph = graph
 
-    def __call__(self, tokens: Tensor) -> Tensor:
-        if self._replay is not None:
-            return self._replay(tokens)
-        # Whatever compiles, loads or is allocated for good does so here.
-        logits = self._step(tokens)
-        self._replay = self._captured(_workshop(tokens.device), torch.empty_like(tokens))
+    # The graph holds only the addresses of the step's tensors.
+    def replay(tokens: Tensor, _in_use: Step = step) -> Tensor:
+        slot.copy_(tokens)
+        graph.replay()
         return logits
 
-    def _captured(self, workshop: _Workshop, slot: Tensor) -> Step:
-        graph = torch.cuda.CUDAGraph()
-        pool = None if workshop.last_graph is None else workshop.last_graph.pool()
-        with torch.cuda.stream(workshop.stream):
-            if self._rehearses and (fault := _rehearse(self._step, slot)):
-                warn_once(f"generate is running without a graph, as a step cannot be captured: {fault}")
-                return self._step
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                logits = self._step(slot)
-            finally:
-                graph.capture_end()
-        workshop.last_graph = graph
-
-        def replay(tokens: Tensor) -> Tensor:
-            slot.copy_(tokens)
-            graph.replay()
-            return logits
-
-        return replay
-
-
-@contextlib.contextmanager
-def replayed(step: Step, may_sync: bool, device: torch.device) -> Iterator[Step]:
-    """It waits at the end, since the next graph may run on another stream and in the same memory."""
-    if device.type != "cuda":
-        yield step
-        return
-    try:
-        yield _Replayed(step, may_sync)
-    finally:
-        torch.cuda.current_stream(device).synchronize()
+    return replay(tokens) if first is None else first, replay

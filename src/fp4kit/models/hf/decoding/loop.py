@@ -12,7 +12,6 @@ from torch import Tensor
 
 from fp4kit.dispatch import platform_of
 from fp4kit.models.hf.decoding import fused, plain
-from fp4kit.models.hf.decoding.graph import Step, replayed
 from fp4kit.models.hf.decoding.plain import Prompt
 
 MODES = ("greedy_search", "sample")
@@ -100,10 +99,13 @@ def _decode(
     if streamer is not None:
         streamer.put(tokens.cpu())
     with _turn, platform_of(model.device).current():
-        step = (fused.FusedStep if is_fused else plain.PlainStep)(model, prompt, capacity)
+        decoder = (fused.FusedDecoder if is_fused else plain.PlainDecoder)(model, prompt, capacity)
         chooser = _Chooser(prompt.tokens, config, logits_processor, stopping_criteria)
-        with replayed(step, step.may_sync, model.device) as quicker:
-            _run(quicker, step.prompt_logits, chooser, streamer)
+        try:
+            _run(decoder, chooser, streamer)
+        finally:
+            # The next graph may run on another stream, and in the same memory.
+            _sent_to_host(chooser.finished)()
     if streamer is not None:
         streamer.end()
     return chooser.sequences.to(tokens.device)
@@ -148,18 +150,18 @@ def _sent_to_host(values: Tensor) -> Callable[[], Tensor]:
     return arrived
 
 
-def _run(step: Step, logits: Tensor, chooser: _Chooser, streamer: Any) -> None:
+def _run(decoder: fused.FusedDecoder | plain.PlainDecoder, chooser: _Chooser, streamer: Any) -> None:
     """The step that follows the last token is wasted. The first token does not wait for the capture."""
-    is_first = True
+    logits, step = decoder.prompt_logits, None
     while True:
         tokens = chooser(logits)
         arrived = _sent_to_host(torch.stack((tokens, chooser.finished)))
-        if chooser.has_room and not is_first:
+        if step is not None and chooser.has_room:
             logits = step(tokens)
         on_host, finished = arrived()
         if streamer is not None:
             streamer.put(on_host.clone())
         if finished.all() or not chooser.has_room:
             return
-        if is_first:
-            logits, is_first = step(tokens), False
+        if step is None:
+            logits, step = decoder.start(tokens)

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils
 
+from fp4kit.models.hf.decoding.graph import Step, as_graph
+
 # transformers is renaming the argument.
 CACHE_ARGUMENTS = ("cache", "past_key_values")
 # These take the mask as it is. Flash attention reads it on the host.
@@ -49,9 +51,7 @@ def _has_only_keys_and_values(config: Any) -> bool:
     return all(type(layer) in kinds for layer in cache_utils.StaticCache(config, 1).layers)
 
 
-class PlainStep:
-    may_sync = True
-
+class PlainDecoder:
     def __init__(self, model: Any, prompt: Prompt, capacity: int) -> None:
         self._model, self._cache = model, cache_utils.StaticCache(model.config, capacity)
         # A sliding window's own cache counts on the host, which a graph would freeze. The mask slides anyway.
@@ -61,7 +61,10 @@ class PlainStep:
         self.prompt_logits = prompt._replace(mask=self._mask).run(model, self._cache)
         self._positions = prompt.next_positions()
 
-    def __call__(self, tokens: Tensor) -> Tensor:
+    def start(self, tokens: Tensor) -> tuple[Tensor, Step]:
+        return as_graph(self._step, tokens, may_sync=True)
+
+    def _step(self, tokens: Tensor) -> Tensor:
         logits = Prompt(tokens[:, None], self._mask, self._positions).run(self._model, self._cache)
         self._positions += 1
         return logits
