@@ -187,6 +187,8 @@ def test_strides_and_alignment_among_nans(backend, format, activations, m):
     ):
         strided = view(x.new_full((200, 200), math.nan)).copy_(x)
         assert_same(fp4kit.linear(strided, w, bias, activations=activations), expected)
+        if not backend.is_interpreted:
+            assert_same(fp4kit.linear(strided[:, None], w, bias, activations=activations), expected[:, None])
     repeated = x[:1].expand(m, 96)
     assert_product(fp4kit.linear(repeated, w), repeated, values_of(w))
 

@@ -214,3 +214,11 @@ def decoding(architecture, dtype, group, size, width):
         kernels.gate(card, rows, rows)
 
     return _compiled_by(architecture, launch)
+
+
+def gptq(architecture, format, count):
+    from fp4kit.kernels.gptq import best_block
+
+    size, candidates = FORMATS[format].block_size, torch.empty(count, 999, dtype=torch.uint8)
+    ideal, factor = torch.empty(size, 999), torch.empty(size, size)
+    return _compiled_by(architecture, lambda: best_block(ideal, factor, candidates, FORMATS[format]))

@@ -297,3 +297,11 @@ def test_the_kernels_between_a_decoders_products(build, architecture, dtype, gro
     for report in build(compiler.decoding, architecture, dtype, group, size, width):
         assert_sound(report, architecture)
         assert ("griddepcontrol.wait" in report.ptx) == (architecture == "sm_90")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "count"),
+    [("sm_90", "nvfp4", 10), ("sm_90", "mxfp4", 1), ("gfx950", "mxfp4", 3)],
+)
+def test_gptq(build, architecture, format, count):
+    assert_sound(*build(compiler.gptq, architecture, format, count), architecture)

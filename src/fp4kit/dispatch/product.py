@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     explanation: Explanation
     run: Run
     is_fallback: bool
+    # Whether `run` takes a contiguous x and output of any rank.
+    takes_any_rank: bool
 
 
 def _obstacle(family: str, request: Request, card: Card) -> str | None:
@@ -78,24 +80,26 @@ def plan(platform: Platform, *fields: Any) -> Plan:
         route = after_conversion(product, request, platform.converters)
 
     is_fallback = family in ("general", "cpu") and platform.device.type not in ("cpu", "meta")
-    return Plan(Explanation(family, route.description, reason), route.run, is_fallback)
+    takes_any_rank = getattr(route.run, "takes_any_rank", False)
+    return Plan(Explanation(family, route.description, reason), route.run, is_fallback, takes_any_rank)
 
 
 def _describe(
     x: Tensor | Packed, w: Packed, activations: str | None, has_input_scale: bool
 ) -> tuple[Any, ...]:
-    """x's rows and dtype, its treatment, and its reach if it is packed."""
+    """The output's leading sizes, x's dtype, its treatment, and its reach if it is packed."""
+    *leading, _ = x.shape
     if isinstance(x, Packed):
-        return math.prod(x.shape[:-1]), torch.bfloat16, Treatment(x.format.name), x.reach
+        return [math.prod(leading)], torch.bfloat16, Treatment(x.format.name), x.reach
     is_plain = activations is None and w.rotation is None
     treatment = UNTREATED if is_plain else Treatment(activations, w.rotation, has_input_scale)
-    return x.shape[0], x.dtype, treatment, None
+    return leading, x.dtype, treatment, None
 
 
 def explain(x: Tensor | Packed, w: Packed, activations: str | None, out_dtype: torch.dtype) -> Explanation:
     """x need only have the right shape and dtype."""
-    platform, (m, dtype, *handling) = platform_of(w.device), _describe(x, w, activations, False)
-    if m == 0 or 0 in w.shape:
+    platform, (leading, dtype, *handling) = platform_of(w.device), _describe(x, w, activations, False)
+    if (m := math.prod(leading)) == 0 or 0 in w.shape:
         return Explanation(platform.family, "none", "the product is empty")
     fields = w.format, w.layout, w.reach, m, *w.shape, dtype, out_dtype, None, *handling
     return plan(platform, *fields).explanation
@@ -109,22 +113,27 @@ def linear(
     input_scale: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
-    """x [M, K], or packed rows of any shape, times the weight [N, K], transposed. They have been checked."""
+    """x [..., K] times the weight [N, K], transposed. They have been checked. Packed x gives a matrix."""
     device = x.device
     if w.codes.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return linear(x, w, bias, activations, input_scale, out_dtype)
 
-    m, dtype, treatment, x_reach = _describe(x, w, activations, input_scale is not None)
-    n, k = w.shape
-    out = torch.empty(m, n, dtype=out_dtype, device=device)
+    leading, dtype, treatment, x_reach = _describe(x, w, activations, input_scale is not None)
+    m, (n, k) = math.prod(leading), w.shape
+    out = torch.empty(*leading, n, dtype=out_dtype, device=device)
     if m == 0 or n == 0 or k == 0:
         return out.zero_() if bias is None else out.copy_(bias)
 
     bias_dtype = None if bias is None else bias.dtype
     fields = w.format, w.layout, w.reach, m, n, k, dtype, out_dtype, bias_dtype, treatment, x_reach
-    explanation, run, is_fallback = plan(platform_of(device), *fields)
+    explanation, run, is_fallback, takes_any_rank = plan(platform_of(device), *fields)
     if is_fallback:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
-    run(x, input_scale, w, None if bias is None else bias.contiguous(), out)
+    bias = None if bias is None else bias.contiguous()
+    # Two views would be a fifth of the host's time for a layer of an eager model.
+    if len(leading) == 1 or isinstance(x, Packed) or (takes_any_rank and x.is_contiguous()):
+        run(x, input_scale, w, bias, out)
+    else:
+        run(x.reshape(m, k), input_scale, w, bias, out.view(m, n))
     return out

@@ -70,7 +70,7 @@ def _routes(w: Packed, platform: Platform) -> Iterator[tuple[Request, Route]]:
         return Request(format, w.layout, w.reach, m, N, K, dtype, dtype, None, treatment)
 
     def planned(each: Request) -> tuple[Request, Route]:
-        explanation, run, _ = product.plan(platform, *each)
+        explanation, run, *_ = product.plan(platform, *each)
         return each, Route(explanation.kernel, run)
 
     own = Treatment(format.name)

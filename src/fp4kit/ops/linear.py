@@ -65,15 +65,12 @@ def product(
 
     if dtype is not x.dtype:
         x = x.to(dtype)
-    # Slicing a torch.Size takes as long as a view.
-    *leading, _ = x.shape
-    is_matrix = len(leading) == 1
-    rows = x if is_matrix else x.reshape(math.prod(leading), k)
-    if torch_must_see(rows, bias):
-        y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)
-    else:
-        y = dispatch.linear(rows, w._packed, bias, activations, input_scale, out_dtype)
-    return y if is_matrix else y.view(*leading, n)
+    if not torch_must_see(x, bias):
+        return dispatch.linear(x, w._packed, bias, activations, input_scale, out_dtype)
+    is_matrix = x.dim() == 2
+    rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
+    y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)
+    return y if is_matrix else y.view(*x.shape[:-1], n)
 
 
 def _linear_of_packed(x: FP4Tensor, w: PackedTensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:

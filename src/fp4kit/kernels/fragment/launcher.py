@@ -41,6 +41,8 @@ def aligned(x: Tensor) -> Tensor:
 class Launcher(ABC):
     """One problem's launch, with everything that does not depend on the tensors worked out once."""
 
+    takes_any_rank = True
+
     def __init__(self, problem: Problem, card: Card, layout: str, scratch_bytes: int) -> None:
         self._problem, self._card, self._scratch_bytes = problem, card, scratch_bytes
         self._has_row_exponents = layout == "fragment"
@@ -80,9 +82,12 @@ class Launcher(ABC):
     def __call__(
         self, x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
     ) -> None:
-        x, device_index = aligned(x), x.get_device()
+        device_index, address, stride = x.get_device(), x.data_ptr(), self._problem.k
+        if address % 16 or not x.is_contiguous():
+            x = aligned(x.view(-1, stride))
+            address, stride = x.data_ptr(), x.stride(0)
         stream = torch._C._cuda_getCurrentRawStream(device_index)
-        self.run(device_index, stream, x.data_ptr(), x.stride(0), address_of(x_scales), w, bias, out)
+        self.run(device_index, stream, address, stride, address_of(x_scales), w, bias, out)
 
     def run(
         self,
