@@ -207,10 +207,8 @@ def test_the_result_is_an_ordinary_checkpoint_with_input_scales(device, dialect,
     )
 
 
-def first_layer_after(calibration, model=None):
-    model = fp4kit.quantize_model(
-        model or tiny.model(dtype=torch.float32, num_hidden_layers=1), calibration=calibration
-    )
+def first_layer_after(calibration, model):
+    fp4kit.quantize_model(model, calibration=calibration)
     return model.model.layers[0].self_attn.o_proj.weight.dequantize()
 
 
@@ -306,6 +304,12 @@ def test_tied_skipped_and_quantised_layers(device):
     fp4kit.quantize_model(model, calibration=[text(0)])
     assert type(third.self_attn.k_proj) is type(model.model.layers[1].mlp.up_proj) is fp4kit.nn.Linear
     assert relative_error(tiny.logits(model), exact) < 0.3
+
+
+def test_a_compiled_model_is_calibrated_as_its_original():
+    model = tiny.model(dtype=torch.float32, num_hidden_layers=1)
+    expected = first_layer_after([text(0)], copy.deepcopy(model))
+    assert torch.equal(first_layer_after([{"input_ids": text(0)}], torch.compile(model)), expected)
 
 
 def test_an_interruption_leaves_the_model_as_it_was():

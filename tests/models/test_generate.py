@@ -88,7 +88,7 @@ def test_the_fused_step_is_the_models_own(where, kind, changes):
         ("gemma2", WINDOW),
         ("gemma3_text", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
         ("llama", {"hidden_act": "gelu"}),
-        ("granite", {"residual_multiplier": 0.5}),
+        ("granite", {"residual_multiplier": 0.5, "attn_implementation": "eager"}),
         ("phi3", {}),
         ("gpt_neox", {}),
         ("gpt2", {}),
@@ -153,6 +153,16 @@ def test_joining_leaves_an_fp4_model_as_it_was(where):
 )
 def test_options_mean_what_they_do_in_transformers(device, options):
     assert_as_transformers(tiny.model(dtype=torch.float32).to(device), **options)
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("qwen3", {"num_hidden_layers": 1}), ("gemma2", WINDOW)])
+def test_the_cache_grows_with_the_answer(where, kind, changes, monkeypatch):
+    monkeypatch.setattr(loop, "LEAST_GROWTH", 1)
+    model, tokens = tiny.model(kind, torch.float32, **changes).to(where), tiny.TOKENS[:, :2].to(where)
+    limit = 2**23 if kind == "qwen3" else 2**40
+    stop = [lambda sequences, scores: torch.full((2,), sequences.shape[1] == 12, device=where)]
+    options = {"input_ids": tokens, "attention_mask": MASK[:, 4:6].to(where), "stopping_criteria": stop}
+    assert assert_as_transformers(model, new=None, max_length=limit, **options).shape == (2, 12)
 
 
 def test_each_sequence_stops_by_itself_and_is_streamed(device):

@@ -85,7 +85,7 @@ def eval(
         compared = loading.load(original, reference, device_map, None, trust_remote_code, advance, max_memory)
     batches = list(texts.padded_batches(windows))
     with counting("Comparing", len(batches)) as advance:
-        report = evaluate(loaded, compared, batches, advance)
+        report = evaluate(loaded, compared, batches, advance, by_layer=bool(worst or as_json or plot))
 
     if as_json:
         setting = {"dtype": str(quantised.dtype).removeprefix("torch."), "activations": activations}

@@ -98,6 +98,7 @@ def evaluate(
     reference: Any,
     batches: Iterable[Mapping[str, Tensor]],
     advance: Callable[[], None] = lambda: None,
+    by_layer: bool = True,
 ) -> Report:
     """Batches are padded on the right. Perplexity is over the tokens after each row's first."""
     layers, totals, tokens, predicted = _Layers(model, reference), torch.zeros(4, dtype=torch.float64), 0, 0
@@ -105,7 +106,7 @@ def evaluate(
         inputs = {name: value.to(model.device) for name, value in batch.items()}
         real = inputs["attention_mask"].bool()
         following = F.pad(inputs["input_ids"].masked_fill(~real, -1)[:, 1:], (0, 1), value=-1)[real]
-        with layers.watching(real):
+        with layers.watching(real) if by_layer else contextlib.nullcontext():
             expected = reference(**inputs, use_cache=False).logits.flatten(0, 1)
         logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
         for rows, targets in zip(

@@ -64,7 +64,8 @@ def quantize_layers(
         _check_weight(layer, weight_of(name))
     if calibration is not None and any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("calibration needs all the model's weights; load it on the CPU, without offloading")
-    data = None if calibration is None else batches.read(calibration, model)
+    uncompiled = getattr(model, "_orig_mod", model)
+    data = None if calibration is None else batches.read(calibration, uncompiled)
     selection.report(stacklevel=3)
 
     global_scales: dict[Any, float | None] = {}
@@ -74,12 +75,11 @@ def quantize_layers(
         global_scales |= {layers[name]: scale for name in names}
     outcome = Outcome()
     if data is not None and layers:
-        outcome = calibrate(model, global_scales, recipe, data, device, advance)
+        outcome = calibrate(uncompiled, global_scales, recipe, data, device, advance)
         _report_uncalibrated(layers, outcome, recipe)
     for names in selection.groups:
-        _adopt(
-            {layers[name]: global_scales[layers[name]] for name in names}, recipe, outcome, data is not None
-        )
+        group = {layers[name]: global_scales[layers[name]] for name in names}
+        _adopt(group, recipe, outcome, has_data=data is not None)
     if layers and is_from_transformers(model):
         from fp4kit.models.hf import quantizer
 
@@ -120,13 +120,10 @@ def _adopt(group: dict[Any, float | None], recipe: Recipe, outcome: Outcome, has
     packed: dict[int, Any] = {}
     for layer, weight in [(layer, layer.weight) for layer in group]:
         calibrated, input_scale = outcome.calibrated.get(id(weight)), None
-        if id(weight) not in packed:
-            new = (
-                recipe.quantize(weight, group[layer])
-                if calibrated is None
-                else calibrated.weight.to(weight.device)
-            )
-            packed[id(weight)] = torch.nn.Parameter(new, False)
+        if calibrated is None and id(weight) not in packed:
+            packed[id(weight)] = torch.nn.Parameter(recipe.quantize(weight, group[layer]), False)
+        elif calibrated is not None and id(weight) not in packed:
+            packed[id(weight)] = torch.nn.Parameter(calibrated.weight.to(weight.device), False)
         if calibrated is not None and calibrated.input_scale is not None:
             input_scale = calibrated.input_scale.to(weight.device, copy=True)
         # No checkpoint can hold NVFP4 activations without their scale.

@@ -71,7 +71,9 @@ def _batch(item: Any, model: Any) -> Batch:
         item = {model.main_input_name: _tensor(item, "its content")}
     # A data set's rows also hold their text and labels, which the model has no use for here.
     takes = inspect.signature(model.forward).parameters
-    names = [name for name in takes if item.get(name) is not None and name not in ("labels", "use_cache")]
+    is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
+    known = dict.fromkeys([*takes, *(("input_ids", "attention_mask") if is_open else ())])
+    names = [name for name in known if item.get(name) is not None and name not in ("labels", "use_cache")]
     if not names:
         raise ValueError(
             f"has none of the model's arguments, only {some_of(list(map(repr, item)), 8) or 'nothing'}"

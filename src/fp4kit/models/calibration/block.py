@@ -104,29 +104,25 @@ class Block:
     ) -> list[Calibrated]:
         """Layers with one input are solved as one matrix."""
         recipe, heights = self._recipe, [len(layer.weight) for layer in layers]
-        stacked = torch.cat([self._original[self._names[id(layer.weight)]] for layer in layers])
-        weight = reference.rotate(stacked.float(), recipe.rotation)
-        per_row = torch.cat(
-            [weight.new_full((n,), each or 1.0) for n, each in zip(heights, global_scales, strict=True)]
+        names = [self._names[id(layer.weight)] for layer in layers]
+        weight = reference.rotate(
+            torch.cat([self._original[name] for name in names]).float(), recipe.rotation
         )
-        parts = gptq.quantize(
-            weight, *moments.problem_for(weight), FORMATS[recipe.format], recipe.scale_rule, per_row
-        )
-        input_scale = (
-            reference.global_scale_for(moments.peak, "absmax") if recipe.activations == "nvfp4" else None
-        )
+        per_layer = weight.new_tensor([scale or 1.0 for scale in global_scales])
+        per_row = torch.cat([scale.expand(n) for scale, n in zip(per_layer, heights, strict=True)])
+        format, rule = FORMATS[recipe.format], recipe.scale_rule
+        codes, scales = gptq.quantize(weight, *moments.problem_for(weight), format, rule, per_row)
+        input_scale = moments.input_scale() if recipe.activations == "nvfp4" else None
 
         results = []
-        for layer, codes, scales, scale in zip(
-            layers, *(part.split(heights) for part in parts), global_scales, strict=True
-        ):
-            options = {"global_scale": scale, "rotation": recipe.rotation, "dtype": layer.weight.dtype}
-            packed = FP4Tensor.from_packed(codes.clone(), scales.clone(), recipe.format, **options)
-            results.append(
-                Calibrated(packed.cpu(), None if input_scale is None else input_scale.to("cpu", copy=True))
+        for index, parts in enumerate(zip(codes.split(heights), scales.split(heights), strict=True)):
+            layer, scale = layers[index], global_scales[index]
+            packed = FP4Tensor.from_packed(
+                *parts, recipe.format, global_scale=scale, rotation=recipe.rotation, dtype=layer.weight.dtype
             )
-            self._quantised[self._names[id(layer.weight)]] = packed.dequantize(self._dtype)
+            self._quantised[names[index]] = packed.dequantize(self._dtype)
             self._input_scales[layer] = input_scale
+            results.append(Calibrated(packed.to("cpu", copy=True), moved(input_scale, torch.device("cpu"))))
         return results
 
 

@@ -33,16 +33,16 @@ class Moments:
 
     def __init__(self, width: int, treatment: Treatment, device: torch.device) -> None:
         self.treatment, self.tokens = treatment, 0
-        self.peak = torch.zeros((), dtype=torch.float32, device=device)
+        self._peak = torch.zeros((), dtype=torch.float32, device=device)
         # Σ x·xᵀ, which is half the Hessian of the squared error, and Σ x·(x₀ - x)ᵀ.
-        self._second, self._drift = (self.peak.new_zeros(width, width) for _ in range(2))
+        self._second, self._drift = (self._peak.new_zeros(width, width) for _ in range(2))
 
     def add(self, rows: Tensor, original_rows: Tensor | None) -> None:
         if not len(rows):
             return
         rotation, x = self.treatment.rotation, as_multiplied(rows, self.treatment, None)
         self.tokens += len(rows)
-        self.peak = torch.maximum(self.peak, reference.rotate(rows, rotation).abs().max())
+        self._peak = torch.maximum(self._peak, reference.rotate(rows, rotation).abs().max())
         x0 = x if original_rows is None else reference.rotate(original_rows, rotation).float()
         # A text's first token is often far longer than all the others together, and would decide alone.
         lengths = torch.hypot(x.norm(dim=1, keepdim=True), x0.norm(dim=1, keepdim=True))
@@ -50,6 +50,10 @@ class Moments:
         drift, x = (x0 - x).div_(lengths), x / lengths
         self._second.addmm_(x.T, x)
         self._drift.addmm_(x.T, drift)
+
+    def input_scale(self) -> Tensor:
+        """NVFP4's, under which the largest input that was seen just fits."""
+        return reference.global_scale_for(self._peak, "absmax")
 
     def obstacle(self) -> str | None:
         power = self._second.diagonal().mean().item()

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp4kit.dispatch import decoding, platform_of
 from fp4kit.models.hf.decoding.graph import Step, as_graph
-from fp4kit.models.hf.decoding.plain import Prompt
+from fp4kit.models.hf.decoding.prompt import Prefilled
 from fp4kit.models.hf.decoding.siblings import is_intercepted, together
 from fp4kit.reference.decoding import Context, Heads
 
@@ -24,7 +24,7 @@ MAX_WIDTH, MAX_HEAD_SIZE, MAX_GROUP = 16384, 256, 16
 MAX_CAPACITY = 2**31 // MAX_HEAD_SIZE
 
 
-def suits(model: Any, capacity: int) -> bool:
+def suits(model: Any, max_length: int) -> bool:
     """Whether the step below is what the model's own code computes."""
     kind, config = type(model), model.config
     if kind.__name__ not in ARCHITECTURES or kind is not getattr(transformers, kind.__name__):
@@ -37,8 +37,9 @@ def suits(model: Any, capacity: int) -> bool:
         all(type(each).__module__ == kind.__module__ and not is_intercepted(each) for each in bypassed)
         and not any(is_intercepted(block.mlp.act_fn) for block in model.model.layers)
         and not torch.is_autocast_enabled(model.device.type)
+        and len(model.model.layers) == config.num_hidden_layers
         and config.hidden_act == "silu"
-        and capacity <= min(getattr(config, "sliding_window", None) or capacity, MAX_CAPACITY)
+        and max_length <= min(getattr(config, "sliding_window", None) or max_length, MAX_CAPACITY)
         and config.hidden_size <= MAX_WIDTH
         and model.model.layers[0].self_attn.head_dim <= MAX_HEAD_SIZE
         and config.num_attention_heads <= MAX_GROUP * config.num_key_value_heads
@@ -53,44 +54,43 @@ class Block(NamedTuple):
     gate_and_up: Callable[[Tensor], Sequence[Tensor]]
 
 
-class FusedDecoder:
-    def __init__(self, model: Any, prompt: Prompt, capacity: int) -> None:
-        self._model, self._capacity, filled = model, capacity, prompt.tokens.shape[1]
-        self._cache = transformers.DynamicCache()
-        self.prompt_logits = prompt.run(model, self._cache)
-        self._length = torch.full((1,), filled, dtype=torch.int32, device=model.device)
-        self._visible = F.pad(prompt.mask.bool(), (0, capacity - filled), value=True).contiguous()
-        self._positions = prompt.next_positions()
-        # A rotary embedding answers in the dtype of its first argument.
-        self._fp32 = self._length.float()
+def _block(modules: Any, keys: Tensor, values: Tensor) -> Block:
+    attention, mlp = modules.self_attn, modules.mlp
+    norms = [getattr(attention, name).weight for name in ("q_norm", "k_norm") if hasattr(attention, name)]
+    heads = Heads(keys, values, attention.scaling, *norms)._replace(epsilon=attention.config.rms_norm_eps)
+    qkv = together(attention.q_proj, attention.k_proj, attention.v_proj)
+    return Block(modules, qkv, heads, together(mlp.gate_proj, mlp.up_proj))
 
-    def start(self, tokens: Tensor) -> tuple[Tensor, Step]:
-        model = self._model
-        blocks = [self._block(modules, self._cache.layers.pop(0)) for modules in model.model.layers]
-        known = type(model).__module__, "transformers.activations", "torch.nn.", "fp4kit."
-        may_sync = any(
-            is_intercepted(each) or not type(each).__module__.startswith(known) for each in model.modules()
-        )
-        return as_graph(functools.partial(self._step, blocks), tokens, may_sync)
 
-    def _block(self, modules: Any, of_prompt: Any) -> Block:
-        attention, mlp = modules.self_attn, modules.mlp
-        keys, values = (
-            F.pad(filled, (0, 0, 0, self._capacity - filled.shape[2])).contiguous()
-            for filled in (of_prompt.keys, of_prompt.values)
-        )
-        norms = [getattr(attention, name).weight for name in ("q_norm", "k_norm") if hasattr(attention, name)]
-        heads = Heads(keys, values, attention.scaling, *norms)._replace(epsilon=attention.config.rms_norm_eps)
-        qkv = together(attention.q_proj, attention.k_proj, attention.v_proj)
-        return Block(modules, qkv, heads, together(mlp.gate_proj, mlp.up_proj))
+def _has_foreign_code(model: Any) -> bool:
+    known = type(model).__module__, "transformers.activations", "torch.nn.", "fp4kit."
+    return any(
+        is_intercepted(each) or not type(each).__module__.startswith(known) for each in model.modules()
+    )
 
-    def _step(self, blocks: list[Block], tokens: Tensor) -> Tensor:
+
+class FusedDecoder(Prefilled):
+    def start(self, tokens: Tensor, capacity: int) -> tuple[Tensor, Step]:
+        """Moves the cache, which is full, into a larger one, and takes a step."""
+        filled = self.cached[0][0].shape[2]
+        for index, (keys, values) in enumerate(self.cached):
+            room = 0, 0, 0, capacity - filled
+            self.cached[index] = F.pad(keys, room).contiguous(), F.pad(values, room).contiguous()
+        blocks = [
+            _block(each, *pair) for each, pair in zip(self.model.model.layers, self.cached, strict=True)
+        ]
+        length = tokens.new_full((1,), filled, dtype=torch.int32)
+        step = functools.partial(self._step, blocks, length, self.mask(capacity).bool())
+        return as_graph(step, tokens, _has_foreign_code(self.model))
+
+    def _step(self, blocks: list[Block], length: Tensor, visible: Tensor, tokens: Tensor) -> Tensor:
         from fp4kit.kernels import decoding as kernels
 
-        body, card = self._model.model, platform_of(tokens.device).card
+        body, card = self.model.model, platform_of(tokens.device).card
         assert card is not None
-        cos, sin = body.rotary_emb(self._fp32, self._positions)
-        context = Context(self._length, self._visible, cos[:, 0].contiguous(), sin[:, 0].contiguous())
+        # A rotary embedding answers in the dtype of its first argument.
+        cos, sin = body.rotary_emb(tokens.new_empty(0, dtype=torch.float32), self.positions)
+        context = Context(length, visible, cos[:, 0].contiguous(), sin[:, 0].contiguous())
         residual, update = body.embed_tokens(tokens), None
 
         def normalised(update: Tensor | None, norm: Any) -> Tensor:
@@ -101,7 +101,7 @@ class FusedDecoder:
             update = modules.self_attn.o_proj(kernels.attend(card, q, k, v, heads, context))
             gates, ups = gate_and_up(normalised(update, modules.post_attention_layernorm))
             update = modules.mlp.down_proj(kernels.gate(card, gates, ups))
-        logits = self._model.lm_head(normalised(update, body.norm))
-        self._length += 1
-        self._positions += 1
+        logits = self.model.lm_head(normalised(update, body.norm))
+        length += 1
+        self.positions += 1
         return logits

@@ -12,14 +12,17 @@ from torch import Tensor
 
 from fp4kit.dispatch import platform_of
 from fp4kit.models.hf.decoding import fused, plain
-from fp4kit.models.hf.decoding.plain import Prompt
+from fp4kit.models.hf.decoding.graph import Step
+from fp4kit.models.hf.decoding.prompt import CACHE_ARGUMENTS, Prompt
 
 MODES = ("greedy_search", "sample")
 # transformers does not hand these to a decoding method of the caller's.
 WITHHELD = ("assistant_model", "custom_generate", "synced_gpus", "token_healing", "trust_remote_code")
-INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *plain.CACHE_ARGUMENTS)
+INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_ARGUMENTS)
 # These pick their frequencies on the host, by the length so far.
 GROWING_ROTARY_TYPES = ("dynamic", "longrope")
+# The cache grows by half, and by at least this many tokens. Each time costs a capture.
+LEAST_GROWTH = 1024
 
 # Graphs share their memory, and torch's generator serves no other thread during a capture.
 _turn = threading.RLock()
@@ -35,7 +38,7 @@ def generate(model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tens
         raise NeedsOwnLoop("the model has an encoder")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
         raise NeedsOwnLoop("the adapter adds to the prompt")
-    for name in (*WITHHELD, *plain.CACHE_ARGUMENTS):
+    for name in (*WITHHELD, *CACHE_ARGUMENTS):
         if options.get(name) not in (None, False):
             raise NeedsOwnLoop(f"{name} was given")
     options = dict(options)
@@ -69,10 +72,9 @@ def _obstacle(model: Any, config: Any, inputs: dict[str, Any]) -> str | None:
         return "its positions have several axes"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model is not all on one device"
-    for module in model.modules():
-        if kind := next(
-            (kind for kind in GROWING_ROTARY_TYPES if kind in str(vars(module).get("rope_type"))), None
-        ):
+    rotary_types = str([vars(module).get("rope_type") for module in model.modules()])
+    for kind in GROWING_ROTARY_TYPES:
+        if kind in rotary_types:
             return f"its rotary embedding is of the {kind} type"
     return None
 
@@ -86,10 +88,10 @@ def _decode(
     generation_config: Any,
     **inputs: Any,
 ) -> Tensor:
-    config, capacity = generation_config, generation_config.max_length
+    config = generation_config
     if reason := _obstacle(model, config, inputs):
         raise NeedsOwnLoop(reason)
-    is_fused = fused.suits(model, capacity)
+    is_fused = fused.suits(model, config.max_length)
     if not is_fused and (reason := plain.obstacle(model)):
         raise NeedsOwnLoop(reason)
 
@@ -99,10 +101,10 @@ def _decode(
     if streamer is not None:
         streamer.put(tokens.cpu())
     with _turn, platform_of(model.device).current():
-        decoder = (fused.FusedDecoder if is_fused else plain.PlainDecoder)(model, prompt, capacity)
+        decoder = (fused.FusedDecoder if is_fused else plain.PlainDecoder)(model, prompt)
         chooser = _Chooser(prompt.tokens, config, logits_processor, stopping_criteria)
         try:
-            _run(decoder, chooser, streamer)
+            _run(decoder, chooser, config.max_length, streamer)
         finally:
             # The next graph may run on another stream, and in the same memory.
             _sent_to_host(chooser.finished)()
@@ -116,19 +118,13 @@ class _Chooser:
 
     def __init__(self, prompt: Tensor, config: Any, processors: Any, criteria: Any) -> None:
         self.sequences, self.finished = prompt, prompt.new_zeros(len(prompt), dtype=torch.bool)
-        self._config, self._processors, self._criteria = config, processors, criteria
+        self._samples, self._processors, self._criteria = config.do_sample, processors, criteria
         pads = any(hasattr(criterion, "eos_token_id") for criterion in criteria)
         self._pad = config._pad_token_tensor.to(prompt.device) if pads else None
 
-    @property
-    def has_room(self) -> bool:
-        return self.sequences.shape[1] < self._config.max_length
-
     def __call__(self, logits: Tensor) -> Tensor:
         scores = self._processors(self.sequences, logits.to(torch.float32, copy=True))
-        tokens = (
-            torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._config.do_sample else scores.argmax(-1)
-        )
+        tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0] if self._samples else scores.argmax(-1)
         if self._pad is not None:
             tokens = torch.where(self.finished, self._pad, tokens)
         self.sequences = torch.cat((self.sequences, tokens[:, None]), 1)
@@ -150,18 +146,25 @@ def _sent_to_host(values: Tensor) -> Callable[[], Tensor]:
     return arrived
 
 
-def _run(decoder: fused.FusedDecoder | plain.PlainDecoder, chooser: _Chooser, streamer: Any) -> None:
-    """The step that follows the last token is wasted. The first token does not wait for the capture."""
-    logits, step = decoder.prompt_logits, None
+def _run(
+    decoder: fused.FusedDecoder | plain.PlainDecoder, chooser: _Chooser, max_length: int, streamer: Any
+) -> None:
+    """The step that follows the last token is wasted. No token waits for a capture that comes after it."""
+    logits, capacity = decoder.prompt_logits, 0
+    step: Step | None = None
     while True:
         tokens = chooser(logits)
-        arrived = _sent_to_host(torch.stack((tokens, chooser.finished)))
-        if step is not None and chooser.has_room:
+        arrived, length = _sent_to_host(torch.stack((tokens, chooser.finished))), chooser.sequences.shape[1]
+        if step is not None and length <= capacity:
             logits = step(tokens)
+        else:
+            step = None
         on_host, finished = arrived()
         if streamer is not None:
             streamer.put(on_host.clone())
-        if finished.all() or not chooser.has_room:
+        if finished.all() or length >= max_length:
             return
         if step is None:
-            logits, step = decoder.start(tokens)
+            # The last token of all is never fed back.
+            capacity = min(length + max(length // 2, LEAST_GROWTH), max_length - 1)
+            logits, step = decoder.start(tokens, capacity)

@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch.nn.functional as F
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from transformers import cache_utils
 
 from fp4kit.models.hf.decoding.graph import Step, as_graph
+from fp4kit.models.hf.decoding.prompt import CACHE_ARGUMENTS, Prefilled, Prompt
 
-# transformers is renaming the argument.
-CACHE_ARGUMENTS = ("cache", "past_key_values")
 # These take the mask as it is. Flash attention reads it on the host.
 IMPLEMENTATIONS = ("sdpa", "eager")
-
-
-class Prompt(NamedTuple):
-    # All are [sequences, length].
-    tokens: Tensor
-    mask: Tensor
-    positions: Tensor
-
-    def run(self, model: Any, cache: Any) -> Tensor:
-        """The logits that follow the last token."""
-        takes = inspect.signature(model.forward).parameters
-        options = {next(filter(takes.__contains__, CACHE_ARGUMENTS)): cache, "use_cache": True}
-        if "logits_to_keep" in takes:
-            options["logits_to_keep"] = 1
-        inputs = {"input_ids": self.tokens, "attention_mask": self.mask, "position_ids": self.positions}
-        return model(**inputs, **options, return_dict=True).logits[:, -1]
-
-    def next_positions(self) -> Tensor:
-        return self.positions[:, -1:] + 1
 
 
 def obstacle(model: Any) -> str | None:
@@ -51,20 +32,28 @@ def _has_only_keys_and_values(config: Any) -> bool:
     return all(type(layer) in kinds for layer in cache_utils.StaticCache(config, 1).layers)
 
 
-class PlainDecoder:
-    def __init__(self, model: Any, prompt: Prompt, capacity: int) -> None:
-        self._model, self._cache = model, cache_utils.StaticCache(model.config, capacity)
+class _ConstantsByKernel(TorchFunctionMode):
+    """In transformers 5.17, eager attention's mask uploads a zero on every step, which no graph can do."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.tensor and len(args) == 1 and isinstance(args[0], (int, float)):
+            func, args = torch.full, ((), *args)
+        return func(*args, **(kwargs or {}))
+
+
+class PlainDecoder(Prefilled):
+    def start(self, tokens: Tensor, capacity: int) -> tuple[Tensor, Step]:
+        """Moves the cache, which is full, into a larger one, and takes a step."""
         # A sliding window's own cache counts on the host, which a graph would freeze. The mask slides anyway.
-        self._cache.layers = [cache_utils.StaticLayer(capacity) for _ in self._cache.layers]
-        # The slots still to be filled are hidden by causality.
-        self._mask = F.pad(prompt.mask, (0, capacity - prompt.mask.shape[1]), value=1)
-        self.prompt_logits = prompt._replace(mask=self._mask).run(model, self._cache)
-        self._positions = prompt.next_positions()
+        layers, mask = [cache_utils.StaticLayer(capacity) for _ in self.cached], self.mask(capacity)
+        for index, layer in enumerate(layers):
+            self.cached[index] = layer.update(*self.cached[index])
+        cache = cache_utils.Cache(layers)
 
-    def start(self, tokens: Tensor) -> tuple[Tensor, Step]:
-        return as_graph(self._step, tokens, may_sync=True)
+        def step(tokens: Tensor) -> Tensor:
+            with _ConstantsByKernel():
+                logits = Prompt(tokens[:, None], mask, self.positions).run(self.model, cache)
+            self.positions += 1
+            return logits
 
-    def _step(self, tokens: Tensor) -> Tensor:
-        logits = Prompt(tokens[:, None], self._mask, self._positions).run(self._model, self._cache)
-        self._positions += 1
-        return logits
+        return as_graph(step, tokens, may_sync=True)
