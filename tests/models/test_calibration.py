@@ -145,6 +145,7 @@ ARCHITECTURES = {
     },
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},
     "bloom": {},
+    "xlm": {},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "t5": {},
     "bert": {},

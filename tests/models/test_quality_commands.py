@@ -159,5 +159,5 @@ def test_the_model_suite(device, model, monkeypatch):
     assert packed["weight_bytes"] < dense["weight_bytes"] == 2 * model.num_parameters()
     assert packed["correct"]
     assert packed["tokens_per_second"] > 0
-    monkeypatch.setattr(model_suite, "TOLERANCE", 0)
+    monkeypatch.setattr(model_suite, "TOLERANCE", -1)
     assert "2 of 2 results are wrong" in run("bench", *flags, status=1).stderr

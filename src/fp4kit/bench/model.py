@@ -30,8 +30,8 @@ SMALL_LLAMA = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, 
 LARGE_BATCH = 16
 ROUNDS = 5
 STAGES = 5
-# Between two ways of rounding bf16 through dozens of random layers. A wrong cache or position gives about 1.
-TOLERANCE = 0.1
+# Rounding errors grow through random layers, so a step may be this much worse than twice transformers' own.
+TOLERANCE = 0.02
 
 
 class Lengths(NamedTuple):
@@ -67,6 +67,7 @@ class ModelResult:
     first_token_ms: float
     # Of the last step's logits, against one pass of the model's own code over the whole text.
     error: float
+    eager_error: float
     correct: bool
 
 
@@ -127,16 +128,14 @@ def _times(runs: Sequence[Callable[..., Tensor]], prompt: Tensor, count: int) ->
     ]
 
 
-def _error(model: Any, prompt: Tensor, count: int) -> float:
+def _error(model: Any, run: Callable[..., Tensor], prompt: Tensor, count: int) -> float:
     seen: list[Tensor] = []
 
     def note(tokens: Tensor, logits: Tensor) -> Tensor:
         seen[:] = tokens, logits
         return logits
 
-    generate(
-        model, prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, logits_processor=[note]
-    )
+    run(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, logits_processor=[note])
     tokens, logits = seen
     expected = model(input_ids=tokens, use_cache=False).logits[:, -1].float()
     return float((logits - expected).norm() / expected.norm())
@@ -165,7 +164,10 @@ def measure(
     )
     # The dense one last, since each of the others starts out as large.
     models = [_built(subject, kind, options) for kind in reversed(kinds)][::-1]
-    graphed = [functools.partial(generate, model) for model in models]
+    graphed, eager = (
+        [functools.partial(generate, each) for each in models],
+        [each.generate for each in models],
+    )
     advance()
 
     def rates(runs: Sequence[Callable[..., Tensor]], batch: int, count: int) -> list[float]:
@@ -173,16 +175,26 @@ def measure(
         advance()
         return [batch * (count - 1) / rest for _, rest in times]
 
-    figures = zip(
-        rates(graphed, 1, lengths.answer),
-        rates(graphed, LARGE_BATCH, lengths.answer),
-        rates([model.generate for model in models], 1, lengths.eager_answer),
-        [1e3 * first for first, _ in _times(graphed, prompts[:1, : lengths.long_prompt], 1)],
-        [_error(model, prompts[:1, : lengths.prompt], lengths.eager_answer) for model in models],
-        strict=True,
-    )
+    def errors(runs: Sequence[Callable[..., Tensor]]) -> list[float]:
+        prompt = prompts[:1, : lengths.prompt]
+        return [_error(*pair, prompt, lengths.eager_answer) for pair in zip(models, runs, strict=True)]
+
+    figures = {
+        "tokens_per_second": rates(graphed, 1, lengths.answer),
+        "batch_tokens_per_second": rates(graphed, LARGE_BATCH, lengths.answer),
+        "eager_tokens_per_second": rates(eager, 1, lengths.eager_answer),
+        "first_token_ms": [
+            1e3 * first for first, _ in _times(graphed, prompts[:1, : lengths.long_prompt], 1)
+        ],
+        "error": errors(graphed),
+        "eager_error": errors(eager),
+    }
     advance()
-    return [
-        ModelResult(subject.name, kind, size_of(model), lengths._asdict(), *own, own[-1] < TOLERANCE)
-        for kind, model, own in zip(kinds, models, figures, strict=True)
-    ]
+    results = []
+    for index, (kind, model) in enumerate(zip(kinds, models, strict=True)):
+        own = {name: values[index] for name, values in figures.items()}
+        correct = own["error"] < 2 * own["eager_error"] + TOLERANCE
+        results.append(
+            ModelResult(subject.name, kind, size_of(model), lengths._asdict(), **own, correct=correct)
+        )
+    return results

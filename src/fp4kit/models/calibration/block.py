@@ -55,9 +55,7 @@ class Block:
         return tensor.to(self._device, self._dtype if tensor.is_floating_point() else None)
 
     def _run(self, tensors: dict[str, Tensor], call: Call, watchers: Mapping[Module, Watcher]) -> Result:
-        args, kwargs = moved((call.args, call.kwargs), self._device, self._dtype)
-        # `moved` does not look inside a UserDict.
-        kwargs |= moved(Result.of(None, kwargs).notes, self._device, self._dtype)
+        args, kwargs = call.fresh(self._device, self._dtype)
         with contextlib.ExitStack() as stack:
             for layer, watcher in watchers.items():
                 hook = functools.partial(_hook, watcher)

@@ -7,6 +7,7 @@ work: each hands back what it gave when its turn was.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 from collections import UserDict
 from collections.abc import Callable, Collection, Iterator
@@ -62,6 +63,17 @@ class Call(NamedTuple):
     # Of that input, as the model had it.
     device: torch.device
     dtype: torch.dtype
+
+    def fresh(
+        self, device: torch.device, dtype: torch.dtype | None
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """A copy for one run. Some models keep a cache even when told not to, and it would grow."""
+        # `moved` does not look inside a UserDict.
+        kwargs = self.kwargs | Result.of(None, self.kwargs).notes
+        copied = tree_map_only(
+            lambda leaf: hasattr(leaf, "get_seq_length"), copy.deepcopy, (self.args, kwargs)
+        )
+        return moved(copied, device, dtype)
 
 
 class Result(NamedTuple):
