@@ -31,7 +31,7 @@ Examples:
   fp4kit quantize ./model out --calibration chats.jsonl.gz --activations nvfp4
 """
 TOKENS = 65536
-# With fewer, calibration can do more harm than good.
+# Fewer are far short of any layer's K, and more likely come of the wrong file.
 LEAST_TOKENS = 512
 
 

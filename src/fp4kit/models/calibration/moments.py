@@ -44,7 +44,7 @@ class Moments:
         self.tokens += len(rows)
         self._peak = torch.maximum(self._peak, reference.rotate(rows, rotation).abs().max())
         x0 = x if original_rows is None else reference.rotate(original_rows, rotation).float()
-        # A text's first token is often far longer than all the others together, and would decide alone.
+        # A text's first token often has a huge activation, and would outweigh all the others.
         lengths = torch.hypot(x.norm(dim=1, keepdim=True), x0.norm(dim=1, keepdim=True))
         lengths.masked_fill_(lengths == 0, 1)
         drift, x = (x0 - x).div_(lengths), x / lengths

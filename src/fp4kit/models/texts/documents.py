@@ -99,8 +99,8 @@ def _wrapped(record: dict[str, Any], field: str | None) -> Iterator[str | Chat]:
     """A list of records under one key, as in {"version": 2, "data": [...]}."""
     filled = {key: value for key, value in record.items() if value not in (None, "", [], {})}
     lists = [value for value in filled.values() if isinstance(value, list)]
-    wanted = set(FIELDS if field is None else [field])
-    lists = [each for each in lists if any(isinstance(item, dict) and wanted & item.keys() for item in each)]
+    sought = set(FIELDS if field is None else [field])
+    lists = [each for each in lists if any(isinstance(item, dict) and sought & item.keys() for item in each)]
     if len(lists) == 1:
         for item in lists[0]:
             yield from _contents(item, field)

@@ -60,7 +60,7 @@ def read_windows(
 def _opening(tokenizer: Any) -> list[int]:
     """A model that was trained with a token before every text does badly on a window without it."""
     start = tokenizer("a")["input_ids"][:1]
-    return start if start == [tokenizer.bos_token_id] else []
+    return start if start in ([tokenizer.bos_token_id], [tokenizer.cls_token_id]) else []
 
 
 def _encoded(document: Document, tokenizer: Any, piece: int, path: Path) -> Iterator[list[int]]:
