@@ -37,7 +37,9 @@ def modifiers(recipe: str) -> list[Any]:
         # Its default of 8 windows a step would take hours on a CPU.
         return [AutoRoundModifier(scheme=name, ignore=["lm_head"], batch_size=1, enable_torch_compile=False)]
     gptq = GPTQModifier(**common, dampening_frac=float(damping[0]))
-    return {"gptq": [gptq], "awq+gptq": [AWQModifier(), gptq], "gptq+qad": [gptq, QADModifier()]}[method]
+    # It keeps the scales that GPTQ rounded under.
+    distillation = QADModifier(reobserve_weights=False)
+    return {"gptq": [gptq], "awq+gptq": [AWQModifier(), gptq], "gptq+qad": [gptq, distillation]}[method]
 
 
 def main() -> None:
@@ -46,6 +48,10 @@ def main() -> None:
     parser.add_argument("out", type=Path, help="gets a folder for each recipe")
     parser.add_argument("recipes", nargs="+", help="such as NVFP4A16,gptq,nvfp4_expanded_imatrix,0.01")
     arguments = parser.parse_args()
+
+    if not torch.cuda.is_available():
+        # AWQ and distillation pin their caches, which takes a GPU's driver.
+        torch.Tensor.pin_memory = lambda tensor: tensor
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     tokens = tokenizer(arguments.calibration.read_text("utf-8"), verbose=False).input_ids
@@ -62,6 +68,7 @@ def main() -> None:
             num_calibration_samples=WINDOWS,
             max_seq_length=WINDOW,
             shuffle_calibration_samples=False,
+            pipeline="sequential" if "qad" in recipe else "independent",
         )
         model.save_pretrained(folder, save_compressed=True)
 

@@ -98,6 +98,8 @@ def test_the_cache_serves_offline_with_nothing_else_imported(tmp_path, monkeypat
 @pytest.mark.skipif(not os.environ.get("FP4KIT_USE_HUB"), reason="FP4KIT_USE_HUB is not set")
 def test_the_readmes_commands():
     readme = (Path(__file__).parents[2] / "README.md").read_text()
-    quantize, generate = (shlex.split(line, True) for line in re.findall(r"^fp4kit ([qg].*)", readme, re.M)[:2])
+    quantize, generate = (
+        shlex.split(line, True) for line in re.findall(r"^fp4kit ([qg].*)", readme, re.M)[:2]
+    )
     assert "nvfp4" in run(*quantize).stdout
     assert "Paris" in run(*generate, "--max-new-tokens", 8).stdout
