@@ -1,4 +1,4 @@
-"""A step of Llama and its like in nine launches a block, where the model's own code takes about fifty."""
+"""A step of Llama and its like in nine launches a block, where the model's own code takes dozens."""
 
 from __future__ import annotations
 
