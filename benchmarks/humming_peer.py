@@ -14,19 +14,32 @@ from torch import Tensor
 
 from fp4kit import FP4Tensor
 
-DEFAULT, TUNED = "Humming default", "Humming tuned"
+DEFAULT, TUNED, OVERLAPPED = "Humming default", "Humming tuned", "Humming with dependent launch"
 WEIGHT_CONFIGS = {
     "mxfp4": {"quant_method": "mxfp4"},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "nvfp4"},
 }
 
 
-def _layer(tensors: dict[str, Tensor], w: FP4Tensor, dtype: torch.dtype) -> HummingLayer:
-    n, k = w.shape
+def _tensors(w: FP4Tensor) -> dict[str, Tensor]:
+    if w.global_scale is None:
+        return {"weight": w.codes, "weight_scale": w.scales}
+    scales, global_scale = w.scales.view(torch.float8_e4m3fn), w.global_scale.reshape(*w.shape[:-2], 1)
+    return {"weight": w.codes, "weight_scale": scales, "weight_scale_2": global_scale}
+
+
+def _layer(tensors: dict[str, Tensor], w: FP4Tensor, dtype: torch.dtype, pad_k: int = 1) -> HummingLayer:
+    experts, n, k = (None, *w.shape)[-3:]
     config = dict(WEIGHT_CONFIGS[w.format])
     with w.device:
         layer = HummingLayer(
-            shape_n=n, shape_k=k, weight_config=config, pad_n_to_multiple=128, torch_dtype=dtype
+            n,
+            k,
+            config,
+            pad_n_to_multiple=128,
+            pad_k_to_multiple=pad_k,
+            num_experts=experts,
+            torch_dtype=dtype,
         )
     layer.load_from_tensors(tensors)
     layer.transform()
@@ -37,10 +50,7 @@ def contenders(
     x: Tensor, w: FP4Tensor, copies: int, tuned: Mapping[str, Any] | None = None
 ) -> dict[str, list[Callable[[], Tensor]]]:
     """Humming with its default settings, and with those that `tuned` holds under "M,N,K"."""
-    tensors = {"weight": w.codes, "weight_scale": w.scales}
-    if w.global_scale is not None:
-        tensors["weight_scale"] = w.scales.view(torch.float8_e4m3fn)
-        tensors["weight_scale_2"] = w.global_scale.reshape(1)
+    tensors = _tensors(w)
     layers = [_layer(tensors, w, x.dtype) for _ in range(copies)]
 
     # Naming the default, rather than leaving Humming to look it up, compiles one kernel in place of 30.
@@ -53,3 +63,23 @@ def contenders(
         name: [functools.partial(layer, x, tuning_config=json.dumps(config)) for layer in layers]
         for name, config in configs.items()
     }
+
+
+def grouped_contenders(
+    w: FP4Tensor, rows: int, dtype: torch.dtype
+) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
+    """Its contiguous grouped mode: with its default settings, and with dependent launch turned on as well."""
+    layer, mode = _layer(_tensors(w), w, dtype, pad_k=128), "grouped_contiguous"
+    defaults = get_heuristics_config(layer.humming_config, gemm_type=mode)
+    default = next(config for above, up_to, config in defaults if above < rows <= up_to)
+    # Its offsets start with a zero. They are made on first sight, which is before any timing.
+    layouts: dict[Tensor, Tensor] = {}
+
+    def product(config: str, x: Tensor, offsets: Tensor) -> Tensor:
+        if offsets not in layouts:
+            layouts[offsets] = torch.nn.functional.pad(offsets, (1, 0))
+        compute = json.dumps({"gemm_type": mode})
+        return layer(x, expert_layout=layouts[offsets], compute_config=compute, tuning_config=config)
+
+    configs = {DEFAULT: default, OVERLAPPED: {**default, "use_pdl": True}}
+    return {name: functools.partial(product, json.dumps(config)) for name, config in configs.items()}

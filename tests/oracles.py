@@ -119,3 +119,30 @@ def assert_product(y, x, weight, bias=None, *, on_fp8_units=False, rounds_weight
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
+
+
+def assert_grouped(y, x, weights, ends, bias=None):
+    """Each expert's rows are held to the bounds of a product, and the rest are zero."""
+    assert y.shape == (len(x), weights.shape[1])
+    first = 0
+    for expert, end in enumerate(ends.tolist()):
+        if first < end:
+            assert_product(
+                y[first:end], x[first:end], weights[expert], None if bias is None else bias[expert]
+            )
+        first = end
+    assert not y[first:].any()
+
+
+def mixture(x, chosen, shares, gate_up, down, gate_up_bias=None, down_bias=None, gating="silu"):
+    """In fp64, with every expert run on every token."""
+    both = x.double() @ gate_up.double().mT + (0 if gate_up_bias is None else gate_up_bias.double()[:, None])
+    if gating == "silu":
+        gates, ups = both.chunk(2, -1)
+        hidden = gates / (1 + torch.exp(-gates)) * ups
+    else:
+        gates, ups = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+        hidden = gates / (1 + torch.exp(-1.702 * gates)) * (ups + 1)
+    outputs = hidden @ down.double().mT + (0 if down_bias is None else down_bias.double()[:, None])
+    is_chosen = chosen == torch.arange(len(down), device=x.device)[:, None, None]
+    return ((is_chosen * shares.double()).sum(-1, keepdim=True) * outputs).sum(0)

@@ -34,3 +34,15 @@ def identity(k, format, device):
 
 def rows(m, k, dtype, device):
     return varied(m, k).to(device, dtype)
+
+
+def stack(experts, n, k, format, device, global_scale_shape=None):
+    """NVFP4's global scales differ from expert to expert, or have the shape that is given."""
+    tall = weight(experts * n, k, format, device)
+    global_scale = torch.rand(global_scale_shape or (experts, 1, 1)) / 8 + 0.01 if format == "nvfp4" else None
+    parts = (part.unflatten(0, (experts, n)) for part in (tall.codes, tall.scales))
+    return FP4Tensor.from_packed(*parts, format, global_scale=global_scale)
+
+
+def offsets_for(counts, device):
+    return torch.tensor(counts).cumsum(0).to(device, torch.int32)

@@ -5,7 +5,7 @@ from fp4kit._version import __version__
 from fp4kit.checkpoints import CheckpointError, load_tensors
 from fp4kit.dispatch import Explanation, SlowPathWarning
 from fp4kit.models import generate, load_model, quantize_model, save_model
-from fp4kit.ops import explain, fake_quantize, linear, quantize
+from fp4kit.ops import explain, fake_quantize, grouped_linear, linear, quantize
 from fp4kit.tensor import FP4Tensor
 
 __all__ = [
@@ -19,6 +19,7 @@ __all__ = [
     "extras",
     "fake_quantize",
     "generate",
+    "grouped_linear",
     "linear",
     "load_model",
     "load_tensors",

@@ -15,6 +15,8 @@ from fp4kit.treatment import ACTIVATIONS, ROTATIONS
 
 # Kernels keep row and column numbers, though not offsets, in 32 bits.
 MAX_EXTENT = 1 << 30
+# A block keeps eight bytes of shared memory for each.
+MAX_EXPERTS = 4096
 FP32_LEAST = 2.0**-149
 
 
@@ -98,6 +100,15 @@ def quantisable_shape(shape: tuple[int, ...], format: Format) -> None:
     whole_blocks(shape[-1], format)
     if max(shape[-2:]) > MAX_EXTENT:
         raise ValueError(f"N and K must each be at most 2^30, got shape {list(shape)}")
+
+
+def stack_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) != 3:
+        raise ValueError(f"{name} must be a stack of experts [E, N, K], got shape {list(shape)}")
+    if shape[0] > MAX_EXPERTS or shape[0] * shape[1] > MAX_EXTENT:
+        raise ValueError(
+            f"{name} must have at most {MAX_EXPERTS} experts and 2^30 rows in all, got shape {list(shape)}"
+        )
 
 
 def as_bytes(tensor: Tensor, name: str, *float_dtypes: torch.dtype) -> Tensor:

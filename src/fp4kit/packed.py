@@ -78,6 +78,14 @@ def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
     return math.prod(batch), n, k
 
 
+def global_scale_strides(stack: Packed) -> tuple[int, int]:
+    """From one matrix's to the next, and from one row's to the next, in a stack [matrices, N, K]."""
+    if stack.global_scale is None:
+        return 0, 0
+    *_, matrices, rows, _ = (1, 1, 1, *stack.global_scale.shape)
+    return rows * (matrices > 1), int(rows > 1)
+
+
 def row_scales(global_scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | None:
     """A global scale spread to [matrices, N]."""
     if global_scale is None:

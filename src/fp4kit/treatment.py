@@ -15,7 +15,7 @@ class Treatment(NamedTuple):
 
     rounding: str | None = None
     rotation: int | None = None
-    # NVFP4's global scale is given, and not found for each row.
+    # The rows' scales are given, and not found from their peaks.
     has_input_scale: bool = False
 
     def __str__(self) -> str:

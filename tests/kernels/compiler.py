@@ -222,3 +222,32 @@ def gptq(architecture, format, count):
     size, candidates = FORMATS[format].block_size, torch.empty(count, 999, dtype=torch.uint8)
     ideal, factor = torch.empty(size, 999), torch.empty(size, size)
     return _compiled_by(architecture, lambda: best_block(ideal, factor, candidates, FORMATS[format]))
+
+
+def grouped(architecture, tile, format, dtype, n, variant):
+    from fp4kit.kernels.fragment.grouped.launcher import launcher_for
+    from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
+
+    problem = GroupedProblem(FORMATS[format], dtype, 64, n, 4096, 32)
+    return _report(launcher_for(tile, problem, CARDS[architecture]).binary(variant).compile())
+
+
+def around_the_experts(architecture, format, layout, dtype, m):
+    """The general kernels and the routing."""
+    from fp4kit.kernels import routing
+    from fp4kit.kernels.general.grouped import grouped_gradient, grouped_linear
+    from fp4kit.reference.experts import GATINGS
+
+    card, x = CARDS[architecture], torch.empty(m, 2048, dtype=dtype)
+    w = Packed.empty(FORMATS[format], LAYOUTS[layout], (128, 2048, 2048), None, torch.device("cpu"))
+    w.global_scale = torch.ones(128, 1, 1) if format == "nvfp4" else None
+    settings = general_settings.choose(m, dtype, card)
+
+    def launch():
+        _, offsets, places = routing.route(card, x, torch.empty(m, 8, dtype=torch.int64), 128)
+        grouped_linear(settings, x, None, w, x, x, offsets)
+        grouped_gradient(settings, x, w, x, offsets)
+        routing.gate(card, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
+        routing.combine(card, x, places, x, dtype)
+
+    return _compiled_by(architecture, launch)

@@ -17,6 +17,7 @@ from fp4kit.formats import FORMATS, STORED_FORMATS
 from fp4kit.kernels import forms
 from fp4kit.kernels.dense import settings as dense
 from fp4kit.kernels.fragment import heuristic
+from fp4kit.kernels.fragment.grouped import choices as grouped
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
 from fp4kit.kernels.scaled.settings import UNITS, Settings
@@ -305,3 +306,37 @@ def test_the_kernels_between_a_decoders_products(build, architecture, dtype, gro
 )
 def test_gptq(build, architecture, format, count):
     assert_sound(*build(compiler.gptq, architecture, format, count), architecture)
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "dtype", "n", "variant"),
+    half_of(
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in grouped.tiles_for(CARDS[name])],
+        [("mxfp4", FP16, 2880, (FP16, FP16, False)), ("nvfp4", BF16, 199, (BF16, FP32, True))],
+    ),
+    ids=str,
+)
+def test_grouped_tiles(build, target, format, dtype, n, variant):
+    architecture, tile = target
+    report = build(compiler.grouped, *target, format, dtype, n, variant)
+    assert_sound(report, architecture)
+    assert report.registers <= tile.registers
+    if isinstance(tile, PipelineTile):
+        ops = sass.parse(report.listing)
+        waits = Counter(op.operands[1] for op in ops if op.opcode.startswith("WARPGROUP.DEPBAR"))
+        assert waits["0x0"] == len(tile.widths), "decoding no longer overlaps the wgmma"
+    else:
+        assert (
+            report.shared_memory <= tile.shared_memory(FORMATS[format]) <= CARDS[architecture].shared_memory
+        )
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "dtype", "m"),
+    half_of([("sm_90", "fragment"), ("gfx950", "aiter")], [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)]),
+    ids=str,
+)
+def test_the_triton_kernels_for_experts(build, target, format, dtype, m):
+    architecture, layout = target
+    for report in build(compiler.around_the_experts, architecture, format, layout, dtype, m):
+        assert_sound(report, architecture)

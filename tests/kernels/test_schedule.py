@@ -33,7 +33,7 @@ def work_of(block, plan, block_n):
         to_tensor=int,
         where=lambda condition, a, b: a if condition else b,
     )
-    schedule = as_python(module, gl=kernel_language, _divide=divide)
+    schedule = as_python(module, gl=kernel_language, divide=divide)
     share = schedule.share_of_block(plan)
     stints = [schedule.stint(plan, share, index, block_n) for index in range(share.stints)]
     return stints, schedule.leaves_sums(plan, share), schedule.first_helper(plan, share)

@@ -124,6 +124,10 @@ def linear(
     out = torch.empty(*leading, n, dtype=out_dtype, device=device)
     if m == 0 or n == 0 or k == 0:
         return out.zero_() if bias is None else out.copy_(bias)
+    if input_scale is not None and input_scale.dim():
+        # One for each row, which only the converters take.
+        x, input_scale = platform_of(device).converters.prepare(x.reshape(m, k), treatment, input_scale)  # type: ignore[union-attr]
+        dtype, treatment = treatment.result_dtype(dtype), UNTREATED
 
     bias_dtype = None if bias is None else bias.dtype
     fields = w.format, w.layout, w.reach, m, n, k, dtype, out_dtype, bias_dtype, treatment, x_reach

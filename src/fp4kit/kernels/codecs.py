@@ -62,9 +62,9 @@ def narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def saturate(value: tl.tensor, LIMIT: tl.constexpr) -> tl.tensor:
+def saturate(value: tl.tensor, limit: tl.tensor) -> tl.tensor:
     """Clamps to the limit either side of zero, and lets NaN through."""
-    return tl.where(value > LIMIT, LIMIT, tl.where(value < -LIMIT, -LIMIT, value))
+    return tl.where(value > limit, limit, tl.where(value < -limit, -limit, value))
 
 
 @triton.jit

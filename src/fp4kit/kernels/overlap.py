@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra import cuda
+
+from fp4kit.kernels import codecs
+from fp4kit.kernels.card import Card
 
 # Lane i sends to block i, and later reads what block i sent. The first barrier shows that all have started.
 _CLUSTER_MAX = tl.constexpr("""{
@@ -23,6 +28,11 @@ _CLUSTER_MAX = tl.constexpr("""{
     @reads ld.shared.b32 mine, [place];
     redux.sync.max.u32 $0, mine, -1;
 }""")
+
+
+def launch_options(card: Card) -> dict[str, Any]:
+    """For a kernel that calls `follow_previous_launch`."""
+    return {"OVERLAP": card.is_hopper, **codecs.OPTIONS} | ({"launch_pdl": True} if card.is_hopper else {})
 
 
 @triton.jit

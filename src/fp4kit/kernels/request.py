@@ -61,3 +61,8 @@ def after_conversion(route: Route, request: Request, converters: Any) -> Route:
             lambda x, input_scale, *rest: product(*converters.prepare(x, treatment, input_scale), *rest),
         )
     return route
+
+
+def most_tiles(m: int, experts: int, block_m: int) -> int:
+    """Of x, however its rows fall to the experts. Each one's last tile may hold a single row."""
+    return (m + min(experts, m) * (block_m - 1)) // block_m

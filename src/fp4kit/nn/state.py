@@ -1,49 +1,150 @@
-"""A layer's weight in a state dict: plain tensors in the portable layout, which any serialiser can hold."""
+"""FP4 weights in a state dict: plain tensors in the portable layout, which any serialiser can hold."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fp4kit import checks
 from fp4kit.formats import FORMATS
 from fp4kit.tensor import FP4Tensor
 
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
 # It is an entry of its own, because safetensors drops the versions that torch keeps beside a state dict.
 VERSION = 1
-REQUIRED = ("weight_codes", "weight_scales", "weight_rotation", "version")
-GLOBAL_SCALE = "weight_global_scale"
+REQUIRED = ("_codes", "_scales", "_rotation")
+GLOBAL_SCALE = "_global_scale"
 
 
-def flatten(weight: FP4Tensor) -> dict[str, Tensor]:
-    portable = weight._portable()
-    numbers = (torch.tensor(number, device="cpu") for number in (weight.rotation or 0, VERSION))
-    parts = dict(zip(REQUIRED, (portable.codes, portable.scales, *numbers), strict=True))
+class FP4Module(torch.nn.Module):
+    """A module with frozen FP4 weights, each of which may have an input scale."""
+
+    # The weights' names, each with that of its input scale.
+    _input_scales: ClassVar[Mapping[str, str]]
+    activations: str | None
+
+    @classmethod
+    def _take_over(
+        cls,
+        module: Any,
+        weights: Mapping[str, FP4Tensor],
+        activations: str | None,
+        *input_scales: Tensor | None,
+    ) -> Self:
+        """Turns a dense module into this class in place, so that its hooks and all references to it hold."""
+        for weight in weights.values() if activations is not None else ():
+            checks.activations(activations, weight.shape[-1])
+        module.__class__, module.activations = cls, activations
+        for (name, weight), scale in zip(weights.items(), input_scales, strict=True):
+            is_parameter = isinstance(weight, torch.nn.Parameter)
+            setattr(
+                module,
+                name,
+                weight.requires_grad_(False) if is_parameter else torch.nn.Parameter(weight, False),
+            )
+            module.register_buffer(cls._input_scales[name], scale, persistent=False)
+        # accelerate's hooks keep the method that they wrapped.
+        if hasattr(module, "_old_forward"):
+            module._old_forward = cls.forward.__get__(module)
+        return module
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """An input scale moves with the module but is never narrowed: fp16 would flush it to zero."""
+        scales = {name: getattr(self, name) for name in self._input_scales.values()}
+        super()._apply(fn, recurse)
+        for name, scale in scales.items():
+            if scale is not None and (moved := getattr(self, name)).dtype != scale.dtype:
+                setattr(self, name, scale.to(moved.device))
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, scale_name in self._input_scales.items():
+            parts = _flattened(destination.pop(prefix + name))
+            destination.update({prefix + name + ending: part for ending, part in parts.items()})
+            if (scale := getattr(self, scale_name)) is not None:
+                destination[prefix + scale_name] = scale.detach()
+        destination[f"{prefix}version"] = torch.tensor(VERSION, device="cpu")
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        version, absent = state_dict.pop(f"{prefix}version", None), list[str]()
+        for name in self._input_scales:
+            try:
+                missing = _unflatten(state_dict, prefix, name, getattr(self, name), version)
+            except (TypeError, ValueError) as error:
+                error_msgs.append(f"cannot load {prefix}{name}: {error}")
+                return
+            missing_keys += [key for key in missing if key not in missing_keys]
+        takes_scales = self.activations == "nvfp4"
+        for name, scale_name in self._input_scales.items():
+            if takes_scales and (scale := state_dict.pop(prefix + scale_name, None)) is not None:
+                error_msgs += self._load_input_scale(scale, prefix, scale_name, getattr(self, name))
+            elif getattr(self, scale_name) is not None:
+                missing_keys.append(prefix + scale_name)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, absent, unexpected_keys, error_msgs
+        )
+        missing_keys += [key for key in absent if key.removeprefix(prefix) not in self._input_scales]
+
+    def _load_input_scale(self, scale: Tensor, prefix: str, name: str, weight: FP4Tensor) -> list[str]:
+        """Returns any error. A stack of experts may have one for each."""
+        if scale.numel() not in (1, weight.shape[:-2].numel()) or not ((scale > 0) & scale.isfinite()).all():
+            each = ", or one for each expert" * (weight.dim() > 2)
+            return [f"{prefix}{name} must be one positive, finite number{each}, got {scale}"]
+        scale, held = scale.detach().flatten().squeeze(), getattr(self, name)
+        if held is not None and held.device == weight.device and scale.dim() <= held.dim():
+            # In place, so that a captured graph sees it.
+            held.copy_(scale)
+        else:
+            setattr(self, name, scale.to(weight.device, torch.float32, copy=True))
+        return []
+
+
+def _flattened(weight: FP4Tensor) -> dict[str, Tensor]:
+    portable, rotation = weight._portable(), torch.tensor(weight.rotation or 0, device="cpu")
+    parts = dict(zip(REQUIRED, (portable.codes, portable.scales, rotation), strict=True))
     return parts if weight.global_scale is None else {**parts, GLOBAL_SCALE: weight.global_scale}
 
 
-def unflatten(state: dict[str, Any], prefix: str, held: FP4Tensor) -> list[str]:
-    """Replaces a layer's parts in `state` by one `weight` like `held`. Returns the keys that are missing."""
-    if (whole := state.get(f"{prefix}weight")) is not None:
+def _unflatten(
+    state: dict[str, Any], prefix: str, name: str, held: FP4Tensor, version: Tensor | None
+) -> list[str]:
+    """Replaces a weight's parts in `state` by one tensor like `held`. Returns the keys that are missing."""
+    key = prefix + name
+    if (whole := state.get(key)) is not None:
         if not isinstance(whole, FP4Tensor):
             raise TypeError("it is not quantised; load it into the dense layer, and then quantise that")
         return []
-    parts = {key: state.pop(prefix + key) for key in (*REQUIRED, GLOBAL_SCALE) if prefix + key in state}
-    if (version := int(parts.get("version", VERSION))) != VERSION:
-        raise ValueError(f"this fp4kit reads version {VERSION} of a layer's state, got {version}")
-    if missing := [prefix + key for key in REQUIRED if key not in parts]:
-        return missing
+    parts = {ending: state.pop(key + ending) for ending in (*REQUIRED, GLOBAL_SCALE) if key + ending in state}
+    if version is not None and int(version) != VERSION:
+        raise ValueError(f"this fp4kit reads version {VERSION} of a layer's state, got {int(version)}")
+    missing = [key + ending for ending in REQUIRED if ending not in parts]
+    if missing or version is None:
+        return missing + [f"{prefix}version"] * (version is None)
 
-    codes, scales, rotation, _ = (parts[key] for key in REQUIRED)
+    codes, scales, rotation = (parts[ending] for ending in REQUIRED)
     for format in FORMATS.values():
         if format.name != held.format and 0 < 2 * codes.numel() == format.block_size * scales.numel():
             raise ValueError(f"the layer is {held.format}, got {format.name}")
     if held.global_scale is not None and GLOBAL_SCALE not in parts:
-        return [prefix + GLOBAL_SCALE]
+        return [key + GLOBAL_SCALE]
     if (rotation := int(rotation) or None) != held.rotation:
         raise ValueError(f"the layer has rotation={held.rotation}, got rotation={rotation}")
-    state[f"{prefix}weight"] = FP4Tensor.from_packed(
+    state[key] = FP4Tensor.from_packed(
         codes, scales, held.format, global_scale=parts.get(GLOBAL_SCALE), rotation=rotation, dtype=held.dtype
     )
     return []

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from fp4kit import dispatch
+from fp4kit.dispatch import grouped
 from fp4kit.ops import registry
 from fp4kit.packed import Packed
+from fp4kit.reference.experts import experts_of
 from fp4kit.treatment import ROTATIONS
 from fp4kit.wrapper import from_operands
 
@@ -85,12 +87,28 @@ input_gradient = _define(
     _input_gradient,
     lambda w, dy, dtype: (dy.shape[0], w.shape[1]),
 )
+grouped_linear = _define(
+    "grouped_linear",
+    "Tensor x, Tensor offsets, Tensor? bias, str? activations, Tensor? input_scale, ScalarType dtype",
+    lambda w, x, *rest: grouped.linear(x, w, *rest[:-1]),
+    lambda w, x, *_: (x.shape[0], w.shape[1]),
+)
+grouped_input_gradient = _define(
+    "grouped_input_gradient",
+    "Tensor dy, Tensor offsets, ScalarType dtype",
+    lambda w, dy, offsets, _: grouped.input_gradient(dy, w, offsets),
+    lambda w, dy, *_: (dy.shape[0], w.shape[2]),
+)
 
 
-def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:_WEIGHT_TENSORS])
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor, others: tuple[Tensor, ...] = ()) -> None:
+    ctx.save_for_backward(*inputs[:_WEIGHT_TENSORS], *others)
     ctx.constants = inputs[_WEIGHT_TENSORS:_WEIGHT_ARGUMENTS]
     ctx.dtypes = [getattr(value, "dtype", None) for value in inputs[_WEIGHT_ARGUMENTS:]]
+
+
+def _save_stack(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _save_weight(ctx, inputs, output, (inputs[_WEIGHT_ARGUMENTS + 1],))
 
 
 def _linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -110,9 +128,30 @@ def _input_gradient_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]
     return *[None] * _WEIGHT_ARGUMENTS, ddy, None
 
 
-for _operator, _backward in (
-    (linear, _linear_backward),
-    (linear_of_packed, _linear_of_packed_backward),
-    (input_gradient, _input_gradient_backward),
+def _grouped_linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    *weight, offsets = ctx.saved_tensors
+    wants_x, _, wants_bias = ctx.needs_input_grad[_WEIGHT_ARGUMENTS : _WEIGHT_ARGUMENTS + 3]
+    dx = grouped_input_gradient(*weight, *ctx.constants, dy, offsets, dy.dtype) if wants_x else None
+    dbias = None
+    if wants_bias:
+        # As a product, since adding by index would take floating-point atomics.
+        owners = experts_of(offsets, dy.shape[0]) == torch.arange(len(offsets), device=dy.device)[:, None]
+        with torch.autocast(dy.device.type, enabled=False):
+            dbias = (owners.float() @ dy.float().where(owners.any(0)[:, None], 0)).to(ctx.dtypes[2])
+    return *[None] * _WEIGHT_ARGUMENTS, dx, None, dbias, None, None, None
+
+
+def _grouped_input_gradient_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | None, ...]:
+    *weight, offsets = ctx.saved_tensors
+    ddy = grouped_linear(*weight, *ctx.constants, ddx, offsets, None, None, None, ddx.dtype)
+    return *[None] * _WEIGHT_ARGUMENTS, ddy, None, None
+
+
+for _operator, _backward, _save in (
+    (linear, _linear_backward, _save_weight),
+    (linear_of_packed, _linear_of_packed_backward, _save_weight),
+    (input_gradient, _input_gradient_backward, _save_weight),
+    (grouped_linear, _grouped_linear_backward, _save_stack),
+    (grouped_input_gradient, _grouped_input_gradient_backward, _save_stack),
 ):
-    registry.differentiate(_operator, _backward, _save_weight)
+    registry.differentiate(_operator, _backward, _save)

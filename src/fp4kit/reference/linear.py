@@ -15,15 +15,18 @@ def _round_to_fp4(x: Tensor, format: Format, input_scale: Tensor | None) -> tupl
     rule = format.activation_rule
     global_scale = None
     if input_scale is not None:
-        global_scale = input_scale.expand(len(x), 1)
+        global_scale = input_scale.expand(len(x))[:, None]
     elif format.has_global_scale:
         global_scale = global_scale_for(finite_peak(x), rule)
     values = dequantize(*quantize(x, format, rule, global_scale), format, None)
     return values, None if global_scale is None else global_scale.squeeze(-1)
 
 
-def _round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    scale = global_scale_for(x.abs().amax(-1, keepdim=True).float(), "fp8")
+def _round_to_fp8(x: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    if input_scale is None:
+        scale = global_scale_for(x.abs().amax(-1, keepdim=True).float(), "fp8")
+    else:
+        scale = input_scale.expand(len(x))[:, None]
     values = (x.float() / scale).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
     return values, torch.where(scale.isfinite(), scale, torch.nan).squeeze(-1)
 
@@ -32,7 +35,7 @@ def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tupl
     """Rows [M, K] as the product takes them: their values, and any scale for each row [M]."""
     values, row_scales = rotate(x, treatment.rotation), None
     if treatment.rounding == "fp8":
-        values, row_scales = _round_to_fp8(values)
+        values, row_scales = _round_to_fp8(values, input_scale)
     elif treatment.rounding is not None:
         values, row_scales = _round_to_fp4(values, FORMATS[treatment.rounding], input_scale)
     return values.to(treatment.result_dtype(x.dtype)), row_scales

@@ -123,6 +123,7 @@ def prepare_kernel(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     input_scale_ptr: tl.tensor,
+    input_scale_stride: tl.tensor,
     out_ptr: tl.tensor,
     row_scales_ptr: tl.tensor,
     block_scales_ptr: tl.tensor,
@@ -154,7 +155,9 @@ def prepare_kernel(
     x = load_rotated(row_ptrs, column_stride, live, first, k, COLUMNS, ROTATION)
 
     row_scales = tl.full([ROWS], 1.0, tl.float32)
-    if input_scale_ptr is not None:
+    if input_scale_stride is not None:
+        row_scales = tl.load(input_scale_ptr + rows * input_scale_stride, live, other=1.0)
+    elif input_scale_ptr is not None:
         row_scales *= tl.load(input_scale_ptr)
     elif row_scales_ptr is not None:
         peak_bits = tl.maximum(peak_bits, _peak_bits(x, ROUNDING))
@@ -184,8 +187,9 @@ def _launch(
     m, k = x.shape
     row_scales = x.new_empty(m, dtype=torch.float32) if treatment.has_row_scales else None
     spans = Spans.choose(m, k, treatment, form, is_hopper=False)
+    scale_stride = input_scale.stride(0) if input_scale is not None and input_scale.dim() else None
     prepare_kernel[(spans.blocks(m, k),)](
-        *(x, *x.stride(), input_scale),
+        *(x, *x.stride(), input_scale, scale_stride),
         *Outputs(out, row_scales, scales, None),
         *(m, k, spans.splits(k)),
         *(treatment.rounding, treatment.rotation, form, spans),
@@ -198,7 +202,7 @@ def _launch(
 
 
 def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Treated rows [M, K], and any scale for each."""
+    """Treated rows [M, K], and any scale for each. An input scale is one number, or one for each row."""
     values = x.new_empty(x.shape, dtype=treatment.result_dtype(x.dtype))
     return values, _launch(x, treatment, input_scale, VALUES, values, None)
 

@@ -2,6 +2,7 @@
 
 from fp4kit.kernels.cpu.convert import dequantize, expand, matrix_peaks, prepare, quantize, repack
 from fp4kit.kernels.cpu.fake import drop_clipped, fake_quantize
+from fp4kit.kernels.cpu.grouped import grouped_gradient, grouped_linear
 from fp4kit.kernels.cpu.linear import linear
 
 __all__ = [
@@ -9,6 +10,8 @@ __all__ = [
     "drop_clipped",
     "expand",
     "fake_quantize",
+    "grouped_gradient",
+    "grouped_linear",
     "linear",
     "matrix_peaks",
     "prepare",

@@ -60,7 +60,8 @@ def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tupl
     values = x.new_empty((m, k), dtype=treatment.result_dtype(x.dtype))
     scales = x.new_empty(m, dtype=torch.float32) if treatment.has_row_scales else None
     for rows in spans(0, m, max(1, TILE_ELEMENTS // k)):
-        values[rows], some_scales = reference.prepare(x[rows], treatment, input_scale)
+        given = None if input_scale is None else input_scale.expand(m)[rows]
+        values[rows], some_scales = reference.prepare(x[rows], treatment, given)
         if scales is not None and some_scales is not None:
             scales[rows] = some_scales
     return values, scales

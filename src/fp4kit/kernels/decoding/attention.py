@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp4kit.kernels import overlap
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.decoding.rowwise import launch_options
+from fp4kit.kernels.overlap import launch_options
 from fp4kit.reference.decoding import Context, Heads
 
 # The least that `tl.dot` takes along any side.

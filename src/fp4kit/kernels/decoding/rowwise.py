@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4kit.kernels import codecs, overlap
+from fp4kit.kernels import overlap
 from fp4kit.kernels.card import Card
+from fp4kit.kernels.overlap import launch_options
 
 GATE_BLOCK = 1024
-
-
-def launch_options(card: Card) -> dict[str, Any]:
-    return {"OVERLAP": card.is_hopper, **codecs.OPTIONS} | ({"launch_pdl": True} if card.is_hopper else {})
 
 
 @triton.jit

@@ -29,6 +29,14 @@ def thread() -> gl.tensor:
 
 
 @gluon.jit
+def uniform(value: gl.tensor) -> gl.tensor:
+    """The shuffle tells ptxas that all lanes agree."""
+    return gl.inline_asm_elementwise(
+        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1
+    )
+
+
+@gluon.jit
 def sync_warp() -> None:
     evaluate("bar.warp.sync -1")
 
@@ -51,6 +59,12 @@ def load_byte(address: gl.tensor) -> gl.tensor:
 @gluon.jit
 def load_word(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
+def store_two_words(address: gl.tensor, first: gl.tensor, second: gl.tensor, mask: gl.tensor) -> None:
+    TEXT: gl.constexpr = "@$4 st.shared.v2.b32 [$1], {$2, $3};"
+    gl.inline_asm_elementwise(TEXT, "=r,r,r,r,b", [address, first, second, mask], gl.int32, False, 1)
 
 
 @gluon.jit

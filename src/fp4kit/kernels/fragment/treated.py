@@ -39,6 +39,7 @@ class Preparation:
             "row_stride": Value("i64", multiple_of_16=True),
             "column_stride": None,
             "input_scale": pointer(torch.float32 if treatment.has_input_scale else None),
+            "input_scale_stride": None,
             "out": pointer(form.dtype(treatment, request.dtype), aligned=True),
             "row_scales": pointer(torch.float32 if form.has_row_scales(treatment) else None),
             "block_scales": None,
@@ -62,7 +63,7 @@ class Preparation:
         """x is aligned, and the rest are addresses."""
         if self._launch is None:
             self._launch = Launch(self.binary, x.get_device(), *self._grid)
-        given = x.data_ptr(), x.stride(0), 0, address_of(input_scale)
+        given = x.data_ptr(), x.stride(0), 0, address_of(input_scale), 0
         self._launch(stream, *given, out, row_scales, 0, misfits, *self._sizes)
 
 

@@ -11,6 +11,44 @@ from fp4kit.kernels.general.settings import Settings
 from fp4kit.packed import Packed
 
 
+@triton.jit
+def multiply(
+    x_ptr: tl.tensor,
+    x_strides: tl.tuple,
+    ms: tl.tensor,
+    end_m: tl.tensor,
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    corrections_ptr: tl.tensor,
+    corner: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    FORMAT: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OPERANDS: tl.constexpr,
+) -> tl.tensor:
+    """A tile's sums [m, n]. `corner` is the weight's matrix and first row."""
+    # Triton does not pipeline a while loop, so each wgmma ends before its registers are reused.
+    total = tl.zeros([ms.shape[0], BLOCK_N], tl.float32)
+    step = 0
+    while step < tl.cdiv(k, BLOCK_K):
+        ks = step * BLOCK_K + tl.arange(0, BLOCK_K)
+        x_ptrs = x_ptr + ms[:, None] * x_strides[0] + ks.to(tl.int64)[None, :] * x_strides[1]
+        x = tl.load(x_ptrs, (ms < end_m)[:, None] & (ks < k)[None, :], other=0.0)
+        at = (corner[0], corner[1], step * BLOCK_K)
+        w = tiles.load_values(
+            codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K, corrections_ptr
+        )
+        if OPERANDS == "bf16":
+            total = tl.dot(x, w.to(tl.bfloat16).T, total)
+        else:
+            total = tl.dot(codecs.widen(x), w.T, total, input_precision=OPERANDS)
+        step += 1
+    return total
+
+
 @triton.jit(do_not_specialize=["m", "n", "global_scale_stride"])
 def general_kernel(
     x_ptr: tl.tensor,
@@ -36,24 +74,23 @@ def general_kernel(
     matrix, first_n, first_m = tiles.locate(n, m, BLOCK_N, BLOCK_M)
     ms = (first_m + tl.arange(0, BLOCK_M)).to(tl.int64)
     ns = first_n + tl.arange(0, BLOCK_N)
-
-    # Triton does not pipeline a while loop, so each wgmma ends before its registers are reused.
-    total = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    step = 0
-    while step < tl.cdiv(k, BLOCK_K):
-        ks = step * BLOCK_K + tl.arange(0, BLOCK_K)
-        x_ptrs = x_ptr + ms[:, None] * x_strides[0] + ks.to(tl.int64)[None, :] * x_strides[1]
-        x = tl.load(x_ptrs, (ms < m)[:, None] & (ks < k)[None, :], other=0.0)
-        at = (matrix, first_n, step * BLOCK_K)
-        w = tiles.load_values(
-            codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K, corrections_ptr
-        )
-        if OPERANDS == "bf16":
-            total = tl.dot(x, w.to(tl.bfloat16).T, total)
-        else:
-            total = tl.dot(codecs.widen(x), w.T, total, input_precision=OPERANDS)
-        step += 1
-
+    total = multiply(
+        x_ptr,
+        x_strides,
+        ms,
+        m,
+        codes_ptr,
+        scales_ptr,
+        corrections_ptr,
+        (matrix, first_n),
+        n,
+        k,
+        FORMAT,
+        LAYOUT,
+        BLOCK_N,
+        BLOCK_K,
+        OPERANDS,
+    )
     epilogue.store(
         out_ptr, total, ms, ns, m, n, x_scales_ptr, global_scale_ptr, global_scale_stride, bias_ptr
     )

@@ -68,9 +68,9 @@ def wait(barrier: gl.tensor, parity: gl.tensor) -> None:
 
 
 @gluon.jit
-def tensor_map(INDEX: gl.constexpr) -> gl.tensor:
+def tensor_map(KERNEL: gl.constexpr, INDEX: gl.constexpr) -> gl.tensor:
     """The address of the kernel's parameter with this index. Gluon has no type that would give it."""
-    TEXT: gl.constexpr = f"cvta.param.u64 $0, pipeline_kernel_param_{INDEX};"
+    TEXT: gl.constexpr = f"cvta.param.u64 $0, {KERNEL}_param_{INDEX};"
     return gl.inline_asm_elementwise(TEXT, "=l", [], gl.int64, True, 1)
 
 

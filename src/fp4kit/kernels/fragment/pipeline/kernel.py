@@ -13,10 +13,10 @@ from fp4kit.kernels.fragment.operands import Activations, Weight
 from fp4kit.kernels.fragment.pipeline import cluster, depot, hopper, loop, producers, ring, schedule, wgmma
 from fp4kit.kernels.fragment.pipeline.depot import Depot
 from fp4kit.kernels.fragment.pipeline.schedule import Schedule, Stint
-from fp4kit.kernels.fragment.pipeline.tile import BAND, PRODUCER_WARPS
+from fp4kit.kernels.fragment.pipeline.tile import BAND, PRODUCER_REGISTERS, PRODUCER_WARPS
 
 _BAND, _PRODUCER_WARPS = gl.constexpr(BAND), gl.constexpr(PRODUCER_WARPS)
-_PRODUCER_REGISTERS = gl.constexpr(32)
+_PRODUCER_REGISTERS = gl.constexpr(PRODUCER_REGISTERS)
 
 
 class Product(NamedTuple):
@@ -66,7 +66,8 @@ def _consume(
         rows = stint.first_n + indices(TILE.block_n, 0, wgmma.band_layout(TILE))
         row_terms = epilogue.load_row_terms(product.weight, product.bias, rows, True, FORMAT)
 
-        sums, cursor = loop.multiply(cursor, stint, product.chunks, tops, FORMAT, DTYPE, TILE)
+        steps = stint.first_step, stint.end_step
+        sums, cursor = loop.multiply(cursor, steps, product.chunks, tops, TILE.bands, FORMAT, DTYPE, TILE)
 
         if hopper.cluster_size() > 1:
             cluster.scatter(sums, TILE)

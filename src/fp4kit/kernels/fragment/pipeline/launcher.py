@@ -20,17 +20,17 @@ from fp4kit.packed import Packed
 
 # What a raised flag holds; see `Depot`. No result depends on it.
 TOKEN = secrets.randbits(63) | 1
-_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
 
 
 def divisor(value: int) -> Divisor:
     return Divisor(value, ceil_div(1 << 62, value))
 
 
-def _matrix_of_strips(chunk_bytes: int, problem: Problem, tile: PipelineTile) -> Matrix:
+def matrix_of_strips(chunk_bytes: int, strips: int, k: int, tile: PipelineTile) -> Matrix:
     """A box is at most 256 elements wide, so these are TMA's largest."""
     width = chunk_bytes // 8
-    shape = ceil_div(problem.n, 16), ceil_div(problem.k, 64) * width
+    shape = strips, ceil_div(k, 64) * width
     return Matrix(8, shape, (tile.strips, tile.chunks * width), is_swizzled=False)
 
 
@@ -55,12 +55,13 @@ class PipelineLauncher(Launcher):
             (m, n, ceil_div(k, 64), tile.stages(format, settings.shared_memory), self.schedule)
         )
         self._x = Matrix(2, (m, k), (rows, 64), is_swizzled=True)
-        self._codes, self._corrections = (_matrix_of_strips(size, problem, tile) for size in (512, 1024))
+        strips = ceil_div(n, 16)
+        self._codes, self._corrections = (matrix_of_strips(size, strips, k, tile) for size in (512, 1024))
         if tile.layout == "aiter":
             shape = ceil_div(n, 32), ceil_div(k, 256) * 32
             self._scales = Matrix(8, shape, (tile.strips // 2, 32), is_swizzled=False)
         else:
-            self._scales = _matrix_of_strips(1024 // format.block_size, problem, tile)
+            self._scales = matrix_of_strips(1024 // format.block_size, strips, k, tile)
 
         scratch_bytes = settings.blocks * (tile.sum_bytes + 8) if settings.uses_scratch else 0
         super().__init__(problem, card, tile.layout, scratch_bytes)
@@ -85,7 +86,7 @@ class PipelineLauncher(Launcher):
             Binary(
                 pipeline_kernel,
                 tuple(values.values()),
-                (format, _DTYPES[dtype], tile),
+                (format, DTYPES[dtype], tile),
                 self._card.capability,
                 tile.warps,
                 overlap=True,

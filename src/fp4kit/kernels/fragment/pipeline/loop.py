@@ -9,7 +9,6 @@ from fp4kit.kernels.fragment import aiter, unpack
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.pipeline import hopper, ring, wgmma
 from fp4kit.kernels.fragment.pipeline.ring import Cursor
-from fp4kit.kernels.fragment.pipeline.schedule import Stint
 
 
 @gluon.jit
@@ -50,25 +49,21 @@ def _decode(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl
 @gluon.jit
 def multiply(
     cursor: Cursor,
-    stint: Stint,
+    steps: gl.tuple,
     chunk_count: gl.tensor,
     tops: gl.tensor,
+    BANDS: gl.constexpr,
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tuple:
-    """The stint's sums, and the cursor after it."""
+    """The sums over a span of steps, and the cursor after it."""
     CHUNKS: gl.constexpr = TILE.chunks
-    # The operands that go to the tensor cores together. Three batches have registers at once.
-    BATCH: gl.constexpr = min(CHUNKS, 2)
-    sums: gl.tuple = ()
-    for _band in gl.static_range(gl.constexpr(TILE.bands)):
-        sums += (gl.full([TILE.block_n, 16], 0, gl.float32, wgmma.band_layout(TILE)),)
-
-    previous = gl.to_tensor(0)
+    BATCH: gl.constexpr = TILE.batch
+    sums, previous = wgmma.zeros(BANDS, TILE), gl.to_tensor(0)
     # Given a branch round the loop or inside it, ptxas would wait for every wgmma as it is issued.
-    gl.assume(stint.first_step < stint.end_step)
-    for step in range(stint.first_step, stint.end_step):
+    gl.assume(steps[0] < steps[1])
+    for step in range(steps[0], steps[1]):
         hopper.wait(cursor.full, cursor.parity)
         chunks = _read_step(cursor, step, chunk_count, tops, FORMAT, DTYPE, TILE)
 

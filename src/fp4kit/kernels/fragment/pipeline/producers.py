@@ -15,6 +15,54 @@ from fp4kit.kernels.fragment.pipeline.depot import Depot
 from fp4kit.kernels.fragment.pipeline.ring import Cursor
 from fp4kit.kernels.fragment.pipeline.schedule import Schedule, Share
 
+_NAME = gl.constexpr("pipeline_kernel")
+
+
+@gluon.jit
+def weight_maps(KERNEL: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """Those of the codes, the scales and any corrections."""
+    maps: gl.tuple = ()
+    for index in gl.static_range(1, 3 + TILE.corrects):
+        maps += (hopper.tensor_map(KERNEL, index),)
+        hopper.prefetch_map(maps[index - 1])
+    return maps
+
+
+@gluon.jit
+def prefetch_tops(
+    row_exponents: gl.tensor, first_n: gl.tensor, FORMAT: gl.constexpr, TILE: gl.constexpr
+) -> None:
+    """The consumers cannot start a stint without these."""
+    if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
+        ptx.execute("prefetch.global.L1 [$1]", ((row_exponents + first_n).to(gl.int64),))
+
+
+@gluon.jit
+def fetch_weights(
+    maps: gl.tuple,
+    strip: gl.tensor,
+    step: gl.tensor,
+    cursor: Cursor,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> Cursor:
+    """Fills a slot with one step of a tile, from its first strip on, and returns the next slot."""
+    # The maps count in 8-byte elements, and have a row for each strip, or for each two of aiter's scales.
+    CODES: gl.constexpr = TILE.chunks * 64
+    CORRECTIONS: gl.constexpr = 2 * CODES * TILE.corrects
+    SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
+    _, codes, scales = ring.parts(cursor, TILE)
+    ring.claim(cursor, TILE.strips * (CODES + CORRECTIONS + SCALES) * 8)
+    hopper.copy_box(codes, maps[0], strip, step * CODES, cursor.full)
+    if TILE.corrects:
+        hopper.copy_box(cursor.slot + TILE.corrections_place, maps[2], strip, step * CORRECTIONS, cursor.full)
+    if TILE.layout == "aiter":
+        row, column = strip // 2, step * TILE.chunks // 4 * (2 * SCALES)
+    else:
+        row, column = strip, step * SCALES
+    hopper.copy_box(scales, maps[1], row, column, cursor.full)
+    return ring.advance(cursor, FORMAT, TILE)
+
 
 @gluon.jit
 def _stream_weights(
@@ -26,43 +74,21 @@ def _stream_weights(
     TILE: gl.constexpr,
 ) -> None:
     """Weights are never written by the launch just ahead, so they fill the ring while it ends."""
-    codes_map, scales_map = hopper.tensor_map(1), hopper.tensor_map(2)
-    hopper.prefetch_map(codes_map)
-    hopper.prefetch_map(scales_map)
-    if TILE.corrects:
-        corrections_map = hopper.tensor_map(3)
-        hopper.prefetch_map(corrections_map)
+    maps = weight_maps(_NAME, TILE)
     if TILE.layout == "aiter":
         # These are the caller's, and come with no fence.
         ptx.wait_for_previous_launch()
-    # The maps count in 8-byte elements, and have a row for each strip, or for each two of aiter's scales.
-    CODES: gl.constexpr = TILE.chunks * 64
-    CORRECTIONS: gl.constexpr = 2 * CODES * TILE.corrects
-    SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
     for index in range(share.stints):
         stint = schedule.stint(plan, share, index, TILE.block_n)
-        if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
-            # The consumers cannot start the stint without these.
-            ptx.execute("prefetch.global.L1 [$1]", ((weight.row_exponents + stint.first_n).to(gl.int64),))
+        prefetch_tops(weight.row_exponents, stint.first_n, FORMAT, TILE)
         for step in range(stint.first_step, stint.end_step):
-            _, codes, scales = ring.parts(cursor, TILE)
-            ring.claim(cursor, TILE.strips * (CODES + CORRECTIONS + SCALES) * 8)
-            hopper.copy_box(codes, codes_map, stint.first_n // 16, step * CODES, cursor.full)
-            if TILE.corrects:
-                place = cursor.slot + TILE.corrections_place
-                hopper.copy_box(place, corrections_map, stint.first_n // 16, step * CORRECTIONS, cursor.full)
-            if TILE.layout == "aiter":
-                row, column = stint.first_n // 32, step * TILE.chunks // 4 * (2 * SCALES)
-            else:
-                row, column = stint.first_n // 16, step * SCALES
-            hopper.copy_box(scales, scales_map, row, column, cursor.full)
-            cursor = ring.advance(cursor, FORMAT, TILE)
+            cursor = fetch_weights(maps, stint.first_n // 16, step, cursor, FORMAT, TILE)
 
 
 @gluon.jit
 def _stream_x(plan: Schedule, share: Share, cursor: Cursor, FORMAT: gl.constexpr, TILE: gl.constexpr) -> None:
     """Rows that the tile does not use keep whatever the slot held. Their sums are never stored."""
-    x_map = hopper.tensor_map(0)
+    x_map = hopper.tensor_map(_NAME, 0)
     hopper.prefetch_map(x_map)
     for index in range(share.stints):
         stint = schedule.stint(plan, share, index, TILE.block_n)

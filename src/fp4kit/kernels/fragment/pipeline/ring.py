@@ -41,6 +41,11 @@ def first_slot(TILE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def end(stages: gl.tensor, FORMAT: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    return first_slot(TILE) + stages * _slot_bytes(TILE, FORMAT)
+
+
+@gluon.jit
 def _barrier(index: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     return first_slot(TILE) - _BARRIER_BYTES + index * 8
 

@@ -63,7 +63,7 @@ class Stint(NamedTuple):
 
 
 @gluon.jit
-def _divide(dividend: gl.tensor, divisor: Divisor) -> gl.tensor:
+def divide(dividend: gl.tensor, divisor: Divisor) -> gl.tensor:
     """Exact for any dividend from 0 to 2^31."""
     return gl.umulhi(dividend.to(gl.uint32).to(gl.uint64) << 2, divisor.reciprocal.to(gl.uint64)).to(gl.int32)
 
@@ -71,10 +71,10 @@ def _divide(dividend: gl.tensor, divisor: Divisor) -> gl.tensor:
 @gluon.jit
 def share_of_block(plan: Schedule) -> Share:
     block, shared_steps = gl.program_id(0), plan.shared_tiles * plan.steps.value
-    start, end = _divide(block * shared_steps, plan.blocks), _divide((block + 1) * shared_steps, plan.blocks)
-    end_tile = _divide(end + plan.steps.value - 1, plan.steps)
-    shared_stints = end_tile - _divide(start, plan.steps)
-    whole_stints = _divide(plan.tiles - plan.shared_tiles - block + plan.blocks.value - 1, plan.blocks)
+    start, end = divide(block * shared_steps, plan.blocks), divide((block + 1) * shared_steps, plan.blocks)
+    end_tile = divide(end + plan.steps.value - 1, plan.steps)
+    shared_stints = end_tile - divide(start, plan.steps)
+    whole_stints = divide(plan.tiles - plan.shared_tiles - block + plan.blocks.value - 1, plan.blocks)
     return Share(start, end, end_tile - 1, shared_stints, shared_stints + whole_stints)
 
 
@@ -105,8 +105,8 @@ def stint(plan: Schedule, share: Share, index: gl.tensor, BLOCK_N: gl.constexpr)
         tile = plan.shared_tiles + (index - share.shared_stints) * plan.blocks.value + gl.program_id(0)
         first_step, end_step = gl.to_tensor(0), steps
 
-    group = _divide(tile, plan.group_size)
+    group = divide(tile, plan.group_size)
     place, height = tile - group * plan.group_size.value, gl.minimum(plan.tiles_m - group * GROUP_M, GROUP_M)
-    tile_n = gl.where(height == GROUP_M, place // GROUP_M, _divide(place, plan.last_height))
+    tile_n = gl.where(height == GROUP_M, place // GROUP_M, divide(place, plan.last_height))
     tile_m = group * GROUP_M + place - tile_n * height
     return Stint(tile, tile_m * plan.rows, tile_n * BLOCK_N, first_step, end_step)

@@ -16,6 +16,7 @@ BAND = 16
 # Blocks run through this many tiles of x before the next tile of the weight, so both stay in L2.
 GROUP_M = 4
 PRODUCER_WARPS = 4
+PRODUCER_REGISTERS = 32
 BARRIER_BYTES = 512
 MAX_STAGES = 16
 # TMA's swizzle repeats every eight rows of 128 bytes.
@@ -62,6 +63,11 @@ class PipelineTile:
     @property
     def bands(self) -> int:
         return self.block_m // BAND
+
+    @property
+    def batch(self) -> int:
+        """The operands that go to the tensor cores together. Three batches have registers at once."""
+        return min(self.chunks, 2)
 
     @property
     def band_bytes(self) -> int:

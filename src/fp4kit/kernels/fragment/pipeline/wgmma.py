@@ -45,6 +45,14 @@ def _constraints(bands: int, other_registers: int) -> str:
 
 
 @gluon.jit
+def zeros(BANDS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    sums: gl.tuple = ()
+    for _band in gl.static_range(BANDS):
+        sums += (gl.full([TILE.block_n, 16], 0, gl.float32, band_layout(TILE)),)
+    return sums
+
+
+@gluon.jit
 def describe(address: gl.tensor) -> gl.tensor:
     """The low word of the descriptor for x at this address, to which offsets add in units of 16 bytes."""
     return (address & 0x3FFFF) >> 4

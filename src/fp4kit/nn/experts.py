@@ -1,0 +1,175 @@
+"""`fp4kit.nn.Experts`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from fp4kit import checks
+from fp4kit.dispatch import platform_of, routing
+from fp4kit.nn.state import FP4Module
+from fp4kit.ops import arguments
+from fp4kit.ops.grouped import grouped_linear
+from fp4kit.ops.registry import compute_dtype, torch_must_see
+from fp4kit.reference.experts import GATINGS, Gating
+from fp4kit.tensor import FP4Tensor
+
+PROJECTIONS = ("gate_up_proj", "down_proj")
+# A model's own, as transformers has it: a function of the module and its first product.
+OwnGating = Callable[[Any, Tensor], Tensor]
+
+
+class Experts(FP4Module):
+    """A layer's gated experts, with frozen FP4 weights. A call never waits for the GPU, and its bits repeat.
+
+    Args:
+        gate_up_proj: [E, 2·I, H].
+        down_proj: [E, H, I].
+        gate_up_proj_bias, down_proj_bias: [E, 2·I] and [E, H].
+        gating: "silu" has an expert's gate rows and then its up rows, and gives `silu(gate) · up`.
+            "gpt-oss" has them in turn, and gives that model's clamped form.
+        activations: as for `fp4kit.grouped_linear`, in both products.
+    """
+
+    _input_scales: ClassVar = {name: f"{name}_input_scale" for name in PROJECTIONS}
+    gate_up_proj: FP4Tensor
+    down_proj: FP4Tensor
+    gate_up_proj_bias: Tensor | None
+    down_proj_bias: Tensor | None
+    gate_up_proj_input_scale: Tensor | None
+    down_proj_input_scale: Tensor | None
+    _gating: Gating | OwnGating
+
+    def __init__(
+        self,
+        gate_up_proj: FP4Tensor,
+        down_proj: FP4Tensor,
+        gate_up_proj_bias: Tensor | None = None,
+        down_proj_bias: Tensor | None = None,
+        *,
+        gating: str = "silu",
+        activations: str | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(gating, str) or gating not in GATINGS:
+            raise ValueError(f"gating must be {' or '.join(map(repr, GATINGS))}, got {gating!r}")
+        weights = gate_up_proj, down_proj
+        _check_weights(*weights)
+        for name, weight, bias in zip(PROJECTIONS, weights, (gate_up_proj_bias, down_proj_bias), strict=True):
+            if bias is not None:
+                arguments.check_bias(bias, tuple(weight.shape[:2]), weight, f"{name}_bias")
+                self.register_parameter(
+                    f"{name}_bias", bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias)
+                )
+        self._adopt(self, weights, GATINGS[gating], activations)
+
+    @classmethod
+    def _adopt(
+        cls,
+        module: Any,
+        weights: Sequence[FP4Tensor],
+        gating: Gating | OwnGating,
+        activations: str | None,
+        input_scales: Sequence[Tensor | None] = (None, None),
+    ) -> Experts:
+        cls._take_over(module, dict(zip(PROJECTIONS, weights, strict=True)), activations, *input_scales)
+        module._gating = gating
+        for name in PROJECTIONS:
+            if not hasattr(module, f"{name}_bias"):
+                module.register_parameter(f"{name}_bias", None)
+        return module
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """Each token's weighted sum of its experts' outputs. Only those experts' weights are read.
+
+        Args:
+            hidden_states: [..., H].
+            top_k_index: [..., k], int32 or int64. An index that is no expert's adds nothing.
+            top_k_weights: [..., k].
+        """
+        width = self.gate_up_proj._shape[-1]
+        _check_tokens(hidden_states, top_k_index, top_k_weights, width)
+        tokens, top_k = hidden_states.shape[:-1].numel(), top_k_index.shape[-1]
+        x = hidden_states.reshape(tokens, width).to(compute_dtype(hidden_states)).contiguous()
+        chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (top_k_index, top_k_weights))
+        return self._mix(x, chosen, weights, hidden_states.dtype).view(hidden_states.shape)
+
+    def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+        if x.device != self.gate_up_proj._codes.device:
+            raise ValueError(
+                f"hidden_states are on {x.device}, but the experts are on {self.gate_up_proj.device}"
+            )
+        is_traced = torch_must_see(x, self.gate_up_proj_bias) or torch_must_see(weights, self.down_proj_bias)
+        if is_traced or not (x.numel() and chosen.numel()):
+            return self._run(routing.IN_TORCH, x, chosen, weights, dtype)
+        with (platform := platform_of(x.device)).current():
+            return self._run(routing.steps_for(platform), x, chosen, weights, dtype)
+
+    def _run(
+        self, steps: routing.Steps, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        rows, offsets, places = steps.route(x, chosen, self.gate_up_proj._shape[0])
+        both = self._product("gate_up_proj", rows, offsets)
+        gated = (
+            steps.gate(both, self._gating) if isinstance(self._gating, Gating) else self._gating(self, both)
+        )
+        return steps.combine(self._product("down_proj", gated, offsets), places, weights, dtype)
+
+    def _product(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+        weight, bias, scale = (getattr(self, name + ending) for ending in ("", "_bias", "_input_scale"))
+        return grouped_linear(rows, weight, offsets, bias, activations=self.activations, input_scale=scale)
+
+    def extra_repr(self) -> str:
+        experts, hidden_size, intermediate_size = self.down_proj.shape
+        facts = {
+            "experts": experts,
+            "hidden_size": hidden_size,
+            "intermediate_size": intermediate_size,
+            "format": self.gate_up_proj.format,
+            "rotation": self.gate_up_proj.rotation,
+            "activations": self.activations,
+        }
+        return ", ".join(f"{key}={value}" for key, value in facts.items() if value)
+
+
+def _check_weights(gate_up_proj: FP4Tensor, down_proj: FP4Tensor) -> None:
+    for name, weight in zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True):
+        arguments.check_weight(weight, name)
+        checks.stack_shape(tuple(weight.shape), name)
+    experts, hidden_size, intermediate_size = down_proj.shape
+    if list(gate_up_proj.shape) != (wanted := [experts, 2 * intermediate_size, hidden_size]):
+        raise ValueError(
+            f"gate_up_proj must have shape {wanted} to match down_proj {list(down_proj.shape)}, "
+            f"got {list(gate_up_proj.shape)}"
+        )
+    if gate_up_proj.device != down_proj.device:
+        raise ValueError(f"gate_up_proj is on {gate_up_proj.device}, but down_proj is on {down_proj.device}")
+
+
+def _check_tokens(hidden_states: Tensor, index: Tensor, weights: Tensor, width: int) -> None:
+    for name, tensor in (
+        ("hidden_states", hidden_states),
+        ("top_k_index", index),
+        ("top_k_weights", weights),
+    ):
+        checks.dense_tensor(tensor, name)
+        if tensor.device != hidden_states.device:
+            raise ValueError(f"hidden_states are on {hidden_states.device}, but {name} is on {tensor.device}")
+        if tensor is not index:
+            checks.float_dtype(tensor.dtype, f"the dtype of {name}")
+    if index.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"top_k_index must be torch.int32 or torch.int64, got {index.dtype}")
+    if hidden_states.shape[-1:] != (width,):
+        raise ValueError(f"hidden_states must have shape [..., {width}], got {list(hidden_states.shape)}")
+    if (
+        not index.dim()
+        or index.shape[:-1].numel() != hidden_states.shape[:-1].numel()
+        or weights.shape != index.shape
+    ):
+        raise ValueError(
+            f"top_k_index and top_k_weights must have a row for each token of {list(hidden_states.shape)}, "
+            f"got {list(index.shape)} and {list(weights.shape)}"
+        )

@@ -1,0 +1,78 @@
+"""Runs every grouped tile, whether or not `choose` would pick it. Hopper runs those of Ampere and Ada too."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fp4kit.checks import MAX_EXPERTS
+from fp4kit.formats import NVFP4
+from fp4kit.kernels.card import Card
+from fp4kit.kernels.fragment.grouped import choices
+from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem
+from fp4kit.kernels.request import most_tiles
+from tests.kernels.compiler import CARDS
+from tests.oracles import BLOCK, assert_grouped, values_of
+from tests.samples import offsets_for, rows, stack
+
+TILES = list(dict.fromkeys(tile for name in ("sm_90", "sm_80") for tile in choices.tiles_for(CARDS[name])))
+
+
+@pytest.fixture(params=TILES, ids=str)
+def tile(request, fragment_gpu):
+    if isinstance(request.param, ElasticTile) and not Card.of(fragment_gpu).is_hopper:
+        pytest.skip("needs Hopper")
+    return request.param
+
+
+def multiply(tile, x, w, offsets, bias=None):
+    from fp4kit.kernels.fragment.grouped.launcher import launcher_for
+
+    (experts, n, k), out = w.shape, x.new_empty(len(x), w.shape[1])
+    problem = GroupedProblem(w._packed.format, x.dtype, len(x), n, k, experts)
+    launcher_for(tile, problem, Card.of(x.device))(x, None, w._packed, bias, out, offsets)
+    return out
+
+
+@pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp4", torch.float16)], ids=str)
+def test_each_tile_on_awkward_groups(fragment_gpu, tile, format, dtype):
+    """Every height to beyond a tile, several windows of experts, and a tail."""
+    heights = [*range(0, tile.block_m + 18, 7), 0, 0, 5 * tile.block_m + 1]
+    for counts, tail in (([1], 0), (heights, 3), ([0] * 127 + [2, 1] + [0] * 170 + [9], 0), ([0, 0], 700)):
+        for n, k in ((1, BLOCK[format]), (2 * tile.block_n + 7, 4672 + BLOCK[format])):
+            w, offsets = stack(len(counts), n, k, format, fragment_gpu), offsets_for(counts, fragment_gpu)
+            x = rows(sum(counts) + tail, k, dtype, fragment_gpu)
+            bias = torch.randn(len(counts), n, dtype=dtype, device=fragment_gpu)
+            assert_grouped(multiply(tile, x, w, offsets, bias), x, values_of(w), offsets, bias)
+
+
+def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
+    counts = torch.randint(3 * tile.block_m, (24,)).tolist()
+    w, offsets = stack(24, 20 * tile.block_n, 1024, format, fragment_gpu), offsets_for(counts, fragment_gpu)
+    x = rows(sum(counts), 1024, torch.bfloat16, fragment_gpu)
+    first = multiply(tile, x, w, offsets)
+    assert_grouped(first, x, values_of(w), offsets)
+    for _ in range(3):
+        multiply(tile, torch.full_like(x, torch.nan), w, offsets // 2)
+        assert torch.equal(multiply(tile, x, w, offsets), first)
+
+
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_86"])
+def test_the_choice_widens_with_the_load_and_fits_the_card(architecture):
+    card = CARDS[architecture]
+    for experts, n, k in ((1, 64, 64), (8, 28672, 4096), (128, 2048, 768), (MAX_EXPERTS, 512, 2048)):
+        problems = [GroupedProblem(NVFP4, torch.bfloat16, 1 << power, n, k, experts) for power in range(24)]
+        tiles = [choices.choose(problem, card) for problem in problems]
+        assert tiles[0] == choices.DECODE_TILE
+        assert tiles[-1] == choices.tiles_for(card)[-1]
+        assert tiles == sorted(tiles, key=choices.tiles_for(card).index)
+        for tile, problem in zip(tiles, problems, strict=True):
+            assert not isinstance(tile, ElasticTile) or tile.stages_beside(problem, card) >= 3
+
+
+@given(
+    counts=st.lists(st.integers(0, 3) | st.integers(0, 600), min_size=1, max_size=40),
+    block_m=st.sampled_from([8, 160]),
+)
+def test_the_grid_has_room_for_any_loads(counts, block_m):
+    assert sum(-(-count // block_m) for count in counts) <= most_tiles(sum(counts), len(counts), block_m)
