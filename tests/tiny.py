@@ -18,6 +18,16 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+MIXTURES = {
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 8,
+        "max_position_embeddings": 131072,
+    },
+}
 TOKENS = torch.arange(3, 27).view(2, 12) * 7
 TEMPLATE = (
     "{% for turn in messages %}<s>{{ turn.role }}:{{ turn.content }}</s>{% endfor %}"
@@ -49,6 +59,10 @@ def model(kind="llama", dtype=torch.bfloat16, **changes):
     for parameter in built.parameters():
         parameter.data = parameter.data.to(dtype)
     return built.eval()
+
+
+def mixture(kind, dtype=torch.bfloat16, **changes):
+    return model(kind, dtype, **MIXTURES.get(kind, {}) | changes)
 
 
 def tokenizer():

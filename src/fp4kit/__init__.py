@@ -4,7 +4,7 @@ from fp4kit import compat, extras, nn
 from fp4kit._version import __version__
 from fp4kit.checkpoints import CheckpointError, load_tensors
 from fp4kit.dispatch import Explanation, SlowPathWarning
-from fp4kit.models import generate, load_model, quantize_model, save_model
+from fp4kit.models import generate, load_model, quantize_model, save_model, shard_model
 from fp4kit.ops import explain, fake_quantize, grouped_linear, linear, quantize
 from fp4kit.tensor import FP4Tensor
 
@@ -27,4 +27,5 @@ __all__ = [
     "quantize",
     "quantize_model",
     "save_model",
+    "shard_model",
 ]

@@ -288,7 +288,6 @@ def test_convert_carries_kv_scales_and_says_what_it_cannot():
     [
         ("source", "no FP4 weights"),
         ("ct_mxfp4_w4a16_hadamard", "Hadamard rotation"),
-        ("gpt_oss_mxfp4", "outside a Linear"),
         ("gguf_mxfp4", "gguf"),
     ],
 )

@@ -87,13 +87,10 @@ def test_golden_activations_layer_by_layer(name, device):
     assert 0.1 < relative_error(logits, answers["logits_weight_only"].double()) < 0.35
 
 
-@pytest.mark.parametrize(
-    "name", ["gpt_oss_mxfp4", "moe_qwen3_ct_nvfp4", "moe_mixtral_ct_mxfp4", "gguf_mxfp4"]
-)
-def test_what_only_load_tensors_reads(name):
+def test_only_load_tensors_reads_gguf():
     pytest.importorskip("gguf")
     with pytest.raises(CheckpointError, match="load_tensors reads it"):
-        fp4kit.load_model(golden_folder(name))
+        fp4kit.load_model(golden_folder("gguf_mxfp4"))
 
 
 class FloatShapes(TorchDispatchMode):

@@ -46,7 +46,7 @@ def assert_same_weights(model, other):
         assert_same(theirs[name].codes, weight.codes)
         assert_same(theirs[name].scales, weight.scales)
         if weight.format == "nvfp4":
-            assert theirs[name].global_scale.item() == pytest.approx(weight.global_scale.item(), rel=2**-23)
+            torch.testing.assert_close(theirs[name].global_scale, weight.global_scale, rtol=2**-23, atol=0)
 
 
 @pytest.mark.parametrize("dialect", [CT, MO])
@@ -165,9 +165,8 @@ def test_modelopt_would_have_written_the_same(tmp_path, device):
         assert {**ours, "producer": None} == {**theirs, "producer": None, ignore: ["lm_head"]}
 
 
-def test_experts_stay_dense_under_their_original_names(tmp_path):
-    with pytest.warns(UserWarning, match="stacked experts"):
-        model = fp4kit.quantize_model(tiny.model("mixtral", num_local_experts=2))
+def test_skipped_experts_stay_dense_under_their_original_names(tmp_path):
+    model = fp4kit.quantize_model(tiny.model("mixtral", num_local_experts=2), skip=["*.experts"])
     fp4kit.save_model(model, tmp_path)
     assert (
         "model.layers.0.block_sparse_moe.experts.1.w3" in stated_in(tmp_path)["quantization_config"]["ignore"]

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from fp4kit.checkpoints import documents, shards, staging
 from fp4kit.checkpoints.dialects import WritableDialect
-from fp4kit.checkpoints.dialects.layered import Contents
+from fp4kit.checkpoints.dialects.base import Contents
 from fp4kit.checkpoints.entries import Entry
 from fp4kit.checkpoints.errors import CheckpointError, in_a_line
+from fp4kit.checkpoints.experts import Style, is_stack
 
 SHARD_BYTES = 2_000_000_000
 
@@ -28,6 +29,7 @@ class Layers:
     embeddings: Collection[str] = ()
     # Linears that have no tensor of their own.
     tied: Collection[str] = ()
+    experts: Style = field(default_factory=Style)
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Destination:
     dialect: type[WritableDialect]
     overwrite: bool = False
     shard_bytes: int = SHARD_BYTES
-    # Called as each entry is read.
-    advance: Callable[[], None] = lambda: None
+    # Called as each entry is read, with how many there are to write.
+    advance: Callable[[int], None] = lambda total: None
 
 
 def write(
@@ -50,13 +52,12 @@ def write(
 ) -> None:
     """`add_companions` puts the tokenizer and the like into the folder that it is given."""
     dialect = destination.dialect
+    entries = dialect.arrange(entries, layers.experts)
     schemes = {entry.layer: entry.scheme for entry in entries if entry.scheme}
-    for entry in entries:
-        if entry.scheme and not entry.is_layer_weight:
-            raise dialect.inexpressible(
-                f"FP4 weights of shape {list(entry.shape)} outside a Linear", entry.name
-            )
     dense = [entry.layer for entry in entries if entry.is_layer_weight and not entry.scheme]
+    dense += {
+        entry.name.rpartition(".")[0]: None for entry in entries if is_stack(entry) and not entry.scheme
+    }
     left_alone = [layer for layer in (*dense, *layers.tied) if layer not in layers.embeddings]
     description = dialect.describe(Contents(schemes, left_alone, has_fp8_cache, layers.other_names))
 
@@ -79,7 +80,7 @@ def _batches(
     size, last_file = 0, None
     for entry in entries:
         parts = destination.dialect.spell(entry, has_fp8_cache)
-        destination.advance()
+        destination.advance(len(entries))
         added = sum(part.nbytes for part in parts.values())
         if size and (entry.file != last_file or size + added > destination.shard_bytes):
             yield batch

@@ -24,17 +24,19 @@ Examples:
 def convert(
     source: Annotated[str, typer.Argument(metavar="IN", help="An FP4 checkpoint's folder or hub name.")],
     out: options.Out,
-    dialect: options.Dialect = "compressed-tensors",
+    dialect: options.Dialect = None,
     shard_size: options.ShardSize = "2GB",
     revision: options.Revision = None,
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
     """Rewrite an FP4 checkpoint in another dialect, keeping every code and block scale."""
-    kind, limit = dialects.writable(dialect), options.shard_bytes(shard_size)
+    dialects.writable(dialect)
+    limit = options.shard_bytes(shard_size)
     staging.check_target(out, overwrite)
     checkpoint = open_checkpoint(source, revision)
     staging.check_target(out, overwrite, checkpoint.files)
+    kind = dialects.writable(dialect, checkpoint.config.get("model_type"))
     with counting("Converting", len(checkpoint.entries)) as advance:
         conversion.convert(checkpoint, Destination(out, kind, overwrite, limit, advance))
     show(summarise(open_checkpoint(out, headers_only=True)), as_json)

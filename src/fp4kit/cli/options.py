@@ -21,7 +21,12 @@ Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A hub model'
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the model's own Python files run.")
 ]
-Dialect = Annotated[str, typer.Option(metavar="NAME", help="compressed-tensors or modelopt.")]
+Dialect = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="compressed-tensors (the default), modelopt, or gpt-oss (that model's default)."
+    ),
+]
 ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The most that one output file holds.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is already in OUT.")]
 Activations = Annotated[

@@ -19,15 +19,16 @@ def progress_bar() -> Progress:
 
 
 @contextlib.contextmanager
-def counting(description: str, total: int) -> Iterator[Callable[[], None]]:
-    """Yields the call that marks one step done. A failure erases the bar, and leaves its error alone."""
+def counting(description: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yields the call that marks one step done, and may correct the total. A failure erases the bar."""
     progress = progress_bar()
     task = progress.add_task(description, total=total)
     drawn = 0.0
 
-    def advance() -> None:
-        nonlocal drawn
-        progress.advance(task)
+    def advance(corrected: int | None = None) -> None:
+        nonlocal drawn, total
+        total = corrected or total
+        progress.update(task, total=total, advance=1)
         if time.monotonic() - drawn > REDRAW_SECONDS:
             progress.refresh()
             drawn = time.monotonic()

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from fp4kit.checkpoints import Scheme, dialects, open_checkpoint, staging
-from fp4kit.checkpoints.dialects.layered import Contents
+from fp4kit.checkpoints.dialects.base import Contents
 from fp4kit.checkpoints.summary import summarise
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.cli import options
@@ -38,7 +38,10 @@ LEAST_TOKENS = 512
 def quantize(
     model: options.Model,
     out: options.Out,
-    format: Annotated[str, typer.Option(metavar="NAME", help="nvfp4 or mxfp4.")] = "nvfp4",
+    format: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="nvfp4 or mxfp4. Default: nvfp4, but mxfp4 for gpt-oss."),
+    ] = None,
     scale_rule: Annotated[str, typer.Option(metavar="NAME", help="How block scales are chosen.")] = "search",
     rotation: Annotated[
         int | None, typer.Option(metavar="SIZE", help="Use a Hadamard rotation: 16, 32, 64 or 128.")
@@ -62,7 +65,7 @@ def quantize(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules alone. Repeatable.")
     ] = None,
-    dialect: options.Dialect = "compressed-tensors",
+    dialect: options.Dialect = None,
     shard_size: options.ShardSize = "2GB",
     device: options.Device = None,
     revision: options.Revision = None,
@@ -71,20 +74,27 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Quantise a model into a new checkpoint, with one shard in memory at a time unless it is calibrated."""
-    recipe, target = Recipe(format, scale_rule, rotation, activations), find_device(device)
+    target, limit = find_device(device), options.shard_bytes(shard_size)
+
+    def plan_for(model_type: object) -> tuple[Recipe, Destination]:
+        kind = dialects.writable(dialect, model_type)
+        recipe = Recipe(format or kind.default_format, scale_rule, rotation, activations)
+        kind.describe(Contents({"each layer": Scheme(recipe.format, activations, rotation)}, ()))
+        return recipe, Destination(out, kind, overwrite, limit)
+
+    # Whatever can be refused is refused before a download.
+    plan_for(None)
     if calibration is not None:
         texts.check_readable(calibration)
     elif activations == "nvfp4":
         raise ValueError("--activations nvfp4 needs input scales, which only --calibration can give")
     elif (tokens, window, field) != (None, None, None):
         raise ValueError("--tokens, --window and --field go with --calibration")
-    destination = Destination(out, dialects.writable(dialect), overwrite, options.shard_bytes(shard_size))
-    # Whatever can be refused is refused before a download.
-    destination.dialect.describe(Contents({"each layer": Scheme(format, activations, rotation)}, ()))
     staging.check_target(out, overwrite)
     require_transformers("fp4kit quantize")
     checkpoint = open_checkpoint(model, revision, dense_only=True)
     staging.check_target(out, overwrite, checkpoint.files)
+    recipe, destination = plan_for(checkpoint.config.get("model_type"))
 
     from fp4kit.models.hf import generation, loading, streaming
 
@@ -102,7 +112,7 @@ def quantize(
         facts["calibration_tokens"] = sum(map(len, windows))
         with generation.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
             loaded = loading.load(checkpoint, model, torch.device("cpu"), None, trust_remote_code, advance)
-        with counting("Calibrating", sum(map(len, job.selection.groups))) as advance:
+        with counting("Calibrating", len(job.selection.layers)) as advance:
             quantize_layers(loaded, recipe, job.selection, texts.padded_batches(windows), target, advance)
         entries = job.taken_from(loaded)
     with counting("Writing" if calibration else "Quantising", len(checkpoint.entries)) as advance:

@@ -66,7 +66,7 @@ def _errors(family: str, platform: Platform) -> Iterator[str]:
             exact[first:end] = x[first:end].double() @ matrix.T
 
         explanation, run = _plan_in(
-            family, "", platform, GroupedProblem(format, dtype, m, *w.shape[1:], len(ends))
+            family, "", platform, GroupedProblem(format, dtype, m, CHECK_N, CHECK_K, len(ends))
         )
         y = torch.full(exact.shape, torch.nan, dtype=dtype, device=platform.device)
         run(x.to(y.device), None, w, None, y, torch.tensor(ends, dtype=torch.int32, device=y.device))

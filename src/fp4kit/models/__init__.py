@@ -3,5 +3,6 @@
 from fp4kit.models.files import load_model, save_model
 from fp4kit.models.generating import generate
 from fp4kit.models.quantize import quantize_model
+from fp4kit.models.sharding import shard_model
 
-__all__ = ["generate", "load_model", "quantize_model", "save_model"]
+__all__ = ["generate", "load_model", "quantize_model", "save_model", "shard_model"]

@@ -8,8 +8,10 @@ import math
 import warnings
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, companions, documents, kv_cache, writing
+from fp4kit.checkpoints.dialects import GptOss
 from fp4kit.checkpoints.entries import FP8
 from fp4kit.checkpoints.errors import some_of
+from fp4kit.checkpoints.experts import Style
 from fp4kit.checkpoints.writing import Destination, Layers
 from fp4kit.treatment import ACTIVATIONS
 
@@ -68,7 +70,8 @@ def _layers(checkpoint: Checkpoint) -> Layers:
         return placement.Placement(architecture.skeleton(checkpoint, False), checkpoint.entries).layers()
     except (ImportError, CheckpointError):
         has_head = any(entry.layer.endswith("lm_head") for entry in checkpoint.entries.values())
-        return Layers(tied=() if has_head else ["lm_head"])
+        style = Style(is_interleaved=checkpoint.config.get("model_type") == GptOss.model_type)
+        return Layers(tied=() if has_head else ["lm_head"], experts=style)
 
 
 def _warn(what: str, entries: list[Entry]) -> None:

@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import nn
-from fp4kit.models.structure import size_of
+from fp4kit.models import stacks
+from fp4kit.models.structure import size_of, weight_names
 
 # Tokens whose whole distributions are held in fp32 at once.
 ROWS = 256
@@ -50,17 +51,29 @@ def _sums(logits: Tensor, reference_logits: Tensor, following: Tensor) -> Tensor
     return torch.stack((*surprises, kl, (own.argmax(-1) == other.argmax(-1)).sum())).double().cpu()
 
 
+def _are_alike(layer: Any, other: Any) -> bool:
+    if isinstance(layer, nn.Experts) and stacks.is_stack(other):
+        return stacks.matrices(other, other.down_proj).shape == layer.down_proj.shape
+    return (
+        isinstance(layer, nn.Linear)
+        and isinstance(other, torch.nn.Linear)
+        and other.weight.shape == layer.weight.shape
+    )
+
+
+def _weight_of(layer: Any) -> Any:
+    return getattr(layer, weight_names(layer)[0])
+
+
 class _Layers:
     """Runs each FP4 layer on the input of its namesake in the reference."""
 
     def __init__(self, model: torch.nn.Module, reference: torch.nn.Module) -> None:
         others = dict(reference.named_modules())
-        self._pairs: dict[str, tuple[nn.Linear, Any]] = {
+        self._pairs: dict[str, tuple[Any, Any]] = {
             name: (layer, other)
             for name, layer in model.named_modules()
-            if isinstance(layer, nn.Linear)
-            and isinstance(other := others.get(name), torch.nn.Linear)
-            and other.weight.shape == layer.weight.shape
+            if _are_alike(layer, other := others.get(name))
         }
         self._sums: dict[str, Tensor] = {}
 
@@ -74,10 +87,12 @@ class _Layers:
         self, name: str, real: Tensor, other: Any, inputs: tuple[Tensor, ...], expected: Tensor
     ) -> None:
         layer = self._pairs[name][0]
-        x, expected = (each.to(layer.weight.device).flatten(0, -2) for each in (inputs[0], expected))
+        x, *routing, expected = (
+            each.to(_weight_of(layer).device).flatten(0, -2) for each in (*inputs, expected)
+        )
         # A bias is exact, and would make the error look small.
-        signal = expected.float() if layer.bias is None else expected.float() - layer.bias
-        errors = (layer(x).float() - expected).square().sum(-1) / signal.square().sum(-1)
+        signal = expected.float() if routing or layer.bias is None else expected.float() - layer.bias
+        errors = (layer(x, *routing).float() - expected).square().sum(-1) / signal.square().sum(-1)
         counts = signal.any(-1) & (real.flatten().to(x.device) if len(x) == real.numel() else True)
         self._sums[name] = self._sums.get(name, 0) + torch.stack(
             (errors.where(counts, 0).sum(), counts.sum())
@@ -86,7 +101,7 @@ class _Layers:
     def losses(self) -> list[LayerLoss]:
         means = {name: total / count for name, (total, count) in self._sums.items() if count}
         losses = [
-            LayerLoss(name, self._pairs[name][0].weight.format, float(mean.sqrt()))
+            LayerLoss(name, _weight_of(self._pairs[name][0]).format, float(mean.sqrt()))
             for name, mean in means.items()
         ]
         return sorted(losses, key=lambda loss: (loss.error == loss.error, -loss.error))

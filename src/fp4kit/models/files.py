@@ -13,6 +13,7 @@ from fp4kit import checks, optional
 from fp4kit.checkpoints import dialects, open_checkpoint
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.formats import DTYPES_BY_NAME
+from fp4kit.models.sharding import is_sharded
 from fp4kit.models.structure import is_from_transformers
 from fp4kit.treatment import ACTIVATIONS
 
@@ -75,16 +76,20 @@ def save_model(
     Args:
         model: from `quantize_model` or `load_model`.
         path: the folder. It gets the whole checkpoint or none of it.
-        dialect: "compressed-tensors", the default, or "modelopt". What it cannot express is refused.
+        dialect: "compressed-tensors", the default; "modelopt"; or "gpt-oss", the default for that
+            architecture. What it cannot express is refused.
         tokenizer: a tokenizer or processor. By default, the files that came with the model are copied.
         overwrite: whether to replace a checkpoint that is already in the folder.
     """
-    destination = Destination(Path(os.path.expanduser(path)), dialects.writable(dialect), overwrite)
     model = getattr(model, "_orig_mod", model)
+    kind_of_dialect = dialects.writable(dialect, getattr(getattr(model, "config", None), "model_type", None))
+    destination = Destination(Path(os.path.expanduser(path)), kind_of_dialect, overwrite)
     if getattr(model, "peft_config", None):
         raise ValueError(
             "the model has PEFT adapters; save those with save_pretrained, and the base without them"
         )
+    if isinstance(model, torch.nn.Module) and is_sharded(model):
+        raise ValueError("the model is sharded, and this rank holds only a slice; save it before shard_model")
     if not is_from_transformers(model):
         kind = type(model).__name__
         raise TypeError(f"model must be a transformers model, got {kind}; save any other by its state dict")

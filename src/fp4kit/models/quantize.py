@@ -10,10 +10,14 @@ import torch
 
 from fp4kit import checks, nn
 from fp4kit.checkpoints import CheckpointError
-from fp4kit.models.calibration import Outcome, batches, calibrate
+from fp4kit.models import stacks
+from fp4kit.models.calibration import Outcome, batches, calibrate, key_of
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.selection import Selection, by_reason, select
-from fp4kit.models.structure import is_from_transformers, weight_of
+from fp4kit.models.sharding import is_sharded
+from fp4kit.models.structure import is_from_transformers, weight_names
+from fp4kit.nn.experts import PROJECTIONS
+from fp4kit.nn.state import FP4Module
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -28,10 +32,10 @@ def quantize_model(
     calibration: Iterable[Any] | None = None,
     skip: Iterable[str] = (),
 ) -> Model:
-    """Turns the model's Linear layers into `fp4kit.nn.Linear`, in place, and returns it.
+    """Turns the model's Linear layers and experts into those of `fp4kit.nn`, in place, and returns it.
 
-    The output head and routers are left alone. So is any layer that cannot be quantised, with a warning
-    that names it. If a weight is not finite, the model is left as it was.
+    The output head and routers are left alone, and in MXFP4 so is gpt-oss's attention. So is any layer that
+    cannot be quantised, with a warning that names it. If a weight is not finite, the model is left as it was.
 
     Args:
         model: any module, on any devices.
@@ -44,6 +48,8 @@ def quantize_model(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if is_sharded(model):
+        raise ValueError("the model is sharded, so its slices would get unlike scales; quantise it first")
     recipe = Recipe(format, scale_rule, rotation, activations)
     quantize_layers(model, recipe, select(model, recipe, skip), calibration)
     return model
@@ -58,17 +64,18 @@ def quantize_layers(
     advance: Callable[[], None] = lambda: None,
 ) -> None:
     """Calibration runs on `device`, if one is given, and calls `advance` after each layer."""
-    _check_unquantised(model, has_work=bool(selection.groups))
-    layers: dict[str, Any] = {name: model.get_submodule(name) for names in selection.groups for name in names}
+    _check_unquantised(model, has_work=bool(selection.layers))
+    layers: dict[str, Any] = {name: model.get_submodule(name) for name in selection.layers}
     for name, layer in layers.items():
-        _check_weight(layer, weight_of(name))
+        for leaf in weight_names(layer):
+            _check_weight(layer, leaf, f"{name}.{leaf}".lstrip("."))
     if calibration is not None and any(parameter.is_meta for parameter in model.parameters()):
         raise ValueError("calibration needs all the model's weights; load it on the CPU, without offloading")
     uncompiled = getattr(model, "_orig_mod", model)
     data = None if calibration is None else batches.read(calibration, uncompiled)
     selection.report(stacklevel=3)
 
-    global_scales: dict[Any, float | None] = {}
+    global_scales: dict[Any, float | None] = {layers[name]: None for name in selection.experts}
     for names in selection.groups:
         weights = [layers[name].weight for name in names]
         scale = recipe.shared_scale(weights) if recipe.has_global_scale else None
@@ -80,6 +87,8 @@ def quantize_layers(
     for names in selection.groups:
         group = {layers[name]: global_scales[layers[name]] for name in names}
         _adopt(group, recipe, outcome, has_data=data is not None)
+    for name in selection.experts:
+        _adopt_experts(layers[name], recipe, outcome, has_data=data is not None)
     if layers and is_from_transformers(model):
         from fp4kit.models.hf import quantizer
 
@@ -92,27 +101,37 @@ def _check_unquantised(model: torch.nn.Module, has_work: bool) -> None:
     if method is not None and getattr(model, "is_quantized", False):
         raise CheckpointError(f"the model is already quantised ({getattr(method, 'value', method)})")
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and not has_work:
-            cause = f"is already quantised ({module.weight.format}), and no layer is left to quantise"
-            raise CheckpointError(cause, tensor=weight_of(name))
+        if isinstance(module, FP4Module) and not has_work:
+            leaf = weight_names(module)[0]
+            cause = f"is already quantised ({getattr(module, leaf).format}), and no layer is left to quantise"
+            raise CheckpointError(cause, tensor=f"{name}.{leaf}".lstrip("."))
 
 
-def _check_weight(layer: Any, name: str) -> None:
-    if layer.weight.is_meta and hasattr(layer, "_hf_hook"):
+def _check_weight(layer: Any, leaf: str, name: str) -> None:
+    if (weight := getattr(layer, leaf)).is_meta and hasattr(layer, "_hf_hook"):
         raise ValueError(f"{name} is offloaded; for a model that does not fit, use `fp4kit quantize`")
-    if cause := checks.why_not_finite(layer.weight):
+    if cause := checks.why_not_finite(weight):
         raise CheckpointError(cause, tensor=name)
 
 
 def _report_uncalibrated(layers: dict[str, Any], outcome: Outcome, recipe: Recipe) -> None:
     missed = {
-        name: outcome.obstacles.get(id(layer.weight), "no token reached it")
+        name: outcome.obstacles.get(key_of(layer), "no token reached it")
         for name, layer in layers.items()
-        if id(layer.weight) not in outcome.calibrated
+        if key_of(layer) not in outcome.calibrated
     }
-    if missed:
-        also = ", and left with 16-bit activations" if recipe.activations == "nvfp4" else ""
-        warnings.warn(f"fp4kit: quantised without calibration{also}: {by_reason(missed)}", stacklevel=4)
+    idle = {
+        f"{name}.{expert}": reason
+        for name, layer in layers.items()
+        for expert, reason in outcome.idle_experts.get(key_of(layer), {}).items()
+    }
+    also = ", and left with 16-bit activations" if recipe.activations == "nvfp4" else ""
+    for what, reasons in (
+        (f"quantised without calibration{also}", missed),
+        ("experts quantised without calibration", idle),
+    ):
+        if reasons:
+            warnings.warn(f"fp4kit: {what}: {by_reason(reasons)}", stacklevel=4)
 
 
 def _adopt(group: dict[Any, float | None], recipe: Recipe, outcome: Outcome, has_data: bool) -> None:
@@ -129,3 +148,17 @@ def _adopt(group: dict[Any, float | None], recipe: Recipe, outcome: Outcome, has
         # No checkpoint can hold NVFP4 activations without their scale.
         lacks_scale = has_data and recipe.activations == "nvfp4" and input_scale is None
         nn.Linear._adopt(layer, packed[id(weight)], None if lacks_scale else recipe.activations, input_scale)
+
+
+def _adopt_experts(module: Any, recipe: Recipe, outcome: Outcome, has_data: bool) -> None:
+    weights, scales = list[Any](), []
+    for dense in (getattr(module, projection) for projection in PROJECTIONS):
+        packed, scale = outcome.calibrated.get(id(dense)) or (
+            recipe.quantize(stacks.matrices(module, dense), None),
+            None,
+        )
+        weights.append(packed.to(dense.device))
+        scales.append(None if scale is None else scale.to(dense.device))
+    lacks_scale = has_data and recipe.activations == "nvfp4" and scales[0] is None
+    gating: Any = stacks.gating_of(module)
+    nn.Experts._adopt(module, weights, gating, None if lacks_scale else recipe.activations, scales)

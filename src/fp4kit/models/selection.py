@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import torch
 from torch.nn import Module
 
-from fp4kit import nn
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.formats import DTYPES
+from fp4kit.models import stacks
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.structure import owner_of, tensors_of, ties, weight_of
+from fp4kit.nn.experts import PROJECTIONS
+from fp4kit.nn.state import FP4Module
 
 # Siblings that serving engines join into one matrix, which has room for one global scale.
 FUSED = (
@@ -46,9 +48,15 @@ def by_reason(reasons: dict[str, str]) -> str:
 class Selection:
     # Lists of layers, each with one global scale.
     groups: list[list[str]]
+    # The modules that hold a layer's experts.
+    experts: list[str]
     # The layers that cannot be quantised, each with the reason.
     refused: dict[str, str]
     idle_globs: list[str]
+
+    @property
+    def layers(self) -> list[str]:
+        return [*(name for names in self.groups for name in names), *self.experts]
 
     def describe_refused(self) -> str:
         return by_reason(self.refused)
@@ -57,7 +65,7 @@ class Selection:
         notes = [f"skip pattern {glob!r} matches no module's full name" for glob in self.idle_globs]
         if self.refused:
             notes.append(f"left unquantised: {self.describe_refused()}")
-        elif not self.groups:
+        elif not self.layers:
             notes.append("the model has no torch.nn.Linear left to quantise")
         for note in notes:
             warnings.warn(f"fp4kit: {note}", stacklevel=stacklevel + 1)
@@ -72,27 +80,32 @@ def select(
     """`obstacle` may give a further reason why a layer cannot be quantised."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped, idle_globs = _skipped(modules, skip)
-    spared = heads_of(model)
+    spared, tied = heads_of(model) | _beyond_gpt_oss(model, recipe), ties(tensors_of(model))
     chosen: dict[str, None] = {}
+    experts: list[str] = []
     refused: dict[str, str] = {}
     for name, module in modules.items():
-        if isinstance(module, nn.Linear) or name in skipped or module in spared or _is_router(name, modules):
+        if isinstance(module, FP4Module) or name in skipped or module in spared or _is_router(name, modules):
             continue
         if isinstance(module, torch.nn.Linear):
             if reason := _why_not(module, recipe) or obstacle(name):
                 refused[name] = reason
             else:
                 chosen[name] = None
+        elif stacks.is_stack(module):
+            if reason := _why_not_experts(name, module, recipe, tied) or obstacle(name):
+                refused[name] = reason
+            else:
+                experts.append(name)
         elif reason := _other_product(name, module):
             refused[name] = reason
 
-    tied = ties(tensors_of(model))
     weights = {weight_of(name) for name in chosen}
     for name in list(chosen):
         if dense := [twin for twin in tied[weight_of(name)] if twin not in weights]:
             del chosen[name]
             refused[name] = f"tied to {dense[0]}, which stays dense"
-    return Selection(_groups(chosen, tied), refused, idle_globs)
+    return Selection(_groups(chosen, tied), experts, refused, idle_globs)
 
 
 def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str], list[str]]:
@@ -119,6 +132,13 @@ def heads_of(model: Module) -> set[Module]:
     return {head for head in heads if isinstance(head, torch.nn.Linear)}
 
 
+def _beyond_gpt_oss(model: Module, recipe: Recipe) -> set[Module]:
+    """That architecture's own dialect, which is MXFP4, has room for its experts alone."""
+    if recipe.format == "mxfp4" and getattr(getattr(model, "config", None), "model_type", None) == "gpt_oss":
+        return {module for module in model.modules() if isinstance(module, torch.nn.Linear)}
+    return set()
+
+
 def _is_router(name: str, modules: dict[str, Module]) -> bool:
     """A small error there sends a token to other experts."""
     *_, parent, leaf = ("", *name.split("."))
@@ -130,15 +150,29 @@ def _is_router(name: str, modules: dict[str, Module]) -> bool:
 def _why_not(layer: torch.nn.Linear, recipe: Recipe) -> str | None:
     if type(layer) is not torch.nn.Linear:
         return f"{type(layer).__name__} is a subclass of Linear, and may use its weight in other ways"
-    if type(layer.weight) is not torch.nn.Parameter:
-        return f"its weight is a {type(layer.weight).__name__}, not a plain Parameter"
-    if layer.weight.dtype not in DTYPES:
-        return f"its weight is {layer.weight.dtype}"
-    if not layer.weight.numel():
-        return "it is empty"
-    if (k := layer.weight.shape[-1]) % recipe.multiple:
-        return f"K = {k} is not a multiple of {recipe.multiple}"
+    return _why_not_weight(layer.weight, layer.weight.shape[-1], recipe)
+
+
+def _why_not_experts(name: str, module: Module, recipe: Recipe, tied: dict[str, list[str]]) -> str | None:
+    if reason := stacks.obstacle(module):
+        return reason
+    for projection in PROJECTIONS:
+        weight, twins = getattr(module, projection), tied[f"{name}.{projection}".lstrip(".")]
+        if len(twins) > 1:
+            return f"{twins[0]} is tied to {twins[1]}"
+        if reason := _why_not_weight(weight, stacks.matrices(module, weight).shape[-1], recipe):
+            return reason
     return None
+
+
+def _why_not_weight(weight: torch.Tensor, k: int, recipe: Recipe) -> str | None:
+    if type(weight) is not torch.nn.Parameter:
+        return f"its weight is a {type(weight).__name__}, not a plain Parameter"
+    if weight.dtype not in DTYPES:
+        return f"its weight is {weight.dtype}"
+    if not weight.numel():
+        return "it is empty"
+    return f"K = {k} is not a multiple of {recipe.multiple}" if k % recipe.multiple else None
 
 
 def _other_product(name: str, module: Module) -> str | None:
@@ -146,7 +180,7 @@ def _other_product(name: str, module: Module) -> str | None:
     if type(module).__name__ == "Conv1D":
         return "Conv1D is not a Linear"
     if name.endswith("experts") and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
-        return "stacked experts are not Linears"
+        return f"{type(module).__name__} holds its experts in a way of its own"
     return None
 
 

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fp4kit.nn.experts import PROJECTIONS
+
 
 def is_from_transformers(model: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
@@ -34,6 +36,11 @@ def ties(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
 
 def weight_of(layer: str) -> str:
     return f"{layer}.weight".lstrip(".")
+
+
+def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
+    """Those of a Linear or of a layer's experts, quantised or not."""
+    return ("weight",) if isinstance(layer, torch.nn.Linear) else PROJECTIONS
 
 
 def owner_of(tensor: str) -> str:

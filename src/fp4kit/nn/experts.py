@@ -90,23 +90,18 @@ class Experts(FP4Module):
             top_k_index: [..., k], int32 or int64. An index that is no expert's adds nothing.
             top_k_weights: [..., k].
         """
-        width = self.gate_up_proj._shape[-1]
-        _check_tokens(hidden_states, top_k_index, top_k_weights, width)
-        tokens, top_k = hidden_states.shape[:-1].numel(), top_k_index.shape[-1]
-        x = hidden_states.reshape(tokens, width).to(compute_dtype(hidden_states)).contiguous()
-        chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (top_k_index, top_k_weights))
-        return self._mix(x, chosen, weights, hidden_states.dtype).view(hidden_states.shape)
+        return self._mix(hidden_states, top_k_index, top_k_weights, None)
 
-    def _mix(self, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-        if x.device != self.gate_up_proj._codes.device:
-            raise ValueError(
-                f"hidden_states are on {x.device}, but the experts are on {self.gate_up_proj.device}"
-            )
+    def _mix(self, states: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype | None) -> Tensor:
+        _check_tokens(states, chosen, weights, self.gate_up_proj)
+        tokens, top_k, dtype = states.shape[:-1].numel(), chosen.shape[-1], dtype or states.dtype
+        x = states.reshape(tokens, states.shape[-1]).to(compute_dtype(states)).contiguous()
+        chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (chosen, weights))
         is_traced = torch_must_see(x, self.gate_up_proj_bias) or torch_must_see(weights, self.down_proj_bias)
-        if is_traced or not (x.numel() and chosen.numel()):
-            return self._run(routing.IN_TORCH, x, chosen, weights, dtype)
+        if is_traced or not (x.numel() and top_k):
+            return self._run(routing.IN_TORCH, x, chosen, weights, dtype).view(states.shape)
         with (platform := platform_of(x.device)).current():
-            return self._run(routing.steps_for(platform), x, chosen, weights, dtype)
+            return self._run(routing.steps_for(platform), x, chosen, weights, dtype).view(states.shape)
 
     def _run(
         self, steps: routing.Steps, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
@@ -149,15 +144,16 @@ def _check_weights(gate_up_proj: FP4Tensor, down_proj: FP4Tensor) -> None:
         raise ValueError(f"gate_up_proj is on {gate_up_proj.device}, but down_proj is on {down_proj.device}")
 
 
-def _check_tokens(hidden_states: Tensor, index: Tensor, weights: Tensor, width: int) -> None:
+def _check_tokens(hidden_states: Tensor, index: Tensor, weights: Tensor, first: FP4Tensor) -> None:
+    width, device = first._shape[-1], first._codes.device
     for name, tensor in (
         ("hidden_states", hidden_states),
         ("top_k_index", index),
         ("top_k_weights", weights),
     ):
         checks.dense_tensor(tensor, name)
-        if tensor.device != hidden_states.device:
-            raise ValueError(f"hidden_states are on {hidden_states.device}, but {name} is on {tensor.device}")
+        if tensor.device != device:
+            raise ValueError(f"the experts are on {device}, but {name} is on {tensor.device}")
         if tensor is not index:
             checks.float_dtype(tensor.dtype, f"the dtype of {name}")
     if index.dtype not in (torch.int32, torch.int64):

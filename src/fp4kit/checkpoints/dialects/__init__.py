@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from fp4kit.checkpoints.dialects.base import Dialect, Pool
+from fp4kit.checkpoints.dialects.base import Dialect, Pool, WritableDialect
 from fp4kit.checkpoints.dialects.compressed_tensors import CompressedTensors
 from fp4kit.checkpoints.dialects.gpt_oss import GptOss
-from fp4kit.checkpoints.dialects.layered import WritableDialect
 from fp4kit.checkpoints.dialects.modelopt import ModelOpt
 from fp4kit.checkpoints.dialects.quark import Quark
 from fp4kit.checkpoints.dialects.torchao import TorchAO
 from fp4kit.checkpoints.documents import Section
+from fp4kit.checkpoints.errors import CheckpointError
 
-__all__ = ["WRITABLE", "Dialect", "Pool", "WritableDialect", "inferred", "stated", "writable"]
+__all__ = ["WRITABLE", "Dialect", "GptOss", "Pool", "WritableDialect", "inferred", "stated", "writable"]
 
 _BY_METHOD: dict[str, type[Dialect]] = {
     "compressed-tensors": CompressedTensors,
@@ -22,7 +22,9 @@ _BY_METHOD: dict[str, type[Dialect]] = {
     "mxfp4": GptOss,
     "torchao": TorchAO,
 }
-WRITABLE: dict[str, type[WritableDialect]] = {each.name: each for each in (CompressedTensors, ModelOpt)}
+WRITABLE: dict[str, type[WritableDialect]] = {
+    each.name: each for each in (CompressedTensors, ModelOpt, GptOss)
+}
 
 
 def stated(statement: Section) -> Dialect:
@@ -48,9 +50,13 @@ def inferred(names: Collection[str], nothing: Section) -> Dialect:
     return ModelOpt(nothing)
 
 
-def writable(name: object) -> type[WritableDialect]:
+def writable(name: object, model_type: object = None) -> type[WritableDialect]:
+    """With no name, the default for that kind of model."""
     if name is None:
-        return CompressedTensors
+        return GptOss if model_type == GptOss.model_type else CompressedTensors
     if not isinstance(name, str) or name not in WRITABLE:
-        raise ValueError(f"dialect must be {' or '.join(map(repr, WRITABLE))}, got {name!r}")
+        *first, last = map(repr, WRITABLE)
+        raise ValueError(f"dialect must be {', '.join(first)} or {last}, got {name!r}")
+    if name == GptOss.name and model_type not in (None, GptOss.model_type):
+        raise CheckpointError(f"the {name} dialect is for that architecture alone, got {model_type!r}")
     return WRITABLE[name]

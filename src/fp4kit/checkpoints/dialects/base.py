@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.entries import Entry
+from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.errors import CheckpointError
+from fp4kit.checkpoints.experts import Style
 from fp4kit.checkpoints.shards import Stored
 
 
@@ -57,3 +58,58 @@ class Dialect(abc.ABC):
     @abc.abstractmethod
     def take_weights(self, pool: Pool) -> list[Entry]:
         """The quantised weights. Their parts leave the pool."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a config must say of a checkpoint that is about to be written."""
+
+    schemes: Mapping[str, Scheme]
+    left_alone: Collection[str]
+    has_fp8_cache: bool = False
+    # transformers renames some layers as it loads them, and then matches the config against the new names.
+    other_names: Mapping[str, str] = field(default_factory=dict)
+
+    def spelt(self, layers: Collection[str]) -> list[str]:
+        return list(
+            dict.fromkeys(name for layer in layers for name in (layer, self.other_names.get(layer, layer)))
+        )
+
+    def grouped(self) -> dict[tuple[str, str | None], list[str]]:
+        """The layers of each format and kind of activations."""
+        groups: dict[tuple[str, str | None], list[str]] = {}
+        for layer, scheme in self.schemes.items():
+            groups.setdefault((scheme.format, scheme.activations), []).append(layer)
+        return groups
+
+
+class Description(NamedTuple):
+    quantization_config: dict[str, Any]
+    files: dict[str, dict[str, Any]]
+    tensors: dict[str, Tensor]
+
+
+class WritableDialect(Dialect):
+    """Its methods refuse what it cannot express."""
+
+    default_format: ClassVar[str] = "nvfp4"
+
+    @classmethod
+    @abc.abstractmethod
+    def arrange(cls, entries: Sequence[Entry], style: Style) -> list[Entry]:
+        """With FP4 experts stacked or separate, as it keeps them. Nothing is read."""
+
+    @classmethod
+    @abc.abstractmethod
+    def describe(cls, contents: Contents) -> Description: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def spell(cls, entry: Entry, has_fp8_cache: bool) -> dict[str, Tensor]:
+        """Reads an entry, and gives the tensors that stand for it in a file."""
+
+    @classmethod
+    def inexpressible(cls, what: str, layer: str, advice: str = "") -> CheckpointError:
+        return CheckpointError(
+            f"has {what}, which the {cls.name} dialect cannot express{advice}", tensor=layer
+        )

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fp4kit.checkpoints.dialects import transforms
-from fp4kit.checkpoints.dialects.base import Pool
-from fp4kit.checkpoints.dialects.layered import Contents, Description, Spelling, WritableDialect
+from fp4kit.checkpoints.dialects.base import Contents, Description, Pool
+from fp4kit.checkpoints.dialects.layered import Spelling, WritableLayeredDialect
 from fp4kit.checkpoints.dialects.targets import Targets
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
@@ -38,7 +38,7 @@ class Group(NamedTuple):
     targets: Targets
 
 
-class CompressedTensors(WritableDialect):
+class CompressedTensors(WritableLayeredDialect):
     name = "compressed-tensors"
     telltales = (".weight_packed", ".weight_global_scale")
     spelling = Spelling("weight_packed", "weight_global_scale", "input_global_scale", True, (1,))

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
-from fp4kit.checkpoints import assembly
-from fp4kit.checkpoints.dialects.base import Dialect, Pool
+from torch import Tensor
+
+from fp4kit.checkpoints import assembly, experts
+from fp4kit.checkpoints.dialects.base import Contents, Description, Pool, WritableDialect
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.formats import MXFP4
+from fp4kit.tensor import FP4Tensor
 
 # transformers joins the two with an underscore, and OpenAI's own files with a dot.
 _PART = re.compile(r"(?P<stem>.+[._])(blocks|scales)")
+_NEVER_CONVERTED = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
+_ADVICE = "; it holds plain MXFP4 experts alone, and compressed-tensors holds more"
 
 
-class GptOss(Dialect):
+class GptOss(WritableDialect):
     name = "gpt-oss"
+    model_type = "gpt_oss"
+    default_format = MXFP4.name
     telltales = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
 
     def take_weights(self, pool: Pool) -> list[Entry]:
@@ -30,3 +38,35 @@ class GptOss(Dialect):
             codes = blocks.seen_as(shape, lambda tensor: tensor.flatten(-2))
             weights.append(assembly.fp4_entry(stem[:-1], Scheme(MXFP4.name), pool.dtype, codes, scales))
         return weights
+
+    @classmethod
+    def arrange(cls, entries: Sequence[Entry], style: experts.Style) -> list[Entry]:
+        layers = [each for each in experts.SeparateExperts.among(entries) if each.has_fp4]
+        stacks = [(each, each.stacked(style.is_interleaved)) for each in layers]
+        for layer, made in stacks:
+            if not all(entry.scheme for entry in made if experts.is_stack(entry)):
+                raise cls.inexpressible("experts that are not all FP4 of one kind", layer.layer)
+        arranged = experts.restacked(entries, stacks)
+        for entry in arranged:
+            if entry.scheme and not experts.is_stack(entry):
+                raise cls.inexpressible("FP4 weights outside the experts", entry.layer, _ADVICE)
+        return arranged
+
+    @classmethod
+    def describe(cls, contents: Contents) -> Description:
+        for layer, scheme in contents.schemes.items():
+            if scheme.format != MXFP4.name:
+                raise cls.inexpressible(f"{scheme.format} weights", layer, _ADVICE)
+            if scheme != Scheme(MXFP4.name):
+                what = f"{scheme.activations} activations" if scheme.activations else "a Hadamard rotation"
+                raise cls.inexpressible(what, layer, _ADVICE)
+        dense_experts = [layer for layer in contents.left_alone if layer.endswith(".experts")]
+        config = {"quant_method": MXFP4.name, "modules_to_not_convert": [*_NEVER_CONVERTED, *dense_experts]}
+        return Description(config, {}, {})
+
+    @classmethod
+    def spell(cls, entry: Entry, has_fp8_cache: bool) -> dict[str, Tensor]:
+        if not isinstance(tensor := entry.read(), FP4Tensor):
+            return {entry.name: tensor.contiguous()}
+        blocks = tensor.codes.unflatten(-1, (-1, MXFP4.block_size // 2))
+        return {f"{entry.name}_blocks": blocks, f"{entry.name}_scales": tensor.scales}

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints import assembly, kv_cache
-from fp4kit.checkpoints.dialects.base import Dialect, Pool
+from fp4kit.checkpoints import assembly, experts, kv_cache
+from fp4kit.checkpoints.dialects.base import Dialect, Pool, WritableDialect
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
-from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.shards import Stored
 from fp4kit.formats import FORMATS
 from fp4kit.tensor import FP4Tensor
@@ -87,51 +85,22 @@ class LayeredDialect(Dialect):
         )
 
 
-@dataclass(frozen=True)
-class Contents:
-    """What a config must say of a checkpoint that is about to be written."""
-
-    schemes: Mapping[str, Scheme]
-    left_alone: Collection[str]
-    has_fp8_cache: bool = False
-    # transformers renames some layers as it loads them, and then matches the config against the new names.
-    other_names: Mapping[str, str] = field(default_factory=dict)
-
-    def spelt(self, layers: Collection[str]) -> list[str]:
-        return list(
-            dict.fromkeys(name for layer in layers for name in (layer, self.other_names.get(layer, layer)))
-        )
-
-    def grouped(self) -> dict[tuple[str, str | None], list[str]]:
-        """The layers of each format and kind of activations."""
-        groups: dict[tuple[str, str | None], list[str]] = {}
-        for layer, scheme in self.schemes.items():
-            groups.setdefault((scheme.format, scheme.activations), []).append(layer)
-        return groups
-
-
-class Description(NamedTuple):
-    quantization_config: dict[str, Any]
-    files: dict[str, dict[str, Any]]
-    tensors: dict[str, Tensor]
-
-
-class WritableDialect(LayeredDialect):
+class WritableLayeredDialect(LayeredDialect, WritableDialect):
     # Formatted with the attention module's name, and "k" or "v".
     cache_scale: ClassVar[str]
 
     @classmethod
-    @abc.abstractmethod
-    def describe(cls, contents: Contents) -> Description:
-        """It refuses what the dialect cannot express."""
-
-    @classmethod
-    def inexpressible(cls, what: str, layer: str) -> CheckpointError:
-        return CheckpointError(f"has {what}, which the {cls.name} dialect cannot express", tensor=layer)
+    def arrange(cls, entries: Sequence[Entry], style: experts.Style) -> list[Entry]:
+        arranged = experts.separated(entries, style)
+        for entry in arranged:
+            if entry.scheme and not entry.is_layer_weight:
+                raise cls.inexpressible(
+                    f"FP4 weights of shape {list(entry.shape)} outside a Linear", entry.name
+                )
+        return arranged
 
     @classmethod
     def spell(cls, entry: Entry, has_fp8_cache: bool) -> dict[str, Tensor]:
-        """Reads an entry, and gives the tensors that stand for it in a file."""
         tensor, spelling = entry.read(), cls.spelling
         if has_fp8_cache and (owner := kv_cache.scale_of(entry.name)):
             return {cls.cache_scale.format(*owner): tensor.float().reshape(spelling.scalar_shape)}

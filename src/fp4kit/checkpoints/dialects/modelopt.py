@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from fp4kit._version import __version__
-from fp4kit.checkpoints.dialects.layered import Contents, Description, Spelling, WritableDialect
+from fp4kit.checkpoints.dialects.base import Contents, Description
+from fp4kit.checkpoints.dialects.layered import Spelling, WritableLayeredDialect
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Scheme
 from fp4kit.formats import FORMATS
@@ -30,7 +31,7 @@ _FP4 = {
 _FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
 
 
-class ModelOpt(WritableDialect):
+class ModelOpt(WritableLayeredDialect):
     name = "modelopt"
     spelling = Spelling("weight", "weight_scale_2", "input_scale")
     cache_scale = "{0}.{1}_proj.{1}_scale"

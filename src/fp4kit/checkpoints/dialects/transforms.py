@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.checkpoints.dialects.base import Pool
-from fp4kit.checkpoints.dialects.layered import Contents
+from fp4kit.checkpoints.dialects.base import Contents, Pool
 from fp4kit.checkpoints.dialects.targets import Targets
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +13,12 @@ from torch.nn import Module
 
 from fp4kit import reference
 from fp4kit.formats import FORMATS
-from fp4kit.models.calibration import gptq
+from fp4kit.models import stacks
+from fp4kit.models.calibration import experts, gptq
 from fp4kit.models.calibration.moments import Moments, as_multiplied
-from fp4kit.models.calibration.relay import Call, Reached, Result, moved, tensors_in
+from fp4kit.models.calibration.relay import Call, Reached, Result, moved, replacing_forward, tensors_in
 from fp4kit.models.recipe import Recipe
+from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.tensor import FP4Tensor
 from fp4kit.treatment import Treatment
 
@@ -123,9 +125,56 @@ class Block:
             results.append(Calibrated(packed.to("cpu", copy=True), moved(input_scale, torch.device("cpu"))))
         return results
 
+    def quantize_experts(
+        self, module: Any, samples: Sequence[Sample]
+    ) -> tuple[dict[int, Calibrated], dict[int, str]]:
+        """Both stacks, by the identity of the dense ones, and the experts that had no data."""
+        dense = [getattr(module, projection) for projection in PROJECTIONS]
+        names, bias = (
+            [self._names[id(weight)] for weight in dense],
+            getattr(module, "gate_up_proj_bias", None),
+        )
+        if not (batches := [each for sample in samples for each in self._tokens_at(module, sample)]):
+            return {}, {}
+        rounded = experts.quantize(
+            [stacks.matrices(module, self._original[name]) for name in names],
+            None if bias is None else self._original[self._names[id(bias)]],
+            module._apply_gate,
+            experts.Tokens(*map(torch.cat, zip(*batches, strict=True))),
+            self._recipe,
+        )
+        results = {}
+        for weight, name, packed, scale in zip(
+            dense, names, rounded.weights, rounded.input_scales, strict=True
+        ):
+            packed = FP4Tensor(packed._packed, weight.dtype)
+            self._quantised[name] = stacks.matrices(module, packed.dequantize(self._dtype)).contiguous()
+            results[id(weight)] = Calibrated(packed.to("cpu", copy=True), moved(scale, torch.device("cpu")))
+        return results, rounded.obstacles
+
+    def _tokens_at(self, module: Module, sample: Sample) -> Iterator[experts.Tokens]:
+        """Those of the batch, if it gets there, without its padding."""
+
+        def stop(*args: Tensor, **kwargs: Tensor) -> None:
+            raise Reached(*args, *kwargs.values())
+
+        seen = []
+        for run in (
+            functools.partial(self.run_quantised, sample.quantised),
+            functools.partial(self._run, self._original, sample.original, {}),
+        ):
+            try:
+                with replacing_forward(module, stop):
+                    run()
+            except Reached as reached:
+                seen.append([_real_rows(each, sample.mask) for each in reached.args[:2]])
+        if len(seen) == 2:
+            (x, chosen), (x0, _) = seen
+            yield experts.Tokens(x, x0 if x0.shape == x.shape else x, chosen)
+
 
 def _hook(watcher: Watcher, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    changed = watcher(layer, args[0] if args else kwargs["input"])
+    changed = watcher(layer, (*args, *kwargs.values())[0])
     return None if changed is None else ((changed,), {})
 
 

@@ -61,10 +61,10 @@ class Moments:
             return "its inputs were not finite"
         return None if power else "its inputs were all zero" if self.tokens else "no token reached it"
 
-    def problem_for(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def problem_for(self, weight: Tensor, noise_tokens: int = 0) -> tuple[Tensor, Tensor]:
         """The `moments` and the `pull` that GPTQ takes. The sums are used up, since each may be gigabytes."""
         second, power = self._second, self._second.diagonal().mean()
         pull = (self._drift.div_(power) @ weight.T).mul_(CATCH_UP)
         del self._drift, self._second
-        second.div_(power).diagonal().mul_(1 + SHRINKAGE).add_(FLOOR)
+        second.div_(power).diagonal().mul_(1 + SHRINKAGE).add_(FLOOR + noise_tokens / self.tokens)
         return second, pull

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from fp4kit.models import stacks
 from fp4kit.models.calibration.batches import Batch
 from fp4kit.models.calibration.block import Block, Calibrated, Sample
 from fp4kit.models.calibration.relay import Relay, Runner
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.selection import heads_of
+from fp4kit.models.structure import weight_names
 
 
 @dataclass
@@ -24,6 +26,13 @@ class Outcome:
     calibrated: dict[int, Calibrated] = field(default_factory=dict)
     # Why a weight is not among those, if the data did reach its layer.
     obstacles: dict[int, str] = field(default_factory=dict)
+    # In a calibrated stack, the experts that were rounded without data, and why.
+    idle_experts: dict[int, dict[int, str]] = field(default_factory=dict)
+
+
+def key_of(layer: Module) -> int:
+    """A layer of experts goes by its first stack."""
+    return id(getattr(layer, weight_names(layer)[0]))
 
 
 def blocks_of(module: Module, layers: Mapping[Module, object]) -> Iterator[Module]:
@@ -105,8 +114,13 @@ def _pass(
     for original, _ in pairs:
         original.finish(block.run_original(original.call, list(global_scales), stages))
     for stage in stages:
-        if layers := [layer for layer in stage if id(layer.weight) not in outcome.calibrated]:
-            keys, moments = [id(layer.weight) for layer in layers], block.moments_of(layers[0], samples)
+        for module in filter(stacks.is_stack, stage):
+            both, outcome.idle_experts[key_of(module)] = block.quantize_experts(module, samples)
+            outcome.calibrated |= both
+        if layers := [
+            layer for layer in stage if key_of(layer) not in outcome.calibrated and not stacks.is_stack(layer)
+        ]:
+            keys, moments = list(map(key_of, layers)), block.moments_of(layers[0], samples)
             if obstacle := moments.obstacle():
                 outcome.obstacles |= dict.fromkeys(keys, obstacle)
             else:

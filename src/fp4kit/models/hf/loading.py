@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,14 +15,19 @@ from fp4kit import checks, nn
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.formats import FORMATS
+from fp4kit.models import stacks
 from fp4kit.models.files import AS_STORED
-from fp4kit.models.hf import architecture
+from fp4kit.models.hf import architecture, experts
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.hf.quantizer import Plan, mark
 from fp4kit.models.structure import owner_of
+from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.nn.rotated import RotatedLinear
 from fp4kit.tensor import FP4Tensor
 from fp4kit.treatment import ACTIVATIONS
+
+# A layer's `activations` and `input_scale`.
+Treatment = tuple[str | None, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -44,23 +50,26 @@ def load(
     device_map: Any,
     activations: str | None,
     trust_remote_code: bool,
-    advance: Callable[[], None] = lambda: None,
+    advance: Callable[[int], None] = lambda total: None,
     max_memory: Mapping[int | str, int | str] | None = None,
 ) -> Any:
     skeleton = architecture.skeleton(checkpoint, trust_remote_code)
+    checkpoint = experts.with_stacks(checkpoint, skeleton)
     placement = Placement(skeleton, checkpoint.entries)
     placement.check(checkpoint)
     packed = _packed(checkpoint, placement)
     treatments = {target: _treatment(entry, activations) for target, entry in packed.items()}
+    _check_stacks_agree(packed, treatments, placement)
     # A quantised head is no longer the embedding, whatever the config says.
     untied = {twin for target in packed for twin in placement.ties[target] if twin in placement.filled}
     sizes = {target: 0.5 + 1 / FORMATS[entry.storage].block_size for target, entry in packed.items()}
+    count_one = functools.partial(advance, len(placement.places))
 
     model, report = type(skeleton).from_pretrained(
         None,
         config=skeleton.config,
         state_dict={
-            place.key: _Unread(checkpoint.entries[key], place.targets[0] in packed, advance)
+            place.key: _Unread(checkpoint.entries[key], place.targets[0] in packed, count_one)
             for key, place in placement.places.items()
         },
         # Given here and not in the config, it makes transformers load in turn, and not in threads.
@@ -80,9 +89,13 @@ def load(
             "could not be put together from the checkpoint's tensors", checkpoint.folder, key
         )
 
-    for target, entry in packed.items():
+    linears = {target: entry for target, entry in packed.items() if not placement.is_stack(target)}
+    for target, entry in linears.items():
         _adopt(model.get_submodule(owner_of(target)), entry, *treatments[target])
-    _settle_ties(model, placement, packed)
+    for owner in dict.fromkeys(owner_of(target) for target in packed if target not in linears):
+        both = [treatments[f"{owner}.{projection}"] for projection in PROJECTIONS]
+        _adopt_experts(model.get_submodule(owner), stacks.gating_of(placement.modules[owner]), both)
+    _settle_ties(model, placement, linears)
     if packed:
         mark(model)
     vars(model.config).pop("quantization_config", None)
@@ -92,7 +105,7 @@ def load(
 
 
 def _packed(checkpoint: Checkpoint, placement: Placement) -> dict[str, Entry]:
-    """The model's weights that stay FP4. Only a plain Linear can hold one, and any other is expanded."""
+    """The weights that stay FP4. Only experts or a plain Linear can hold one, and any other is expanded."""
     packed: dict[str, Entry] = {}
     expanded = []
     for name, place in placement.places.items():
@@ -101,7 +114,9 @@ def _packed(checkpoint: Checkpoint, placement: Placement) -> dict[str, Entry]:
         target = place.targets[0]
         holders = [twin for twin in placement.ties[target] if twin == target or twin not in placement.filled]
         layers = [placement.modules[owner_of(each)] for each in holders if placement.is_linear_weight(each)]
-        if place.is_whole and [type(layer) for layer in layers] == [torch.nn.Linear] * len(holders):
+        if placement.is_stack(target):
+            packed[target] = entry
+        elif place.is_whole and [type(layer) for layer in layers] == [torch.nn.Linear] * len(holders):
             packed |= dict.fromkeys(holders, entry)
         elif entry.scheme.has_unfused_rotations:
             raise entry.error("has a Hadamard transform that only a plain Linear can run")
@@ -115,8 +130,7 @@ def _packed(checkpoint: Checkpoint, placement: Placement) -> dict[str, Entry]:
     return packed
 
 
-def _treatment(entry: Entry, asked: str | None) -> tuple[str | None, Tensor | None]:
-    """A layer's `activations` and `input_scale`."""
+def _treatment(entry: Entry, asked: str | None) -> Treatment:
     assert entry.scheme is not None
     kind = entry.scheme.activations if asked == AS_STORED else asked
     if kind is None:
@@ -136,13 +150,31 @@ def _treatment(entry: Entry, asked: str | None) -> tuple[str | None, Tensor | No
     return kind, scale
 
 
+def _check_stacks_agree(
+    packed: dict[str, Entry], treatments: dict[str, Treatment], placement: Placement
+) -> None:
+    for target in filter(placement.is_stack, packed):
+        first, second = (treatments[f"{owner_of(target)}.{projection}"][0] for projection in PROJECTIONS)
+        if first != second:
+            kinds = f"{first or '16-bit'} activations in one product and {second or '16-bit'} in the other"
+            raise packed[target].error(f"has {kinds}; leave them 16-bit")
+
+
+def _beside(weight: Tensor, input_scale: Tensor | None) -> Tensor | None:
+    """An offloaded weight is on no device, and a scale on the CPU serves any."""
+    return input_scale if input_scale is None or weight.is_meta else input_scale.to(weight.device)
+
+
+def _adopt_experts(module: Any, gating: Any, treatments: list[Treatment]) -> None:
+    weights = [getattr(module, projection) for projection in PROJECTIONS]
+    scales = [_beside(weight, scale) for weight, (_, scale) in zip(weights, treatments, strict=True)]
+    nn.Experts._adopt(module, weights, gating, treatments[0][0], scales)
+
+
 def _adopt(layer: Any, entry: Entry, activations: str | None, input_scale: Tensor | None) -> None:
     assert entry.scheme is not None
-    # An offloaded layer's weight is on no device, and a scale on the CPU serves any.
-    if input_scale is not None and not layer.weight.is_meta:
-        input_scale = input_scale.to(layer.weight.device)
     kind = RotatedLinear if entry.scheme.has_unfused_rotations else nn.Linear
-    kind._adopt(layer, layer.weight, activations, input_scale)
+    kind._adopt(layer, layer.weight, activations, _beside(layer.weight, input_scale))
     if kind is RotatedLinear:
         layer.input_rotation = None if entry.scheme.fused_rotation else entry.scheme.input_rotation
         layer.output_rotation = entry.scheme.output_rotation

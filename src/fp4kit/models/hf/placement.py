@@ -16,9 +16,12 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
+from fp4kit import nn
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, kv_cache, shards
 from fp4kit.checkpoints.errors import some_of
+from fp4kit.checkpoints.experts import SPELLINGS, STACKS, Style
 from fp4kit.checkpoints.writing import Layers
+from fp4kit.models import stacks
 from fp4kit.models.structure import owner_of, tensors_of, ties
 
 # Older files hold these, and models now compute them.
@@ -48,9 +51,7 @@ class Placement:
         # The others, with what the model would call them.
         self.strays: dict[str, str] = {}
         for name in sorted(names, key=dot_natural_key):
-            # A text model that was cut out of a multimodal one keeps the prefix that it had there.
-            keys = dict.fromkeys((name, name.replace("language_model.", "", 1)))
-            if place := next(filter(None, map(self._find, keys)), None):
+            if place := self._place(name):
                 self.places[name] = place
             else:
                 self.strays[name] = self._renamed(name)[0]
@@ -59,6 +60,11 @@ class Placement:
     def _renamed(self, key: str, by_rules: bool = True) -> tuple[str, str | None]:
         rules = (self._renamings, self._converters) if by_rules else ([], [])
         return rename_source_key(key, *rules, self.model.base_model_prefix, self.tensors)
+
+    def _place(self, name: str) -> Place | None:
+        # A text model that was cut out of a multimodal one keeps the prefix that it had there.
+        keys = dict.fromkeys((name, name.replace("language_model.", "", 1)))
+        return next(filter(None, map(self._find, keys)), None)
 
     def _find(self, key: str) -> Place | None:
         target, pattern = self._renamed(key)
@@ -76,6 +82,22 @@ class Placement:
     def is_linear_weight(self, target: str) -> bool:
         return target.endswith(".weight") and isinstance(self.modules[owner_of(target)], torch.nn.Linear)
 
+    def is_stack(self, target: str) -> bool:
+        return target.rpartition(".")[2] in STACKS and stacks.is_stack(self.modules[owner_of(target)])
+
+    def stack_for(self, layer: str) -> str | None:
+        """The module that holds what a checkpoint calls this layer of experts."""
+        place = self._place(f"{layer}.down_proj")
+        return owner_of(place.targets[0]) if place and self.is_stack(place.targets[0]) else None
+
+    def _style(self) -> Style:
+        """The spelling that transformers reads, if it reads either."""
+        for name, module in self.modules.items():
+            if stacks.is_stack(module) or isinstance(module, nn.Experts):
+                known = [each for each in SPELLINGS if self._find(f"{name}.0.{each[0]}.weight")]
+                return Style((known or SPELLINGS)[0], stacks.is_interleaved(module))
+        return Style()
+
     def layers(self) -> Layers:
         owners = {
             owner_of(name): owner_of(place.targets[0])
@@ -89,7 +111,8 @@ class Placement:
         unlisted = [
             owner_of(name) for name in self.tensors if name not in whole and self.is_linear_weight(name)
         ]
-        return Layers({layer: name for layer, name in owners.items() if layer != name}, embeddings, unlisted)
+        other_names = {layer: name for layer, name in owners.items() if layer != name}
+        return Layers(other_names, embeddings, unlisted, self._style())
 
     def check(self, checkpoint: Checkpoint) -> None:
         """transformers would fill what is missing with random numbers, and drop what it does not know."""
@@ -102,14 +125,23 @@ class Placement:
                 entry, (target,) = checkpoint.entries[name], place.targets
                 if sources.setdefault(target, name) != name:
                     raise entry.error(f"and {sources[target]} are both the model's {target}")
-                self._check_fit(entry, self.tensors[target])
+                self._check_fit(entry, target)
         self._check_strays(checkpoint)
 
     def _check_experts(self, entry: Entry) -> None:
-        place = self.places.get(entry.name)
-        is_linear = place and place.is_whole and self.is_linear_weight(place.targets[0])
-        if entry.scheme and ".experts." in entry.name and not is_linear:
-            raise entry.error("is an expert's FP4 weight, which load_model cannot run; load_tensors reads it")
+        """Expanding them would take several times the memory that the user has allowed for."""
+        if not (entry.scheme and (place := self.places.get(entry.name))):
+            return
+        target, reason = place.targets[0], None
+        if stacks.is_stack(module := self.modules[owner_of(target)]):
+            reason = stacks.obstacle(module)
+        if not reason and self.is_stack(target) and len(entry.shape) == 3:
+            return self._check_fit(entry, target)
+        if ".experts." in entry.name and not (place.is_whole and self.is_linear_weight(target)):
+            reason = reason or f"{type(module).__name__} holds them in a way of its own"
+            raise entry.error(
+                f"is an expert's FP4 weight that cannot run, as {reason}; load_tensors reads it"
+            )
 
     def _check_complete(self, checkpoint: Checkpoint) -> None:
         optional = self.model._keys_to_ignore_on_load_missing or ()
@@ -118,7 +150,10 @@ class Placement:
                 file = checkpoint.files[0] if len(checkpoint.files) == 1 else checkpoint.folder / shards.INDEX
                 raise CheckpointError(f"is missing, and {type(self.model).__name__} needs it", file, name)
 
-    def _check_fit(self, entry: Entry, tensor: torch.Tensor) -> None:
+    def _check_fit(self, entry: Entry, target: str) -> None:
+        tensor = self.tensors[target]
+        if entry.scheme and self.is_stack(target):
+            tensor = stacks.matrices(self.modules[owner_of(target)], tensor)
         if entry.shape != tensor.shape:
             raise entry.error(
                 f"has shape {list(entry.shape)}, but config.json calls for {list(tensor.shape)}"

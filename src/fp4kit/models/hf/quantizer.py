@@ -6,9 +6,11 @@ import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fp4kit.models import stacks
 from fp4kit.models.structure import owner_of
 
 METHOD = "fp4kit"
@@ -47,8 +49,12 @@ class Quantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         plan = self.quantization_config
         for name in plan.bytes_per_weight:
+            module, leaf = model.get_submodule(owner_of(name)), name.rpartition(".")[2]
             # Some initialisers compute with a weight before they notice that it was loaded.
-            model.get_submodule(owner_of(name))._is_hf_initialized = True
+            module._is_hf_initialized = True
+            if stacks.is_stack(module):
+                # An FP4 stack is [E, N, K], whichever way round the dense one is.
+                setattr(module, leaf, torch.nn.Parameter(stacks.matrices(module, getattr(module, leaf))))
         for target, source in list(model.all_tied_weights_keys.items()):
             if target in plan.untied and source in plan.untied:
                 del model.all_tied_weights_keys[target]

@@ -10,9 +10,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
+from fp4kit import nn
 from fp4kit.checkpoints import CheckpointError, Entry, Scheme, companions, reading, sources, staging, writing
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.models.hf.placement import Placement
@@ -26,9 +28,25 @@ def save(model: Any, destination: Destination, tokenizer: Any) -> None:
     tensors = _distinct_tensors(model)
     if not any(isinstance(tensor, FP4Tensor) for tensor in tensors.values()):
         raise CheckpointError(f"the {type(model).__name__} has no FP4 weights; call quantize_model first")
-    tensors = _as_in_the_original_files(model, tensors)
-    placement = Placement(model, tensors)
-    entries = [_entry(name, tensor, placement) for name, tensor in tensors.items()]
+    experts = {name: module for name, module in model.named_modules() if isinstance(module, nn.Experts)}
+    others = {name: tensor for name, tensor in tensors.items() if owner_of(name) not in experts}
+    reverted = _as_in_the_original_files(model, others)
+    placement = Placement(model, reverted)
+    entries = [
+        _entry(
+            name,
+            tensor,
+            placement.modules[owner_of(placement.places[name].targets[0])]
+            if isinstance(tensor, FP4Tensor)
+            else None,
+        )
+        for name, tensor in reverted.items()
+    ]
+    for name, module in experts.items():
+        layer = name if reverted is others else _original_name(model, name)
+        entries += [
+            _entry(f"{layer}.{leaf}", each.detach(), module) for leaf, each in module.named_parameters()
+        ]
     config = _config(model)
     add_companions = functools.partial(_add_companions, model, config, tokenizer)
     writing.write(destination, entries, config, placement.layers(), add_companions)
@@ -64,15 +82,21 @@ def _as_in_the_original_files(model: Any, tensors: dict[str, Tensor]) -> dict[st
     return tensors if Placement(model, reverted).strays else reverted
 
 
-def _entry(name: str, tensor: Tensor, placement: Placement) -> Entry:
+def _original_name(model: Any, module: str) -> str:
+    """Asked of a stand-in, since transformers would split a stack as it renamed it."""
+    (key,) = revert_weight_conversion(model, {f"{module}.stand_in": torch.empty(0)})
+    return owner_of(key)
+
+
+def _entry(name: str, tensor: Tensor, layer: Any) -> Entry:
     # A copy, because safetensors refuses tensors that share memory.
     read = functools.partial(tensor.to, "cpu", copy=True)
     shape = tuple(tensor.shape)
     if not isinstance(tensor, FP4Tensor):
         return Entry(name, None, shape, str(tensor.dtype), tensor.nbytes, read)
 
-    layer = placement.modules[owner_of(placement.places[name].targets[0])]
-    activations, input_scale = getattr(layer, "activations", None), getattr(layer, "input_scale", None)
+    scale_name = nn.Experts._input_scales.get(name.rpartition(".")[2], "input_scale")
+    activations, input_scale = getattr(layer, "activations", None), getattr(layer, scale_name, None)
     if activations == "nvfp4" and input_scale is None:
         cause = "has nvfp4 activations but no input_scale, and every dialect needs one"
         raise CheckpointError(cause, tensor=owner_of(name))

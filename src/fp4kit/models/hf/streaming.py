@@ -12,12 +12,16 @@ from torch import Tensor
 
 from fp4kit import checks
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, Scheme, companions, writing
+from fp4kit.checkpoints.experts import Style, is_stack, separated
 from fp4kit.checkpoints.writing import Destination
+from fp4kit.models import stacks
 from fp4kit.models.hf import architecture
+from fp4kit.models.hf.experts import separate_experts, with_stacks
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.selection import select
-from fp4kit.models.structure import weight_of
+from fp4kit.models.structure import weight_names, weight_of
+from fp4kit.nn.experts import PROJECTIONS
 
 
 class Job:
@@ -29,21 +33,31 @@ class Job:
         self._checkpoint, self._recipe = checkpoint, recipe
         self.skeleton = architecture.skeleton(checkpoint, trust_remote_code)
         self._placement = Placement(self.skeleton, checkpoint.entries)
-        self._placement.check(checkpoint)
+        self._separate = separate_experts(checkpoint, self._placement)
+        stacked = with_stacks(checkpoint, self.skeleton)
+        Placement(self.skeleton, stacked.entries).check(stacked)
         self._stored = {
             place.targets[0]: checkpoint.entries[name]
             for name, place in self._placement.places.items()
             if place.is_whole
         }
         self.selection = select(self.skeleton, recipe, skip, self._obstacle)
-        if not self.selection.groups:
+        if not self.selection.layers:
             reasons = self.selection.describe_refused() or "every Linear is skipped"
             raise CheckpointError(f"has no layer that can be quantised: {reasons}", checkpoint.folder)
 
+    def _weights_of(self, layer: str) -> list[Entry | None]:
+        if layer in self._separate:
+            return list(self._separate[layer].members.values())
+        return [self._stored.get(f"{layer}.{leaf}") for leaf in weight_names(self._placement.modules[layer])]
+
     def _obstacle(self, layer: str) -> str | None:
-        if (entry := self._stored.get(weight_of(layer))) is None:
-            return "the checkpoint holds its weight transposed, or as part of another"
-        return "its weight is torch.float64" if entry.storage == "f64" else None
+        for entry in self._weights_of(layer):
+            if entry is None:
+                return "the checkpoint holds its weight transposed, or as part of another"
+            if entry.storage == "f64":
+                return "its weight is torch.float64"
+        return None
 
     def rounded(self, device: torch.device) -> dict[str, Entry]:
         """Entries that quantise their weights as they are read."""
@@ -51,13 +65,35 @@ class Job:
         entries: dict[str, Entry] = {}
         for layers in self.selection.groups:
             entries |= _quantised([self._stored[weight_of(layer)] for layer in layers], self._recipe, device)
+        for layer in self.selection.experts:
+            for group in self._matrices_of(layer):
+                entries |= _quantised(group, self._recipe, device)
         return entries
+
+    def _matrices_of(self, experts: str) -> list[list[Entry]]:
+        """Each expert's, or else the two stacks as [E, N, K]."""
+        if experts in self._separate:
+            return self._separate[experts].matrices()
+        stored = [self._stored[f"{experts}.{projection}"] for projection in PROJECTIONS]
+        return [
+            [_transposed(each) if self._placement.modules[experts].is_transposed else each] for each in stored
+        ]
 
     def taken_from(self, model: Any) -> dict[str, Entry]:
         """Entries for the selection's layers, from a model in which they have been quantised."""
         layers = {name: model.get_submodule(name) for names in self.selection.groups for name in names}
-        entries = (_of_layer(self._stored[weight_of(name)], layer) for name, layer in layers.items())
+        entries = [_taken(self._stored[weight_of(name)], layer, "weight") for name, layer in layers.items()]
+        for name in self.selection.experts:
+            entries += self._experts_from(model.get_submodule(name), name)
         return {entry.name: entry for entry in entries}
+
+    def _experts_from(self, module: Any, name: str) -> list[Entry]:
+        if (separate := self._separate.get(name)) is None:
+            return [_taken(self._stored[f"{name}.{leaf}"], module, leaf) for leaf in PROJECTIONS]
+        style = Style(separate.spelling, stacks.is_interleaved(module))
+        blanks = filter(is_stack, separate.stacked(style.is_interleaved))
+        members = separated([_taken(each, module, each.name.rpartition(".")[2]) for each in blanks], style)
+        return [dataclasses.replace(each, file=self._checkpoint.entries[each.name].file) for each in members]
 
     def write(self, quantised: dict[str, Entry], destination: Destination) -> None:
         source = self._checkpoint
@@ -67,11 +103,23 @@ class Job:
         writing.write(destination, entries, source.config, self._placement.layers(), add_companions)
 
 
-def _of_layer(entry: Entry, layer: Any) -> Entry:
-    scheme = Scheme(layer.weight.format, layer.activations, layer.weight.rotation)
-    read, scale = layer.weight.detach().clone, layer.input_scale
+def _transposed(stack: Entry) -> Entry:
+    count, k, n = stack.shape
+    return dataclasses.replace(stack, shape=(count, n, k), read=lambda: stack.read().mT)
+
+
+def _taken(entry: Entry, layer: Any, leaf: str) -> Entry:
+    weight, scale = getattr(layer, leaf), getattr(layer, layer._input_scales[leaf])
+    scheme = Scheme(weight.format, layer.activations, weight.rotation)
+    # Layers may be tied, and safetensors refuses tensors that share memory.
+    read = weight.detach().clone if leaf == "weight" else weight.detach
     return dataclasses.replace(
-        entry, storage=scheme.format, scheme=scheme, read=read, read_input_scale=lambda: scale
+        entry,
+        shape=tuple(weight.shape),
+        storage=scheme.format,
+        scheme=scheme,
+        read=read,
+        read_input_scale=lambda: scale,
     )
 
 

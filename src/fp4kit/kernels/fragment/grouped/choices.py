@@ -54,7 +54,7 @@ def choose(problem: GroupedProblem, card: Card) -> GroupedTile:
             if tile.stages_beside(problem, card) >= LEAST_STAGES
         }
     else:
-        limits |= WARP_TILES
+        limits.update(WARP_TILES.items())
     in_waves = _likely_tiles(DECODE_TILE, problem) > 2 * DECODE_TILE.resident * card.multiprocessors
     if rows <= DECODE_ROWS and not (card.is_hopper and in_waves and problem.k < SHORT_K):
         return DECODE_TILE

@@ -14,6 +14,7 @@ from fp4kit.dispatch import platform_of
 from fp4kit.models.hf.decoding import fused, plain
 from fp4kit.models.hf.decoding.graph import Step
 from fp4kit.models.hf.decoding.prompt import CACHE_ARGUMENTS, Prompt
+from fp4kit.models.sharding import is_sharded
 
 MODES = ("greedy_search", "sample")
 # transformers does not hand these to a decoding method of the caller's.
@@ -70,7 +71,7 @@ def _obstacle(model: Any, config: Any, inputs: dict[str, Any]) -> str | None:
             return f"{name} was given"
     if (positions := inputs.get("position_ids")) is not None and positions.dim() != 2:
         return "its positions have several axes"
-    if len({parameter.device for parameter in model.parameters()}) > 1:
+    if len({parameter.device for parameter in model.parameters()}) > 1 or is_sharded(model):
         return "the model is not all on one device"
     rotary_types = str([vars(module).get("rope_type") for module in model.modules()])
     for kind in GROWING_ROTARY_TYPES:

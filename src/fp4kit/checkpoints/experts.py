@@ -1,0 +1,240 @@
+"""A layer's experts, between a tensor for each and a stack for all.
+
+    <layer>.<expert>.gate_proj.weight  [I, H]
+    <layer>.<expert>.up_proj.weight    [I, H]     <layer>.gate_up_proj  [E, 2·I, H]
+    <layer>.<expert>.down_proj.weight  [H, I]     <layer>.down_proj     [E, H, I]
+
+Biases go the same way, to `<layer>.gate_up_proj_bias` and `<layer>.down_proj_bias`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4kit.checkpoints.entries import Entry
+from fp4kit.checkpoints.errors import CheckpointError
+from fp4kit.reference.experts import halves
+from fp4kit.tensor import FP4Tensor
+
+# The gate, up and down projections. The second is Mixtral's, which llm-compressor rewrites as the first.
+SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+# Which of those each stack holds.
+STACKS = {"gate_up_proj": (0, 1), "down_proj": (2,)}
+_ROLES = {name: role for spelling in SPELLINGS for role, name in enumerate(spelling)}
+_MEMBER = re.compile(rf"(.+)\.(0|[1-9][0-9]{{0,8}})\.({'|'.join(_ROLES)})\.(weight|bias)")
+_ENDINGS = {"weight": "", "bias": "_bias"}
+
+
+class Style(NamedTuple):
+    """What only the model knows of its experts."""
+
+    spelling: tuple[str, ...] = SPELLINGS[0]
+    # Whether a stack's gate and up rows alternate.
+    is_interleaved: bool = False
+
+
+class SeparateExperts:
+    """One layer's tensors, by expert, by projection, and by whether they are weights or biases."""
+
+    def __init__(self, layer: str) -> None:
+        self.layer = layer
+        self.members: dict[tuple[int, int, str], Entry] = {}
+
+    @classmethod
+    def among(cls, entries: Iterable[Entry]) -> list[SeparateExperts]:
+        found: dict[str, SeparateExperts] = {}
+        for entry in entries:
+            if match := _MEMBER.fullmatch(entry.name):
+                layer, index, name, part = match.groups()
+                members = found.setdefault(layer, cls(layer)).members
+                if (first := members.setdefault((int(index), _ROLES[name], part), entry)) is not entry:
+                    raise entry.error(f"and {first.name} are two spellings of one tensor")
+        return list(found.values())
+
+    @property
+    def count(self) -> int:
+        return 1 + max(index for index, _, _ in self.members)
+
+    @property
+    def has_fp4(self) -> bool:
+        return any(entry.scheme for entry in self.members.values())
+
+    @property
+    def spelling(self) -> tuple[str, ...]:
+        name = next(iter(self.members.values())).name.split(".")[-2]
+        return next(each for each in SPELLINGS if name in each)
+
+    def check(self, count: int, hidden_size: int, intermediate_size: int) -> None:
+        """That there are exactly these experts, each whole."""
+        for (index, role, part), entry in self.members.items():
+            n, k = (hidden_size, intermediate_size)[:: 1 if role == 2 else -1]
+            if index >= count:
+                raise entry.error(f"has no place, as config.json calls for {count} experts")
+            if entry.shape != (shape := (n, k) if part == "weight" else (n,)):
+                raise entry.error(f"has shape {list(entry.shape)}, but config.json calls for {list(shape)}")
+        for stack in STACKS:
+            for part in self._parts:
+                self._of(stack, part, count)
+
+    @property
+    def _parts(self) -> list[str]:
+        return ["weight", *{part for _, _, part in self.members} - {"weight"}]
+
+    def _of(self, stack: str, part: str, count: int) -> list[list[Entry]]:
+        """What makes up each expert's matrix."""
+
+        def member(index: int, role: int) -> Entry:
+            if (entry := self.members.get((index, role, part))) is None:
+                witness, name = (
+                    next(iter(self.members.values())),
+                    f"{self.layer}.{index}.{self.spelling[role]}.{part}",
+                )
+                raise CheckpointError(f"is missing, though {witness.name} is there", witness.file, name)
+            return entry
+
+        return [[member(index, role) for role in STACKS[stack]] for index in range(count)]
+
+    def matrices(self) -> list[list[Entry]]:
+        """The weights that lie together in a stack, and so should share a global scale."""
+        return [each for stack in STACKS for each in self._of(stack, "weight", self.count)]
+
+    def stacked(self, is_interleaved: bool) -> list[Entry]:
+        """A stack is FP4 if its members agree on how, and otherwise dense."""
+        return [
+            _stack(f"{self.layer}.{stack}{_ENDINGS[part]}", self._of(stack, part, self.count), is_interleaved)
+            for stack in STACKS
+            for part in self._parts
+        ]
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, FP4Tensor) else tensor
+
+
+def _stack(name: str, experts: list[list[Entry]], is_interleaved: bool) -> Entry:
+    first, members = experts[0][0], [entry for entries in experts for entry in entries]
+    for entry in members:
+        if entry.shape != first.shape:
+            raise entry.error(f"has shape {list(entry.shape)}, but {first.name} has {list(first.shape)}")
+        if entry.scheme and entry.scheme.has_unfused_rotations:
+            raise entry.error("has a Hadamard transform that only a plain Linear can run")
+    shape = len(experts), len(experts[0]) * first.shape[0], *first.shape[1:]
+    nbytes, schemes = sum(entry.nbytes for entry in members), {entry.scheme for entry in members}
+
+    def joined(part: Callable[[Any], Tensor], tensors: list[list[Tensor]]) -> Tensor:
+        matrices = (torch.stack(list(map(part, each)), int(is_interleaved)) for each in tensors)
+        return torch.stack([matrix.flatten(0, 1) for matrix in matrices])
+
+    def read_dense() -> Tensor:
+        return joined(dense, [[entry.read() for entry in entries] for entries in experts])
+
+    kinds = {each and (each.format, each.input_rotation) for each in schemes}
+    if (scheme := first.scheme) is None or len(kinds) > 1:
+        return Entry(
+            name, first.file, shape, "bf16" if first.is_quantised else first.storage, nbytes, read_dense
+        )
+
+    def read() -> Tensor:
+        tensors, global_scale = [[entry.read() for entry in entries] for entries in experts], None
+        if scheme.format == "nvfp4":
+            global_scale = joined(lambda each: each.global_scale.expand(len(each), 1), tensors)
+            if (global_scale == global_scale[:, :1]).all():
+                global_scale = global_scale[:, :1]
+        parts = (
+            joined(lambda each: each.codes, tensors),
+            joined(lambda each: each.scales, tensors),
+            scheme.format,
+        )
+        return FP4Tensor.from_packed(
+            *parts, global_scale=global_scale, rotation=scheme.fused_rotation, dtype=tensors[0][0].dtype
+        )
+
+    stated = scheme if len(schemes) == 1 else dataclasses.replace(scheme, activations="ambiguously stated")
+    return Entry(
+        name,
+        first.file,
+        shape,
+        scheme.format,
+        nbytes,
+        read,
+        stated,
+        functools.partial(_input_scales, experts),
+    )
+
+
+def _input_scales(experts: list[list[Entry]]) -> Tensor | None:
+    """One for each, unless all are equal. An expert that the writer's data never reached gets the largest."""
+    found = [max(float(entry.read_input_scale() or 0) for entry in entries) for entries in experts]
+    scales = torch.tensor([scale or max(found) for scale in found], dtype=torch.float32, device="cpu")
+    return None if not any(found) else scales if len(scales.unique()) > 1 else scales[0]
+
+
+def is_stack(entry: Entry) -> bool:
+    return len(entry.shape) == 3 and entry.name.rpartition(".")[2] in STACKS
+
+
+def separated(entries: Sequence[Entry], style: Style) -> list[Entry]:
+    """With each FP4 stack, and its biases, as a tensor for each expert."""
+    stacks = {entry.name for entry in entries if entry.scheme and is_stack(entry)}
+    # A stack's members come one after another, so it is read once.
+    read = functools.lru_cache(1)(lambda reader: reader())
+    return [
+        each
+        for entry in entries
+        for each in (_members(entry, style, read) if entry.name.removesuffix("_bias") in stacks else [entry])
+    ]
+
+
+def _members(stack: Entry, style: Style, read: Callable[[Callable[[], Tensor]], Tensor]) -> Iterator[Entry]:
+    layer, _, leaf = stack.name.rpartition(".")
+    roles, part = STACKS[leaf.removesuffix("_bias")], "weight" if stack.scheme else "bias"
+    count, rows, *rest = stack.shape
+    if rows % len(roles):
+        raise stack.error(f"must have as many gate rows as up rows, got shape {list(stack.shape)}")
+
+    def read_member(index: int, half: int) -> Tensor:
+        def cut(whole: Tensor) -> Tensor:
+            matrix = whole[index] if len(roles) == 1 else halves(whole[index], style.is_interleaved, 0)[half]
+            return matrix.clone(memory_format=torch.contiguous_format)
+
+        if not isinstance(tensor := read(stack.read), FP4Tensor):
+            return cut(tensor)
+        scale = None if tensor.global_scale is None else cut(tensor.global_scale.expand(count, rows, 1))
+        return FP4Tensor.from_packed(
+            cut(tensor.codes),
+            cut(tensor.scales),
+            tensor.format,
+            global_scale=scale,
+            rotation=tensor.rotation,
+            dtype=tensor.dtype,
+        )
+
+    def read_input_scale(index: int) -> Tensor | None:
+        return None if (scales := stack.read_input_scale()) is None else scales.expand(count)[index]
+
+    for index in range(count):
+        for half, role in enumerate(roles):
+            yield dataclasses.replace(
+                stack,
+                name=f"{layer}.{index}.{style.spelling[role]}.{part}",
+                shape=(rows // len(roles), *rest),
+                nbytes=stack.nbytes // (count * len(roles)),
+                read=functools.partial(read_member, index, half),
+                read_input_scale=functools.partial(read_input_scale, index),
+            )
+
+
+def restacked(entries: Iterable[Entry], layers: Iterable[tuple[SeparateExperts, list[Entry]]]) -> list[Entry]:
+    """With each of these layers' tensors replaced, where the first of them was."""
+    replacements: dict[str, list[Entry]] = {}
+    for experts, stacks in layers:
+        first, *others = (entry.name for entry in experts.members.values())
+        replacements |= {first: stacks} | {name: [] for name in others}
+    return [each for entry in entries for each in replacements.get(entry.name, [entry])]

@@ -1,0 +1,179 @@
+"""`shard_model`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch.nn import Module
+
+from fp4kit import nn
+from fp4kit.checkpoints.errors import some_of
+from fp4kit.nn import parallel, slicing
+from fp4kit.nn.parallel import ColumnParallelLinear, ParallelEmbedding, ParallelExperts, RowParallelLinear
+from fp4kit.nn.state import FP4Module
+
+Model = TypeVar("Model", bound=Module)
+ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
+MLP = ("gate_proj", "up_proj", "down_proj")
+
+
+class Limit(NamedTuple):
+    layer: str
+    what: str
+    # The pieces that must each stay on one rank.
+    pieces: int
+    # Whether ranks may share one, once there are more ranks than pieces.
+    may_repeat: bool = False
+
+    def allows(self, ranks: int) -> bool:
+        return self.pieces % ranks == 0 or (self.may_repeat and ranks % self.pieces == 0)
+
+
+def shard_model(model: Model, mesh: Any) -> Model:
+    """Splits a Llama- or Qwen-style model over a device mesh, in place, and returns it.
+
+    Each rank keeps its own attention heads, columns of each MLP, experts and slice of the vocabulary, and
+    moves them to its device. All ranks must then make the same calls, and all get the same results. If a
+    layer cannot be split, the model is left as it was.
+
+    Args:
+        model: from `load_model` or `quantize_model`, the same on every rank, and best on the CPU.
+        mesh: a `torch.distributed.DeviceMesh` of one dimension.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    ranks = parallel.share_in(mesh).parts
+    if is_sharded(model):
+        raise ValueError("the model is already sharded")
+    for name, module in model.named_modules():
+        if hasattr(module, "_hf_hook"):
+            raise ValueError(f"{name or 'the model'} is placed by a device_map; load the model on one device")
+    plans = list(_plans(model))
+    limits = [limit for _, _, own in plans for limit in own]
+    for limit in limits:
+        if not limit.allows(ranks):
+            sizes = slicing.divisors(min(each.pieces for each in limits if not each.may_repeat))
+            raise slicing.refusal(
+                *limit[:2], ranks, (n for n in sizes if all(each.allows(n) for each in limits))
+            )
+
+    while plans:
+        name, split, _ = plans.pop()
+        if (replacement := split(model.get_submodule(name), mesh)) is not None:
+            model.set_submodule(name, replacement)
+    _split_vocabulary(model, mesh)
+    whole = [
+        name
+        for name, each in model.named_modules()
+        if isinstance(each, FP4Module) and not name.endswith(".local")
+    ]
+    if whole:
+        warnings.warn(f"fp4kit: every rank keeps all of {some_of(whole)}", stacklevel=2)
+    return model.to(mesh.device_type)
+
+
+def is_sharded(model: Module) -> bool:
+    return any(isinstance(module, parallel.Sharded) for module in model.modules())
+
+
+def _plans(model: Module) -> Iterator[tuple[str, Callable[[Any, Any], Module | None], list[Limit]]]:
+    """Each module that is split, how, and what limits that."""
+    has_attention = False
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Experts):
+            count = len(module.down_proj)
+            yield name, ParallelExperts, [Limit(name, f"{count} experts", count)]
+        elif module._modules.keys() >= set(MLP):
+            _check_members(name, module, MLP, {})
+            yield name, _split_mlp, [_columns_of(f"{name}.down_proj", module.down_proj)]
+        elif module._modules.keys() >= set(ATTENTION) and hasattr(module, "head_dim"):
+            has_attention = True
+            yield name, _split_attention, _attention_limits(name, module)
+    if not has_attention:
+        raise TypeError(
+            f"{type(model).__name__} has no attention with {', '.join(ATTENTION)}, as Llama's has"
+        )
+
+
+def _check_members(
+    name: str, module: Any, layers: tuple[str, ...], others: dict[str, tuple[int, ...]]
+) -> None:
+    """Any other parameter might mix what the ranks have split."""
+    for layer in layers:
+        parallel.check_layer(getattr(module, layer), f"{name}.{layer}")
+    for member, parameter in module.named_parameters():
+        if member.partition(".")[0] not in layers and others.get(member) != parameter.shape:
+            raise TypeError(
+                f"{name}.{member}, of shape {list(parameter.shape)}, is not known to survive a split"
+            )
+
+
+def _columns_of(name: str, layer: Any) -> Limit:
+    k, multiple = layer.in_features, slicing.column_multiple(layer)
+    return Limit(name, f"{k} inputs in blocks of {multiple}", k // multiple)
+
+
+def _head_counts(attention: Any) -> tuple[int, int]:
+    return (
+        attention.o_proj.in_features // attention.head_dim,
+        attention.k_proj.out_features // attention.head_dim,
+    )
+
+
+def _attention_limits(name: str, attention: Any) -> list[Limit]:
+    (heads, key_heads), size = _head_counts(attention), attention.head_dim
+    _check_members(
+        name, attention, ATTENTION, {"q_norm.weight": (size,), "k_norm.weight": (size,), "sinks": (heads,)}
+    )
+    return [
+        Limit(f"{name}.q_proj", f"{heads} heads", heads),
+        Limit(f"{name}.k_proj", f"{key_heads} heads", key_heads, may_repeat=True),
+        _columns_of(f"{name}.o_proj", attention.o_proj),
+    ]
+
+
+def _split_attention(attention: Any, mesh: Any) -> None:
+    (heads, key_heads), share = _head_counts(attention), parallel.share_in(mesh)
+    copies = max(1, share.parts // key_heads)
+    attention.q_proj = ColumnParallelLinear(attention.q_proj, mesh)
+    attention.k_proj = ColumnParallelLinear(attention.k_proj, mesh, _copies=copies)
+    attention.v_proj = ColumnParallelLinear(attention.v_proj, mesh, _copies=copies)
+    attention.o_proj = RowParallelLinear(attention.o_proj, mesh)
+    if (sinks := getattr(attention, "sinks", None)) is not None:
+        attention.sinks = torch.nn.Parameter(slicing.part_of(sinks, 0, share), sinks.requires_grad)
+    heads, key_heads = heads // share.parts, key_heads * copies // share.parts
+    counts = {
+        "num_heads": heads,
+        "num_attention_heads": heads,
+        "num_key_value_heads": key_heads,
+        "num_key_value_groups": heads // key_heads,
+    }
+    vars(attention).update({name: count for name, count in counts.items() if name in vars(attention)})
+
+
+def _split_mlp(mlp: Any, mesh: Any) -> None:
+    mlp.gate_proj, mlp.up_proj = (
+        ColumnParallelLinear(mlp.gate_proj, mesh),
+        ColumnParallelLinear(mlp.up_proj, mesh),
+    )
+    mlp.down_proj = RowParallelLinear(mlp.down_proj, mesh)
+
+
+def _split_vocabulary(model: Any, mesh: Any) -> None:
+    """Where it divides. A head that is tied to the embedding stays tied."""
+    if not hasattr(model, "get_input_embeddings"):
+        return
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    names = {module: name for name, module in model.named_modules()}
+    is_tied = head is not None and head.weight is embedding.weight
+    if type(embedding) is torch.nn.Embedding and len(embedding.weight) % mesh.size() == 0:
+        model.set_submodule(names[embedding], embedding := ParallelEmbedding(embedding, mesh))
+    elif is_tied:
+        return
+    if type(head) in (torch.nn.Linear, nn.Linear) and head.out_features % mesh.size() == 0:
+        model.set_submodule(names[head], head := ColumnParallelLinear(head, mesh, gather_output=True))
+        if is_tied:
+            head.local.weight = embedding.weight

@@ -1,0 +1,66 @@
+"""A layer's experts as transformers holds them: a module with a dense stack for each of two products."""
+
+from __future__ import annotations
+
+import copy
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4kit import checks, nn
+from fp4kit.nn.experts import PROJECTIONS, OwnGating
+from fp4kit.reference.experts import GATINGS, Gating, gate
+
+_PARAMETERS = {name + ending for name in PROJECTIONS for ending in ("", "_bias")}
+
+
+def is_stack(module: object) -> bool:
+    """transformers gives them all this attribute, and runs them all by the same code."""
+    return hasattr(module, "is_concatenated") and not isinstance(module, nn.Experts)
+
+
+def matrices(module: Any, stored: Tensor) -> Tensor:
+    """From the module's own order to [E, N, K], or back."""
+    return stored.mT if module.is_transposed else stored
+
+
+def is_interleaved(module: Any) -> bool:
+    gating = getattr(module, "_gating", None)
+    return gating.is_interleaved if isinstance(gating, Gating) else not module.is_concatenated
+
+
+def obstacle(module: Any) -> str | None:
+    """Why `nn.Experts` would not compute what the module does."""
+    kind, names = type(module).__name__, {name for name, _ in module.named_parameters()}
+    if not module.has_gate or not names >= set(PROJECTIONS):
+        return f"{kind} has no gate"
+    if getattr(module, "has_post_expert_norm", False) or names - _PARAMETERS:
+        return f"{kind} has more than its two products"
+    if getattr(module, "_is_expert_parallel", False):
+        return "transformers has sharded them"
+    if len(module.down_proj) > checks.MAX_EXPERTS:
+        return f"there are more than {checks.MAX_EXPERTS}"
+    return None if gating_of(module) else f"{kind}'s activation needs the rest of its class"
+
+
+def gating_of(module: Any) -> Gating | OwnGating | None:
+    """It is known by what it does. One that the kernels lack stays the model's own."""
+    own, shell = type(module)._apply_gate, copy.copy(module)
+    shell.__class__ = torch.nn.Module
+    width = matrices(module, module.gate_up_proj).shape[1]
+    # Of every size, so that a clamp shows however far out it lies.
+    ramp = torch.arange(16 * width, dtype=torch.float32, device="cpu").view(16, width)
+    probe = ramp.sin() * torch.exp2(ramp % 13 - 2)
+    try:
+        answer = own(shell, probe.clone())
+    except AttributeError:
+        return None
+    alpha, limit = getattr(module, "alpha", 1.0), getattr(module, "limit", None) or math.inf
+    for known in (GATINGS["silu"], GATINGS["gpt-oss"]._replace(alpha=alpha, limit=limit)):
+        if known.is_interleaved != module.is_concatenated and torch.allclose(
+            gate(probe, known), answer, atol=1e-6
+        ):
+            return known
+    return own

@@ -1,0 +1,156 @@
+"""Layers of which each rank of a device mesh holds one slice."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fp4kit import reference
+from fp4kit.nn import collectives, slicing
+from fp4kit.nn.collectives import Gathered, Shared, Summed
+from fp4kit.nn.experts import Experts
+from fp4kit.nn.linear import Linear
+from fp4kit.nn.slicing import Share, part_of, with_tensors
+from fp4kit.ops import arguments, library
+from fp4kit.ops.linear import linear
+from fp4kit.ops.registry import compute_dtype
+from fp4kit.treatment import Treatment
+from fp4kit.wrapper import operands
+
+
+def share_in(mesh: Any) -> Share:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    if not isinstance(mesh, DeviceMesh):
+        raise TypeError(f"mesh must be a DeviceMesh from init_device_mesh, got {type(mesh).__name__}")
+    if mesh.ndim != 1:
+        raise ValueError(f"mesh must have one dimension, such as mesh['tp'], got shape {list(mesh.shape)}")
+    return Share(mesh.get_local_rank(), mesh.size())
+
+
+def check_layer(layer: Any, name: str) -> None:
+    if type(layer) not in (Linear, torch.nn.Linear):
+        raise TypeError(f"{name} must be an fp4kit.nn.Linear or a plain Linear, got {type(layer).__name__}")
+
+
+class Sharded(torch.nn.Module):
+    """`local` is this rank's slice, as a module of its own. The whole is left as it was."""
+
+    local: Any
+
+    def __init__(self, mesh: Any) -> None:
+        super().__init__()
+        self.share, self.mesh = share_in(mesh), mesh
+
+    def extra_repr(self) -> str:
+        return f"rank={self.share.index}, ranks={self.share.parts}"
+
+
+class ColumnParallelLinear(Sharded):
+    """Each rank has a slice of `layer`'s outputs. All take the same input.
+
+    Args:
+        layer: an `fp4kit.nn.Linear` or a dense one, the same on every rank.
+        mesh: a `DeviceMesh` of one dimension.
+        gather_output: whether every rank returns the whole output, and not its own slice.
+    """
+
+    def __init__(
+        self, layer: torch.nn.Linear, mesh: Any, *, gather_output: bool = False, _copies: int = 1
+    ) -> None:
+        super().__init__(mesh)
+        check_layer(layer, "layer")
+        share, n = Share(self.share.index // _copies, self.share.parts // _copies), layer.out_features
+        if n % share.parts:
+            raise slicing.refusal("layer", f"{n} outputs", share.parts, slicing.divisors(n))
+        parts = {name: part_of(each, 0, share) for name, each in layer.named_parameters()}
+        self.local, self.gather_output = with_tensors(layer, parts), gather_output
+        self.local.out_features = n // share.parts
+
+    def forward(self, input: Tensor) -> Tensor:
+        group = self.mesh.get_group()
+        output = self.local(Shared.apply(input, group))
+        return Gathered.apply(output, group) if self.gather_output else output
+
+
+class RowParallelLinear(Sharded):
+    """Each rank has a slice of `layer`'s inputs, and takes that slice of x. All return the whole output.
+
+    The ranks' parts are added in fp32, and x is quantised just as the whole layer would quantise it.
+
+    Args:
+        layer, mesh: as for `ColumnParallelLinear`.
+    """
+
+    def __init__(self, layer: torch.nn.Linear, mesh: Any) -> None:
+        super().__init__(mesh)
+        check_layer(layer, "layer")
+        k, multiple = layer.in_features, slicing.column_multiple(layer)
+        if k % (multiple * self.share.parts):
+            what = f"{k} inputs in blocks of {multiple}"
+            raise slicing.refusal("layer", what, self.share.parts, slicing.divisors(k // multiple))
+        self.local = with_tensors(layer, {"weight": part_of(layer.weight, 1, self.share)})
+        self.local.in_features = k // self.share.parts
+        # It is added once, after the sum.
+        self.bias, self.local.bias = self.local.bias, None
+
+    def forward(self, input: Tensor) -> Tensor:
+        x = input.to(compute_dtype(input))
+        total = Summed.apply(self._part(x), self.mesh.get_group())
+        return (total if self.bias is None else total + self.bias).to(x.dtype)
+
+    def _part(self, x: Tensor) -> Tensor:
+        if not isinstance(layer := self.local, Linear):
+            return layer(x).float()
+        w, activations, scale = layer.weight, layer.activations, layer.input_scale
+        if scale is not None or not Treatment(activations).has_row_scales:
+            return linear(x, w, activations=activations, input_scale=scale, out_dtype=torch.float32)
+        n, k = arguments.check_operands(x, w, activations)
+        rows = x.reshape(-1, k)
+        scales = self._row_scales(reference.rotate(rows.detach(), w.rotation), activations)
+        return library.linear(*operands(w), rows, None, activations, scales, torch.float32).view(
+            *x.shape[:-1], n
+        )
+
+    def _row_scales(self, rows: Tensor, activations: str | None) -> Tensor:
+        """From the whole row's peak. A maximum may lose a NaN, so that travels as infinity."""
+        peaks = rows.abs().amax(-1).float().nan_to_num(nan=torch.inf, posinf=torch.inf)
+        peaks = collectives.largest(peaks, self.mesh.get_group())
+        scales = reference.global_scale_for(peaks, "fp8" if activations == "fp8" else "absmax")
+        return scales.where(peaks.isfinite(), torch.nan)
+
+
+class ParallelExperts(Sharded):
+    """Each rank has some whole experts, so no block is split."""
+
+    def __init__(self, experts: Experts, mesh: Any) -> None:
+        super().__init__(mesh)
+        tensors = (*experts.named_parameters(), *experts.named_buffers())
+        parts = {name: part_of(each, 0, self.share) for name, each in tensors if each.dim()}
+        self.local = with_tensors(experts, parts)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        group, first = self.mesh.get_group(), self.share.index * len(self.local.down_proj)
+        x, weights = Shared.apply(hidden_states, group), Shared.apply(top_k_weights, group)
+        part = self.local._mix(x, top_k_index - first, weights, torch.float32)
+        return Summed.apply(part, group).to(hidden_states.dtype)
+
+
+class ParallelEmbedding(Sharded):
+    """Each rank has a slice of the vocabulary, and gives zeros for the rest."""
+
+    def __init__(self, embedding: torch.nn.Embedding, mesh: Any) -> None:
+        super().__init__(mesh)
+        self.weight = torch.nn.Parameter(
+            part_of(embedding.weight, 0, self.share), embedding.weight.requires_grad
+        )
+
+    def forward(self, input: Tensor) -> Tensor:
+        (rank, ranks), size = self.share, len(self.weight)
+        # A token beyond the vocabulary is left to the first or the last rank, which refuses it.
+        is_own = (input // size).clamp(0, ranks - 1) == rank
+        rows = F.embedding((input - rank * size).where(is_own, 0), self.weight)
+        return Summed.apply(rows.where(is_own[..., None], 0), self.mesh.get_group())

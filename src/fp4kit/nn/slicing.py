@@ -1,0 +1,66 @@
+"""Copies of a part of a weight, and of the modules that hold one."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4kit.formats import FORMATS
+from fp4kit.tensor import FP4Tensor
+
+
+class Share(NamedTuple):
+    index: int  # type: ignore[assignment]
+    parts: int
+
+
+def part_of(tensor: Tensor, dim: int, share: Share) -> Tensor:
+    """It shares no memory with the whole, which can so be freed."""
+
+    def cut(whole: Tensor) -> Tensor:
+        size = whole.shape[dim] // share.parts
+        return whole.narrow(dim, share.index * size, size).clone(memory_format=torch.contiguous_format)
+
+    if not isinstance(tensor, FP4Tensor):
+        return cut(tensor.detach())
+    portable, scale = tensor._portable(), tensor.global_scale
+    if scale is not None:
+        scale = scale.view((1,) * (tensor.dim() - scale.dim()) + scale.shape)
+        scale = cut(scale) if scale.shape[dim] > 1 else scale
+    parts = cut(portable.codes), cut(portable.scales), tensor.format
+    return FP4Tensor.from_packed(*parts, global_scale=scale, rotation=tensor.rotation, dtype=tensor.dtype)
+
+
+def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
+    """A copy of the module, which never holds a copy of what is replaced."""
+    memo: dict[int, Any] = {}
+    for name, new in replacements.items():
+        old = getattr(module, name)
+        memo[id(old)] = (
+            torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
+        )
+    return copy.deepcopy(module, memo)
+
+
+def column_multiple(layer: torch.nn.Linear) -> int:
+    """No block, of the weight or of x, and no rotation may straddle two ranks."""
+    if not isinstance(weight := layer.weight, FP4Tensor):
+        return 1
+    blocks = (FORMATS[name].block_size for name in (weight.format, layer.activations) if name in FORMATS)  # type: ignore[index]
+    return max(weight.rotation or 1, *blocks)
+
+
+def divisors(count: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(count) + 1) if count % each == 0]
+    return sorted({*small, *(count // each for each in small)})
+
+
+def refusal(layer: str, what: str, size: int, sizes: Iterable[int]) -> ValueError:
+    *first, last = map(str, list(sizes)[:12] or [1])
+    works = f"{', '.join(first)} or {last}" if first else last
+    return ValueError(f"{layer} has {what}, which cannot be split {size} ways; a mesh of {works} would work")

@@ -1,0 +1,29 @@
+"""Tensor parallelism, on two gloo processes over loopback. `tests/ranks.py` has the checks."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.ranks import CHECKS
+
+TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
+RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"
+
+
+def test_two_ranks_agree_with_one_process(device, tmp_path):
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    result = subprocess.run(
+        [sys.executable, *TORCHRUN, *RENDEZVOUS, "-m", "tests.ranks", tmp_path, device.type],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert result.returncode == 0, result.stderr
+    for rank in range(2):
+        outcomes = json.loads((tmp_path / f"{rank}.json").read_text())
+        assert outcomes.keys() == CHECKS.keys()
+        assert not any(outcomes.values()), "\n".join(filter(None, outcomes.values()))
