@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,19 +66,17 @@ def contenders(
 
 
 def grouped_contenders(
-    w: FP4Tensor, rows: int, dtype: torch.dtype
+    w: FP4Tensor, all_offsets: Sequence[Tensor], rows: int, dtype: torch.dtype
 ) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     """Its contiguous grouped mode: with its default settings, and with dependent launch turned on as well."""
     layer, mode = _layer(_tensors(w), w, dtype, pad_k=128), "grouped_contiguous"
     defaults = get_heuristics_config(layer.humming_config, gemm_type=mode)
     default = next(config for above, up_to, config in defaults if above < rows <= up_to)
-    # Its offsets start with a zero. They are made on first sight, which is before any timing.
-    layouts: dict[Tensor, Tensor] = {}
+    # Its offsets start with a zero.
+    layouts = {offsets: torch.nn.functional.pad(offsets, (1, 0)) for offsets in all_offsets}
+    compute = json.dumps({"gemm_type": mode})
 
     def product(config: str, x: Tensor, offsets: Tensor) -> Tensor:
-        if offsets not in layouts:
-            layouts[offsets] = torch.nn.functional.pad(offsets, (1, 0))
-        compute = json.dumps({"gemm_type": mode})
         return layer(x, expert_layout=layouts[offsets], compute_config=compute, tuning_config=config)
 
     configs = {DEFAULT: default, OVERLAPPED: {**default, "use_pdl": True}}

@@ -117,7 +117,9 @@ def check_a_loaded_model_generates_and_keeps_only_its_slice(mesh):
 
 
 def check_refusals(mesh):
-    with pytest.raises(ValueError, match=r"96 inputs in blocks of 32, .* 2 ways; a mesh of 1 or 3 would work"):
+    with pytest.raises(
+        ValueError, match=r"96 inputs in blocks of 32, .* 2 ways; a mesh of 1 or 3 would work"
+    ):
         RowParallelLinear(layer_of(96, 8, mesh, activations="mxfp4"), mesh)
     with pytest.raises(ValueError, match=r"9 outputs, .* a mesh of 1, 3 or 9 would"):
         ColumnParallelLinear(layer_of(32, 9, mesh), mesh)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import fp4kit
-from fp4kit.bench import cases
+from fp4kit.bench import cases, experts
 from fp4kit.cli import app
 
 pytestmark = pytest.mark.usefixtures("clean_memory")
@@ -83,6 +84,19 @@ def test_the_matmul_suite(device, monkeypatch):
     assert "1 of 1 results are wrong" in run(*args, status=1).stderr
 
 
+def test_the_experts_suite(device, monkeypatch):
+    monkeypatch.setitem(experts.LAYERS, "cuda", experts.LAYERS["cpu"])
+    args = "bench", "--suite", "experts", "--format", "nvfp4", "--device", str(device)
+    assert "small" in run(*args, "--json", "out.json").stdout
+    results = json.loads(Path("out.json").read_text())["results"]
+    assert [each["tokens"] for each in results] == list(experts.TOKENS[device.type])
+    assert all(each["correct"] and each["speedup"] == each["dense_us"] / each["time_us"] for each in results)
+    monkeypatch.setattr(
+        experts, "grouped_linear", lambda x, w, offsets: fp4kit.grouped_linear(x, w, offsets // 2)
+    )
+    assert "results are wrong" in run(*args, status=1).stderr
+
+
 def test_the_l2_suite(device):
     text = run("bench", "--suite", "l2", "--device", str(device), "--json", "out.json").stdout
     with open("out.json") as file:
@@ -141,10 +155,11 @@ def test_a_real_files_matrices():
         ("--format int4", "--format must be 'mxfp4' or 'nvfp4', got 'int4'"),
         ("--activations int4", "got 'int4'"),
         ("--rotation 7", "got 7"),
-        ("--suite gemm", "fp4, model, residual, matmul, l2, got 'gemm'"),
+        ("--suite gemm", "fp4, model, experts, residual, matmul, l2, got 'gemm'"),
         ("--suite residual --format nvfp4", "--format does not go with --suite residual"),
         ("--suite residual --shape 1,8,24", "block size 16, got K = 24"),
         ("--suite matmul --plot", "--plot does not go with --suite matmul"),
+        ("--suite experts --dtype fp16", "--dtype does not go with --suite experts"),
         ("--suite l2 --shapes quick", "--shapes does not go with --suite l2"),
         ("--dtype int8", "got 'int8'"),
         ("--device tpu", "got 'tpu'"),

@@ -31,15 +31,18 @@ def rms_norm(x, weight):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize(
-    ("key_heads", "group", "size", "length", "capacity", "has_norms"),
+    ("key_heads", "group", "size", "length", "capacity", "has_norms", "window"),
     [
-        (2, 4, 128, 300, 333, False),
-        (1, 3, 80, 64, 65, True),
-        (3, 1, 8, 1, 200, False),
-        (1, 16, 256, 70, 71, True),
+        (2, 4, 128, 300, 333, False, None),
+        (2, 8, 64, 300, 333, False, 128),
+        (1, 3, 80, 64, 65, True, None),
+        (3, 1, 8, 1, 200, False, 5),
+        (1, 16, 256, 70, 71, True, None),
     ],
 )
-def test_attention(platform, dtype, key_heads, group, size, length, capacity, has_norms):
+def test_attention(platform, dtype, key_heads, group, size, length, capacity, has_norms, window):
+    """Those with a window have sinks too, as gpt-oss does."""
+
     def random(*shape):
         return torch.randn(shape, dtype=dtype, device=platform.device)
 
@@ -53,7 +56,10 @@ def test_attention(platform, dtype, key_heads, group, size, length, capacity, ha
     visible = (torch.arange(capacity) >= torch.tensor([[0], [length - 2]])).to(platform.device)
     filled = torch.tensor([length], dtype=torch.int32, device=platform.device)
     context = Context(filled, visible, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
-    out = kernels.attend(platform.card, q, k, v, Heads(*cache, size**-0.5, *norms, 1e-3), context)
+    sinks = window and 3 * random(key_heads * group)
+    out = kernels.attend(
+        platform.card, q, k, v, Heads(*cache, size**-0.5, *norms, 1e-3, sinks, window), context
+    )
 
     def turned(rows, norm):
         x = rows.double().view(2, -1, size)
@@ -64,7 +70,11 @@ def test_attention(platform, dtype, key_heads, group, size, length, capacity, ha
     keys, values = before[..., : length + 1, :].double()
     keys[:, :, length], values[:, :, length] = turned(k, norms[1]), v.view(2, -1, size)
     scores = turned(q, norms[0]).view(2, key_heads, group, size) @ keys.mT * size**-0.5
-    exact = scores.masked_fill(~visible[:, None, None, : length + 1], -torch.inf).softmax(-1) @ values
+    scores.masked_fill_(~visible[:, None, None, : length + 1], -torch.inf)
+    if window:
+        scores[..., :-window] = -torch.inf
+        scores = torch.cat((scores, sinks.view(key_heads, group, 1).expand(2, -1, -1, -1)), -1)
+    exact = scores.softmax(-1)[..., : length + 1] @ values
     assert relative_error(out, exact.view(2, -1)) < TOLERANCES[dtype]
     assert relative_error(cache[0, :, :, length], keys[:, :, length]) < TOLERANCES[dtype]
     before[0, :, :, length], before[1, :, :, length] = cache[0, :, :, length], values[:, :, length]
@@ -85,6 +95,19 @@ def test_the_norm_and_the_gate(platform, dtype, width):
     gates[0, :2] = torch.tensor([-200.0, 200.0])
     exact = gates.double() * gates.double().sigmoid() * ups.double()
     assert relative_error(kernels.gate(platform.card, gates, ups.contiguous()), exact) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize(
+    ("experts", "top_k", "renormalises"), [(3, 3, False), (100, 8, False), (32, 4, True)]
+)
+def test_the_routers_choice(platform, experts, top_k, renormalises):
+    logits = (torch.randn(5, experts, device=platform.device) * 3 - 2).half()
+    logits[1], logits[2, 1:], logits[4] = logits[1].round(), -torch.inf, torch.nan
+    chosen, shares = kernels.choose(platform.card, logits, top_k, renormalises)
+    expected = [sorted(range(experts), key=lambda each: -row[each])[:top_k] for row in logits[:4].tolist()]
+    assert chosen.tolist() == [*expected, list(range(top_k))]
+    exact = logits.double().softmax(-1).gather(-1, chosen)[:4]
+    assert relative_error(shares[:4], exact / exact.sum(-1, keepdim=True) if renormalises else exact) < 1e-5
 
 
 def test_the_check_passes_sound_kernels_and_no_others(platform, monkeypatch):

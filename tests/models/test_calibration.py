@@ -152,7 +152,7 @@ ARCHITECTURES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:fp4kit. left unquantised")
+@pytest.mark.filterwarnings("ignore:fp4kit. (left unquantised|experts quantised without)")
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_each_layer_sees_what_it_would_in_both_whole_models(device, kind, monkeypatch):
     """A layer's input depends only on those before it, so the finished model shows what it should be."""

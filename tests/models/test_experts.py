@@ -19,7 +19,7 @@ from tests.models.test_calibration import text
 from tests.models.test_commands import IN, OUT, error_of, in_a_scratch_folder, run  # noqa: F401
 from tests.models.test_load import FloatShapes
 from tests.models.test_quality_commands import WORDS, tokens_of
-from tests.models.test_save import assert_same_weights, stated_in
+from tests.models.test_save import assert_same_weights, by_compressed_tensors, stated_in
 from tests.oracles import assert_same, mixture, relative_error, rotated, values_of
 from tests.tiny import MIXTURES, transformers
 
@@ -249,6 +249,16 @@ def test_transformers_loads_our_gpt_oss(skip):
     assert not report["missing_keys"] | report["unexpected_keys"]
     assert_same_weights(dense_twin(model, original).bfloat16(), theirs.cpu())
     assert_same_weights(model, fp4kit.load_model(OUT))
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+def test_transformers_loads_our_separate_experts(kind):
+    """In MXFP4. It drops the global scales of anybody's NVFP4 experts."""
+    model = fp4kit.quantize_model(tiny.mixture(kind), "mxfp4")
+    fp4kit.save_model(model, OUT)
+    theirs = by_compressed_tensors(OUT, type(model)).get_submodule(LAYER)
+    for name, stack in model.get_submodule(LAYER).named_parameters():
+        assert_same(getattr(theirs, name), stack.dequantize())
 
 
 @pytest.mark.parametrize("name", [QWEN, MIXTRAL])

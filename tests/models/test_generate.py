@@ -19,6 +19,8 @@ from fp4kit.models.hf.decoding import fused, loop  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit. generate")
 MASK = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
+# transformers' dense experts do, in fp32.
+MAY_SYNC = pytest.mark.filterwarnings("ignore:fp4kit. generate is running without a graph")
 WINDOW = {"sliding_window": 8}
 
 
@@ -61,7 +63,7 @@ def assert_as_transformers(model, **options):
 def with_lively_norms(model):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:
+            if "norm" in name or "sinks" in name:
                 parameter.uniform_(0.5, 2)
     return model
 
@@ -73,6 +75,13 @@ def with_lively_norms(model):
         ("mistral", {"head_dim": 24, "num_attention_heads": 6, "num_key_value_heads": 2}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
         ("qwen3", {}),
+        pytest.param(
+            "gpt_oss",
+            {**tiny.MIXTURES["gpt_oss"], "num_attention_heads": 4, "num_key_value_heads": 2},
+            marks=MAY_SYNC,
+        ),
+        pytest.param("mixtral", {"num_local_experts": 3}, marks=MAY_SYNC),
+        pytest.param("qwen3_moe", {**tiny.MIXTURES["qwen3_moe"], "mlp_only_layers": [0]}, marks=MAY_SYNC),
     ],
 )
 def test_the_fused_step_is_the_models_own(where, kind, changes):
@@ -125,6 +134,16 @@ def test_fp4_steps_agree_with_one_pass_over_the_text(fragment_gpu, kind, options
     assert torch.equal(
         run(model, new=150, attention_mask=torch.ones_like(MASK, device=fragment_gpu))[1], logits
     )
+
+
+@pytest.mark.parametrize("kind", tiny.MIXTURES)
+def test_fp4_experts_decode_in_a_graph(fragment_gpu, kind):
+    """A near tie in a router may go either way, so the typical step is judged."""
+    model = fp4kit.quantize_model(tiny.mixture(kind, torch.float16).to(fragment_gpu), "mxfp4")
+    assert fused.suits(model, 80)
+    tokens, logits = run(model, new=60, attention_mask=torch.ones_like(MASK, device=fragment_gpu))
+    expected = tiny.logits(model, tokens)[:, 11:-1].double()
+    assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.8) < 0.005
 
 
 def test_joining_leaves_an_fp4_model_as_it_was(where):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ from torch import Tensor
 
 from fp4kit import nn
 from fp4kit.bench import timing
-from fp4kit.bench.measure import CHECKED_ROWS, PEER_ERROR, Options, judge
+from fp4kit.bench.measure import PEER_ERROR, Options, checked_rows, judge
 from fp4kit.ops import explain, grouped_linear, quantize
 from fp4kit.reference.experts import experts_of, route
 from fp4kit.tensor import FP4Tensor
 
 Product = Callable[[Tensor, Tensor], Tensor]
-# Given a stack, the rows of x and their dtype, another library's products of x and offsets by contender.
-GroupedPeer = Callable[[FP4Tensor, int, torch.dtype], Mapping[str, Product]]
+# Given a stack, the offsets that it will meet, and x's rows and dtype, another library's products by name.
+GroupedPeer = Callable[[FP4Tensor, Sequence[Tensor], int, torch.dtype], Mapping[str, Product]]
 OURS, DENSE, WHOLE = "fp4kit", "torch", "layer"
 
 
@@ -73,15 +73,6 @@ def routings(layer: Layer, tokens: int, device: torch.device) -> list[Tensor]:
     return list(scores.topk(layer.top_k).indices.to(device))
 
 
-def exact_rows(x: Tensor, w: FP4Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
-    """Some rows from all over x, and their products in fp64."""
-    rows = torch.linspace(0, len(x) - 1, min(len(x), CHECKED_ROWS), device=x.device).long()
-    weights, owners = w.dequantize(torch.float32), experts_of(offsets, len(x))[rows].tolist()
-    return rows, torch.stack(
-        [weights[e].double() @ x[row].double() for row, e in zip(rows, owners, strict=True)]
-    )
-
-
 def _both(products: Sequence[Product], inputs: Sequence[Tensor], offsets: Tensor) -> list[Tensor]:
     return [product(x, offsets) for product, x in zip(products, inputs, strict=True)]
 
@@ -94,63 +85,68 @@ def _dense(w: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     return F.grouped_mm(x, w.mT, offs=offsets)
 
 
+def _judged(
+    products: Sequence[Product], inputs: Sequence[Tensor], stacks: Sequence[FP4Tensor], offsets: Tensor
+) -> tuple[float, bool]:
+    """The worse error, and whether both pass."""
+    verdicts = []
+    for y, x, w in zip(_both(products, inputs, offsets), inputs, stacks, strict=True):
+        rows, weights = checked_rows(x), w.dequantize(torch.float32)
+        pairs = zip(x[rows], experts_of(offsets, len(x))[rows].tolist(), strict=True)
+        verdicts.append(
+            judge(y[rows], torch.stack([weights[expert].double() @ row.double() for row, expert in pairs]))
+        )
+    return max(error for error, _ in verdicts), all(passes for _, passes in verdicts)
+
+
 @torch.no_grad()
 def measure(
-    layer: Layer, tokens: int, formats: Sequence[str], options: Options, peer: GroupedPeer | None = None
-) -> Iterator[ExpertsResult]:
+    layer: Layer, tokens: int, format: str, options: Options, peer: GroupedPeer | None = None
+) -> ExpertsResult:
+    name, experts, top_k, hidden, inner, gating = layer
     device, generator = options.device, torch.Generator(options.device).manual_seed(0)
-    _, experts, top_k, hidden, inner, gating = layer
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=options.dtype)
 
     dense = [normal(experts, n, k).mul_(k**-0.5) for n, k in ((2 * inner, hidden), (hidden, inner))]
-    states, shares = normal(tokens, hidden), normal(tokens, top_k).softmax(-1)
-    inputs, choices = [normal(tokens * top_k, k) for k in (hidden, inner)], routings(layer, tokens, device)
+    stacks, inputs = (
+        [quantize(weight, format) for weight in dense],
+        [normal(tokens * top_k, k) for k in (hidden, inner)],
+    )
+    states, shares, choices = (
+        normal(tokens, hidden),
+        normal(tokens, top_k).softmax(-1),
+        routings(layer, tokens, device),
+    )
     all_offsets = [route(states[:, :1], chosen, experts).offsets for chosen in choices]
 
-    def calls(products: Sequence[Product]) -> list[timing.Call]:
-        each = [functools.partial(_both, products, inputs, offsets) for offsets in all_offsets]
-        for call in each:
-            call()
-        return list(each)
+    contenders: dict[str, list[Product]] = {OURS: [functools.partial(_packed, w) for w in stacks]}
+    error, is_correct = _judged(contenders[OURS], inputs, stacks, all_offsets[0])
+    peers = [peer(w, all_offsets, tokens * top_k, options.dtype) for w in stacks] if peer else [{}]
+    for other in peers[0]:
+        contenders[other] = [each[other] for each in peers]
+        if not (peer_error := _judged(contenders[other], inputs, stacks, all_offsets[0])[0]) < PEER_ERROR:
+            raise RuntimeError(f"{other} is off by {peer_error:.1e} on {name} with {tokens} tokens")
+    contenders[DENSE] = [functools.partial(_dense, weight) for weight in dense]
 
-    for format in formats:
-        stacks = [quantize(weight, format) for weight in dense]
-        contenders: dict[str, list[Product]] = {OURS: [functools.partial(_packed, w) for w in stacks]}
-        for w in stacks if peer else ():
-            for name, product in peer(w, tokens * top_k, options.dtype).items():  # type: ignore[misc]
-                contenders.setdefault(name, []).append(product)
-        verdicts: dict[str, list[tuple[float, bool]]] = {name: [] for name in contenders}
-        for index, (x, w) in enumerate(zip(inputs, stacks, strict=True)):
-            rows, exact = exact_rows(x, w, all_offsets[0])
-            for name, products in contenders.items():
-                verdicts[name].append(judge(products[index](x, all_offsets[0])[rows], exact))
-        errors = {name: max(error for error, _ in each) for name, each in verdicts.items()}
-        for name, error in errors.items():
-            if name != OURS and not error < PEER_ERROR:
-                raise RuntimeError(f"{name} is off by {error:.1e} on {layer.name} with {tokens} tokens")
-
-        module = nn.Experts(*stacks, gating=gating)
-        timed = {name: calls(products) for name, products in contenders.items()}
-        timed[DENSE] = calls([functools.partial(_dense, weight) for weight in dense])
-        timed[WHOLE] = [functools.partial(module, states, chosen, shares) for chosen in choices]
-        timings = timing.time_all(timed, device, options.separated)
-        times = {name: each.microseconds for name, each in timings.items()}
-        ours, theirs, whole = (times.pop(name) for name in (OURS, DENSE, WHOLE))
-        kernels = [explain(x, w).kernel for x, w in zip(inputs, stacks, strict=True)]
-        is_correct = all(passed for _, passed in verdicts[OURS])
-        yield ExpertsResult(
-            layer.name,
-            tokens,
-            format,
-            kernels,
-            ours,
-            timings[OURS].spread,
-            theirs,
-            theirs / ours,
-            whole,
-            errors[OURS],
-            is_correct,
-            times,
-        )
+    calls = {
+        contender: [functools.partial(_both, products, inputs, offsets) for offsets in all_offsets]
+        for contender, products in contenders.items()
+    }
+    module = nn.Experts(stacks[0], stacks[1], gating=gating)
+    calls[WHOLE] = [functools.partial(module, states, chosen, shares) for chosen in choices]
+    timings = timing.time_all(calls, device, options.separated)
+    ours, theirs, whole = (timings.pop(each) for each in (OURS, DENSE, WHOLE))
+    return ExpertsResult(
+        *(name, tokens, format),
+        kernels=[explain(x, w).kernel for x, w in zip(inputs, stacks, strict=True)],
+        time_us=ours.microseconds,
+        spread=ours.spread,
+        dense_us=theirs.microseconds,
+        speedup=theirs.microseconds / ours.microseconds,
+        layer_us=whole.microseconds,
+        error=error,
+        correct=is_correct,
+        peer_us={other: each.microseconds for other, each in timings.items()},
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -26,6 +27,8 @@ LLAMA_3_1_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 131072,
 }
+# All else is as transformers' default, which is gpt-oss-120b.
+GPT_OSS_20B = {"num_hidden_layers": 24, "num_local_experts": 32}
 SMALL_LLAMA = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 LARGE_BATCH = 16
 ROUNDS = 5
@@ -65,7 +68,7 @@ class ModelResult:
     # At batch 1, through `model.generate`.
     eager_tokens_per_second: float
     first_token_ms: float
-    # Of the last step's logits, against one pass of the model's own code over the whole text.
+    # Of the steps' logits, against one pass of the model's own code over the whole text.
     error: float
     eager_error: float
     correct: bool
@@ -83,6 +86,8 @@ def subject(source: str | None, device: torch.device) -> Subject:
 
     from fp4kit.models.hf import architecture, generation
 
+    if source == "gpt-oss-20b" and not os.path.exists(source):
+        return Subject(source, transformers.GptOssForCausalLM, transformers.GptOssConfig(**GPT_OSS_20B))
     if source is not None:
         skeleton = architecture.skeleton(open_checkpoint(source, headers_only=True), False)
         generation.check_takes_text(skeleton)
@@ -129,15 +134,19 @@ def _times(runs: Sequence[Callable[..., Tensor]], prompt: Tensor, count: int) ->
 
 
 def _error(model: Any, run: Callable[..., Tensor], prompt: Tensor, count: int) -> float:
-    seen: list[Tensor] = []
+    steps: list[Tensor] = []
 
     def note(tokens: Tensor, logits: Tensor) -> Tensor:
-        seen[:] = tokens, logits
+        steps.append(logits.clone())
         return logits
 
-    run(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, logits_processor=[note])
-    tokens, logits = seen
-    expected = model(input_ids=tokens, use_cache=False).logits[:, -1].float()
+    tokens = run(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, logits_processor=[note]
+    )
+    logits, expected = (
+        torch.stack(steps, 1),
+        model(input_ids=tokens[:, :-1], use_cache=False).logits[:, -count:].float(),
+    )
     return float((logits - expected).norm() / expected.norm())
 
 

@@ -16,6 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fp4kit.bench.dense import DenseResult
+from fp4kit.bench.experts import ExpertsResult
 from fp4kit.bench.l2 import L2Result
 from fp4kit.bench.measure import Options, Result
 from fp4kit.bench.model import LARGE_BATCH, ModelResult
@@ -59,7 +60,7 @@ def _grid(headings: Sequence[str], words: Sequence[str] = (), names: Sequence[st
     return grid
 
 
-def _error(result: Result | DenseResult | ModelResult) -> Text:
+def _error(result: Result | DenseResult | ExpertsResult | ModelResult) -> Text:
     return Text(f"{result.error:.1e}", style="" if result.correct else "bold red")
 
 
@@ -110,6 +111,20 @@ def dense_sheet(results: Sequence[DenseResult]) -> tuple[Table, str]:
     return grid, f"mean speed-up over torch {mean:.2f}x\nerror: relative L2 distance from the exact product"
 
 
+def experts_sheet(results: Sequence[ExpertsResult], options: Options) -> tuple[Table, str]:
+    dense = SHORT_DTYPES[str(options.dtype)]
+    grid = _grid(("tokens", "µs", f"{dense}\nµs", "speed-\nup", "layer\nµs", "error"), ["layer", "format"])
+    for each in results:
+        times = _figure(each.time_us), _figure(each.dense_us), f"{each.speedup:.2f}x", _figure(each.layer_us)
+        grid.add_row(each.layer, each.format, str(each.tokens), *times, _error(each))
+    lines = (
+        "µs: both products, by fp4kit.grouped_linear and by torch's grouped_mm, with tokens routed evenly",
+        "layer: fp4kit.nn.Experts, which also sorts, gathers, gates and combines",
+        "error: relative L2 distance from the exact product of the quantised operands",
+    )
+    return grid, "\n".join(lines)
+
+
 def l2_sheet(results: Sequence[L2Result]) -> tuple[Table, str]:
     headings = "table\nMB", "pinned\nMB", "plain\nµs", "pinned\nµs", "gain", "streaming\nµs", "gain"
     grid = _grid(headings, ["access"])
@@ -147,12 +162,14 @@ def model_sheet(results: Sequence[ModelResult], options: Options) -> tuple[Table
         f"tokens/s: {lengths['answer']} tokens after a prompt of {lengths['prompt']}, by fp4kit.generate",
         f"eager: {lengths['eager_answer']} tokens at batch 1, by transformers' own loop",
         f"first token: after a prompt of {lengths['long_prompt']}",
-        "error: relative L2 distance of a step's logits from one pass over the whole text",
+        "error: relative L2 distance of the steps' logits from one pass over the whole text",
     )
     return grid, "\n".join(lines)
 
 
-def as_json(results: Sequence[Result | DenseResult | L2Result | ModelResult], options: Options) -> str:
+def as_json(
+    results: Sequence[Result | DenseResult | ExpertsResult | L2Result | ModelResult], options: Options
+) -> str:
     document: dict[str, Any] = {
         "date": datetime.date.today().isoformat(),
         **describe(options.device),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fp4kit import checks, dispatch, files
-from fp4kit.bench import cases, dense, l2, report
+from fp4kit.bench import cases, dense, experts, l2, report
 from fp4kit.bench import model as whole_model
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, Peer, Result, measure
@@ -31,6 +32,7 @@ _OF_WEIGHTS = ("--weights", "--rows", "--plot")
 SUITES = {
     "fp4": ("--model",),
     "model": ("--activations", *_OF_WEIGHTS, "--shapes", "--separated"),
+    "experts": ("--activations", "--rotation", "--dtype", *_OF_WEIGHTS, "--shapes", "--model"),
     "residual": (*_OF_FP4, "--model"),
     "matmul": (*_OF_FP4, *_OF_WEIGHTS, "--model"),
     "l2": (*_OF_FP4, *_OF_WEIGHTS, "--model", "--shapes", "--separated"),
@@ -63,7 +65,9 @@ def bench(
     model: Annotated[
         str | None,
         typer.Option(
-            "--model", metavar="MODEL", help="With --suite model, take this checkpoint's architecture."
+            "--model",
+            metavar="MODEL",
+            help="With --suite model: a checkpoint's architecture, or gpt-oss-20b.",
         ),
     ] = None,
     format: Annotated[
@@ -93,7 +97,7 @@ def bench(
     """Quantise, multiply, check the result, and time it against the dense product; or run another suite."""
     given = {"--shapes": shapes, "--weights": weights, "--rows": rows, "--format": format, "--plot": plot}
     flags = {"--activations": activations, "--rotation": rotation, "--separated": separated, "--model": model}
-    _check_suite(suite, given | flags)
+    _check_suite(suite, given | flags | {"--dtype": dtype != "bf16"})
     options = Options(
         find_device(device), dtype_named(dtype), activations, separated, checks.rotation(rotation, 0)
     )
@@ -108,6 +112,9 @@ def bench(
     elif suite == "model":
         results = _run_models(model, list(dict.fromkeys(format or FORMATS)), options)
         sheet = report.model_sheet(results, options)
+    elif suite == "experts":
+        results = run_experts(list(dict.fromkeys(format or FORMATS)), options)
+        sheet = report.experts_sheet(results, options)
     elif suite == "matmul":
         chosen = _named_cases(suite, shapes, options)
         results = _run_all(
@@ -203,6 +210,16 @@ def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | N
         ],
         options,
     )
+
+
+def run_experts(formats: list[str], options: Options, peer: experts.GroupedPeer | None = None) -> list[Any]:
+    _strictest(formats, None)
+    layers, counts = experts.LAYERS[options.device.type], experts.TOKENS[options.device.type]
+    jobs = [
+        (f"{layer.name} {tokens}", partial(experts.measure, layer, tokens, format, options, peer))
+        for layer, format, tokens in itertools.product(layers, formats, counts)
+    ]
+    return _run_all(list(jobs), options)
 
 
 def _run_models(source: str | None, formats: list[str], options: Options) -> list[Any]:

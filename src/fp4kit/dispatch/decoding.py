@@ -48,7 +48,9 @@ def _one_of_each(kernels: ModuleType, device: torch.device, *card: Any) -> dict[
         return torch.randn(shape, generator=generator, device="cpu", dtype=torch.float16).to(device)
 
     q, k, v, angles = random(2, 384), random(2, 128), random(2, 128), random(2, 64).float()
-    heads = Heads(random(2, 2, 160, 64), random(2, 2, 160, 64), 0.125, random(64), random(64), 1e-6)
+    heads = Heads(
+        random(2, 2, 160, 64), random(2, 2, 160, 64), 0.125, random(64), random(64), 1e-6, random(6), 140
+    )
     visible = torch.arange(160, device=device) >= torch.tensor([[0], [70]], device=device)
     length = torch.tensor([150], dtype=torch.int32, device=device)
     results = {
@@ -57,6 +59,7 @@ def _one_of_each(kernels: ModuleType, device: torch.device, *card: Any) -> dict[
         ),
         "the cache": torch.cat((heads.keys[:, :, 150], heads.values[:, :, 150])),
         "the gate": kernels.gate(*card, k, v),
+        "the router": torch.cat(kernels.choose(*card, random(2, 40), 3, False)),
         "the norm": kernels.add_and_normalise(*card, k, v, random(128), 1e-6),
     }
     return {name: result.float().cpu() for name, result in results.items()}

@@ -32,6 +32,10 @@ class Heads(NamedTuple):
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0
+    # A score for each query head, which takes its share of the softmax and has no value.
+    sinks: Tensor | None = None
+    # How many slots a query sees, its own included.
+    window: int | None = None
 
 
 def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
@@ -48,6 +52,13 @@ def gate(gates: Tensor, ups: Tensor) -> Tensor:
     return (F.silu(gates.float()) * ups.float()).to(gates.dtype)
 
 
+def choose(logits: Tensor, top_k: int, renormalises: bool) -> tuple[Tensor, Tensor]:
+    """A router's likeliest experts, the first of equals, and their fp32 shares of it or of each other."""
+    chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    shares = logits.float().softmax(-1).gather(-1, chosen)
+    return chosen, shares / shares.sum(-1, keepdim=True) if renormalises else shares
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
     """Takes rows of heads side by side, and writes the new key and value to the cache."""
     length, size = int(context.length), heads.keys.shape[-1]
@@ -59,9 +70,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> T
 
     heads.keys[:, :, length] = positioned(k, heads.key_norm)
     heads.values[:, :, length] = v.unflatten(-1, (-1, size))
-    keys, values = (cached[:, :, : length + 1].float() for cached in (heads.keys, heads.values))
-    queries, visible = positioned(q, heads.query_norm).float(), context.visible[:, None, None, : length + 1]
-    mixed = F.scaled_dot_product_attention(
-        queries[:, :, None], keys, values, visible, scale=heads.scale, enable_gqa=True
-    )
-    return mixed.flatten(1).to(q.dtype)
+    seen = slice(max(0, length + 1 - (heads.window or length + 1)), length + 1)
+    keys, values = (cached[:, :, seen].float() for cached in (heads.keys, heads.values))
+    queries = positioned(q, heads.query_norm).float().unflatten(1, (keys.shape[1], -1))
+    scores = (queries @ keys.mT * heads.scale).masked_fill(~context.visible[:, None, None, seen], -torch.inf)
+    log_sums = scores.logsumexp(-1, keepdim=True)
+    if heads.sinks is not None:
+        log_sums = log_sums.logaddexp(heads.sinks.float().view(log_sums.shape[1:]))
+    return ((scores - log_sums).exp() @ values).flatten(1).to(q.dtype)

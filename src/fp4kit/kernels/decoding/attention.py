@@ -63,6 +63,8 @@ def attend_kernel(
     query_norm_ptr: tl.tensor,
     key_norm_ptr: tl.tensor,
     epsilon: tl.tensor,
+    sinks_ptr: tl.tensor,
+    window: tl.tensor,
     length_ptr: tl.tensor,
     visible_ptr: tl.tensor,
     cos_ptr: tl.tensor,
@@ -103,10 +105,16 @@ def attend_kernel(
         top = tl.sum(q.to(tl.float32) * k.to(tl.float32), 1, keep_dims=True) * scale
         total += 1.0
         mixed += v.to(tl.float32)
+        if sinks_ptr is not None:
+            sinks = tl.load(sinks_ptr + head * GROUP + members, is_member, other=0.0).to(tl.float32)
+            own, top = top, tl.maximum(top, sinks)
+            total = tl.exp(own - top) + tl.exp(sinks - top)
+            mixed *= tl.exp(own - top)
 
-    share = tl.cdiv(length, splits * BLOCK_KEYS) * BLOCK_KEYS
-    first = split * share
-    while first < tl.minimum((split + 1) * share, length):
+    oldest = 0 if window is None else tl.maximum(length + 1 - window, 0)
+    share = tl.cdiv(length - oldest, splits * BLOCK_KEYS) * BLOCK_KEYS
+    first = oldest + split * share
+    while first < tl.minimum(oldest + (split + 1) * share, length):
         slots = first + tl.arange(0, BLOCK_KEYS)
         at, is_filled = slots[:, None] * SIZE + ds, (slots < length)[:, None] & inside
         keys = tl.load(keys_ptr + at, is_filled, other=0.0)
@@ -155,7 +163,7 @@ def attend(card: Card, q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: C
     block_group, block_size = (max(LEAST_TILE, triton.next_power_of_2(side)) for side in (group, size))
     block_keys = min(64, KEY_TILE_BYTES // (block_size * q.itemsize))
     wanted = BLOCKS_PER_MULTIPROCESSOR * card.multiprocessors // (sequences * key_heads)
-    splits = max(1, min(wanted, triton.cdiv(capacity, block_keys), MAX_SPLITS))
+    splits = max(1, min(wanted, triton.cdiv(min(capacity, heads.window or capacity), block_keys), MAX_SPLITS))
 
     means = q.new_empty((sequences * query_heads, splits, size), dtype=torch.float32)
     log_sums, out = means.new_empty(means.shape[:2]), q.new_empty(q.shape)

@@ -19,7 +19,7 @@ from fp4kit.treatment import Treatment
 # An expert's tokens go through it this many at a time.
 ROWS = 2048
 # An expert may get a mere handful of tokens. It is taken to have seen this many more, of pure noise.
-NOISE_TOKENS = 16
+NOISE_TOKENS = 32
 
 
 class Tokens(NamedTuple):

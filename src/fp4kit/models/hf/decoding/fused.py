@@ -1,4 +1,4 @@
-"""A step of Llama and its like in nine launches a block, where the model's own code takes dozens."""
+"""A step of Llama and its like in nine launches a block, or thirteen with experts, in place of dozens."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ import transformers
 from torch import Tensor
 
 from fp4kit.dispatch import decoding, platform_of
+from fp4kit.kernels.card import Card
+from fp4kit.models import stacks
 from fp4kit.models.hf.decoding.graph import Step, as_graph
 from fp4kit.models.hf.decoding.prompt import Prefilled
 from fp4kit.models.hf.decoding.siblings import is_intercepted, together
 from fp4kit.reference.decoding import Context, Heads
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+ARCHITECTURES = tuple(
+    f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "GptOss", "Mixtral", "Qwen3Moe")
+)
 # What the kernels hold in registers.
 MAX_WIDTH, MAX_HEAD_SIZE, MAX_GROUP = 16384, 256, 16
 # A sequence's cache is indexed in 32 bits.
@@ -33,13 +37,16 @@ def suits(model: Any, max_length: int) -> bool:
     for block in model.model.layers:
         bypassed += [block, *block.children()]
         bypassed += [getattr(block.self_attn, name, block) for name in ("q_norm", "k_norm")]
+        bypassed += [_router_of(block.mlp) or block]
+    # The others' layers do not all say whether they slide.
+    window = None if config.model_type == "gpt_oss" else getattr(config, "sliding_window", None)
     return (
         all(type(each).__module__ == kind.__module__ and not is_intercepted(each) for each in bypassed)
-        and not any(is_intercepted(block.mlp.act_fn) for block in model.model.layers)
+        and not any(is_intercepted(getattr(block.mlp, "act_fn", block)) for block in model.model.layers)
         and not torch.is_autocast_enabled(model.device.type)
         and len(model.model.layers) == config.num_hidden_layers
         and config.hidden_act == "silu"
-        and max_length <= min(getattr(config, "sliding_window", None) or max_length, MAX_CAPACITY)
+        and max_length <= min(window or max_length, MAX_CAPACITY)
         and config.hidden_size <= MAX_WIDTH
         and model.model.layers[0].self_attn.head_dim <= MAX_HEAD_SIZE
         and config.num_attention_heads <= MAX_GROUP * config.num_key_value_heads
@@ -51,21 +58,48 @@ class Block(NamedTuple):
     modules: Any
     qkv: Callable[[Tensor], Sequence[Tensor]]
     heads: Heads
-    gate_and_up: Callable[[Tensor], Sequence[Tensor]]
+    mlp: Callable[[Tensor], Tensor]
 
 
-def _block(modules: Any, keys: Tensor, values: Tensor) -> Block:
-    attention, mlp = modules.self_attn, modules.mlp
+def _router_of(mlp: Any) -> Any:
+    """None, for a dense block."""
+    return getattr(mlp, "router", None) or getattr(mlp, "gate", None)
+
+
+def _mlp(mlp: Any, card: Card) -> Callable[[Tensor], Tensor]:
+    from fp4kit.kernels import decoding as kernels
+
+    if (router := _router_of(mlp)) is None:
+        gate_and_up = together(mlp.gate_proj, mlp.up_proj)
+        return lambda x: mlp.down_proj(kernels.gate(card, *gate_and_up(x)))
+
+    def mix(x: Tensor) -> Tensor:
+        logits = F.linear(x, router.weight, getattr(router, "bias", None))
+        return mlp.experts(
+            x, *kernels.choose(card, logits, router.top_k, getattr(router, "norm_topk_prob", True))
+        )
+
+    return mix
+
+
+def _block(modules: Any, keys: Tensor, values: Tensor, card: Card) -> Block:
+    attention = modules.self_attn
     norms = [getattr(attention, name).weight for name in ("q_norm", "k_norm") if hasattr(attention, name)]
-    heads = Heads(keys, values, attention.scaling, *norms)._replace(epsilon=attention.config.rms_norm_eps)
+    heads = Heads(keys, values, attention.scaling, *norms)._replace(
+        epsilon=attention.config.rms_norm_eps,
+        sinks=getattr(attention, "sinks", None),
+        window=getattr(attention, "sliding_window", None),
+    )
     qkv = together(attention.q_proj, attention.k_proj, attention.v_proj)
-    return Block(modules, qkv, heads, together(mlp.gate_proj, mlp.up_proj))
+    return Block(modules, qkv, heads, _mlp(modules.mlp, card))
 
 
 def _has_foreign_code(model: Any) -> bool:
+    """Some of transformers' ways of running dense experts wait for the GPU."""
     known = type(model).__module__, "transformers.activations", "torch.nn.", "fp4kit."
     return any(
-        is_intercepted(each) or not type(each).__module__.startswith(known) for each in model.modules()
+        is_intercepted(each) or stacks.is_stack(each) or not type(each).__module__.startswith(known)
+        for each in model.modules()
     )
 
 
@@ -76,31 +110,38 @@ class FusedDecoder(Prefilled):
         for index, (keys, values) in enumerate(self.cached):
             room = 0, 0, 0, capacity - filled
             self.cached[index] = F.pad(keys, room).contiguous(), F.pad(values, room).contiguous()
+        card = platform_of(tokens.device).card
+        assert card is not None
         blocks = [
-            _block(each, *pair) for each, pair in zip(self.model.model.layers, self.cached, strict=True)
+            _block(each, *pair, card) for each, pair in zip(self.model.model.layers, self.cached, strict=True)
         ]
         length = tokens.new_full((1,), filled, dtype=torch.int32)
-        step = functools.partial(self._step, blocks, length, self.mask(capacity).bool())
+        step = functools.partial(self._step, card, blocks, length, self.mask(capacity).bool())
         return as_graph(step, tokens, _has_foreign_code(self.model))
 
-    def _step(self, blocks: list[Block], length: Tensor, visible: Tensor, tokens: Tensor) -> Tensor:
+    def _step(
+        self, card: Card, blocks: list[Block], length: Tensor, visible: Tensor, tokens: Tensor
+    ) -> Tensor:
         from fp4kit.kernels import decoding as kernels
 
-        body, card = self.model.model, platform_of(tokens.device).card
-        assert card is not None
+        body, size = self.model.model, blocks[0].heads.keys.shape[-1]
         # A rotary embedding answers in the dtype of its first argument.
         cos, sin = body.rotary_emb(tokens.new_empty(0, dtype=torch.float32), self.positions)
-        context = Context(length, visible, cos[:, 0].contiguous(), sin[:, 0].contiguous())
+        # gpt-oss gives each angle once, and the others twice.
+        angles = (
+            each[:, 0].repeat(1, 2) if each.shape[-1] < size else each[:, 0].contiguous()
+            for each in (cos, sin)
+        )
+        context = Context(length, visible, *angles)
         residual, update = body.embed_tokens(tokens), None
 
         def normalised(update: Tensor | None, norm: Any) -> Tensor:
             return kernels.add_and_normalise(card, residual, update, norm.weight, norm.variance_epsilon)
 
-        for modules, qkv, heads, gate_and_up in blocks:
+        for modules, qkv, heads, mlp in blocks:
             q, k, v = qkv(normalised(update, modules.input_layernorm))
             update = modules.self_attn.o_proj(kernels.attend(card, q, k, v, heads, context))
-            gates, ups = gate_and_up(normalised(update, modules.post_attention_layernorm))
-            update = modules.mlp.down_proj(kernels.gate(card, gates, ups))
+            update = mlp(normalised(update, modules.post_attention_layernorm))
         logits = self.model.lm_head(normalised(update, body.norm))
         length += 1
         self.positions += 1

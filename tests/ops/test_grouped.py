@@ -1,0 +1,139 @@
+"""`grouped_linear` as a part of PyTorch, its errors, and its check of itself."""
+
+import dataclasses
+
+import pytest
+import torch
+
+import fp4kit
+from fp4kit import FP4Tensor, SlowPathWarning
+from fp4kit.dispatch import grouped, platform_of, platforms, routing
+from tests.conftest import use_backend
+from tests.graphs import captured, compiled
+from tests.nn.test_experts import experts, tokens
+from tests.oracles import assert_grouped, assert_product, relative_error, values_of
+from tests.samples import offsets_for, rows, stack
+
+pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
+BF16 = torch.bfloat16
+
+
+def test_errors():
+    w, x, offsets = stack(3, 8, 32, "nvfp4", "cpu"), rows(5, 32, BF16, "cpu"), offsets_for([1, 2, 2], "cpu")
+    many = fp4kit.quantize(torch.empty(4097, 1, 32, device="meta"))
+    for changes, kind, message in (
+        ({"w": w.dequantize()}, TypeError, "w must be an FP4Tensor"),
+        ({"w": fp4kit.quantize(x)}, ValueError, r"stack of experts \[E, N, K\], got shape \[5, 32\]"),
+        ({"w": many}, ValueError, r"at most 4096 experts .* \[4097, 1, 32\]"),
+        ({"x": x[None]}, ValueError, r"x must be a matrix .* got \[1, 5, 32\]"),
+        ({"x": x[:, :16]}, ValueError, r"\[..., 32\] to match w \[3, 8, 32\], got \[5, 16\]"),
+        ({"x": fp4kit.quantize(x)}, TypeError, "x must not be quantised"),
+        ({"offsets": [1, 3, 5]}, TypeError, "offsets must be a torch.Tensor, got list"),
+        ({"offsets": offsets.long()}, TypeError, "torch.int32, got torch.int64"),
+        ({"offsets": offsets[:2]}, ValueError, r"shape \[3\], one for each expert, got \[2\]"),
+        ({"offsets": offsets.to("meta")}, ValueError, "offsets are on meta"),
+        ({"bias": torch.ones(8)}, ValueError, r"bias must have shape \[3, 8\], got \[8\]"),
+        ({"activations": "int4"}, ValueError, "got 'int4'"),
+        ({"input_scale": 1.0}, ValueError, "needs activations='nvfp4'"),
+        ({"activations": "nvfp4", "input_scale": torch.ones(5)}, ValueError, "each of 3 experts, got shape"),
+        (
+            {"activations": "nvfp4", "input_scale": torch.tensor([1, 0, 1.0])},
+            ValueError,
+            "positive, .* got 0",
+        ),
+    ):
+        with pytest.raises(kind, match=message):
+            fp4kit.grouped_linear(**{"x": x, "w": w, "offsets": offsets} | changes)
+
+
+def test_explain(device):
+    w, x = stack(3, 8, 32, "mxfp4", device), rows(5, 32, BF16, device)
+    explanation = fp4kit.explain(x, w, activations="fp8")
+    assert explanation.backend == platform_of(device).family
+    assert explanation.kernel.startswith("round x to fp8, then ")
+    assert fp4kit.explain(x[:0], w).kernel == "none"
+
+
+def test_compiles_whole_with_gradients_of_both_orders(device, format, clean_memory):
+    w, offsets = stack(3, 24, 32, format, device), offsets_for([4, 0, 3], device)
+    x, bias = (
+        rows(9, 32, BF16, device).requires_grad_(),
+        torch.randn(3, 24, device=device, requires_grad=True),
+    )
+    dy = rows(9, 32, BF16, device)[:, :24].requires_grad_()
+    results = []
+    for call in (compiled(fp4kit.grouped_linear, device), fp4kit.grouped_linear):
+        y = call(x, w, offsets, bias)
+        results.append(
+            (y, *torch.autograd.grad(y, (x, bias), dy, create_graph=call is fp4kit.grouped_linear))
+        )
+    torch.testing.assert_close(*results)
+    assert_grouped(torch.autograd.grad(results[1][1], dy, x.detach())[0], x.detach(), values_of(w), offsets)
+
+
+@pytest.mark.parametrize("m", [8, 100, 3000])
+def test_a_graph_follows_the_offsets(gpu, format, m):
+    """They are written by the launch just ahead."""
+    w, x = stack(6, 4000, 256, format, gpu), rows(m, 256, BF16, gpu)
+    counts, values = torch.zeros(6, dtype=torch.int32, device=gpu), values_of(w)
+    graph, y = captured(lambda: fp4kit.grouped_linear(x, w, counts.cumsum(0, dtype=torch.int32)))
+    for loads in ([m // 6] * 6, [0, 0, 0, m, 0, 0], [0] * 6, [1, m - 6, 1, 0, 1, 1]):
+        counts.copy_(torch.tensor(loads))
+        graph.replay()
+        assert_grouped(y, x, values, counts.cumsum(0))
+
+
+@pytest.mark.xdist_group("large")
+@pytest.mark.parametrize("m", [4, 300])
+def test_a_stack_of_more_than_2_to_the_32_bytes(gpu, m):
+    if torch.cuda.mem_get_info(gpu)[0] < 20e9:
+        pytest.skip("needs 20 GB")
+    last = stack(1, 8192, 8192, "mxfp4", gpu)
+    w = FP4Tensor.from_packed(*(part.expand(136, -1, -1) for part in (last.codes, last.scales)), "mxfp4")
+    for part in (w._packed.codes, w._packed.scales):
+        part[:-1] = 0
+    x = rows(m, 8192, BF16, gpu)
+    assert_product(fp4kit.grouped_linear(x, w, offsets_for([0] * 135 + [m], gpu)), x, values_of(last)[0])
+
+
+@pytest.mark.xdist_group("large")
+def test_more_than_2_to_the_31_outputs(gpu):
+    m, w = (1 << 19) + 700, stack(2, 4096, 32, "nvfp4", gpu)
+    x = torch.randn(m, 32, dtype=BF16, device=gpu)
+    y = fp4kit.grouped_linear(x, w, offsets_for([m - 500, 400], gpu))
+    assert_grouped(y[-600:], x[-600:], values_of(w), torch.tensor([100, 500]))
+
+
+@pytest.fixture(params=["interpreter-portable", "gpu-fragment"])
+def untested(request, monkeypatch):
+    device = use_backend(request.param, monkeypatch).device
+    monkeypatch.setitem(
+        platforms._platforms, device, dataclasses.replace(platform_of(device), is_tested=False)
+    )
+    monkeypatch.setattr(grouped, "_faults", {})
+    monkeypatch.setattr(routing, "_settled", {})
+    return platform_of(device)
+
+
+def test_sound_kernels_pass_their_checks_and_leave_the_random_state(untested):
+    state = torch.get_rng_state()
+    assert grouped._fault(untested.family, untested) is None
+    assert routing.steps_for(untested) is not routing.IN_TORCH
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_faulty_kernels_step_down(untested, monkeypatch):
+    from fp4kit.kernels import routing as kernels
+
+    def broken(family, *rest):
+        plan = sound(family, *rest)
+        return plan._replace(run=lambda *_: None) if family == untested.family else plan
+
+    sound, module = grouped._plan_in, experts(untested.device, count=2, hidden=32, inner=32)
+    monkeypatch.setattr(grouped, "_plan_in", broken)
+    monkeypatch.setattr(kernels, "gate", lambda card, both, gating: both[:, ::2].contiguous())
+    inputs = tokens(3, module)
+    with pytest.warns(SlowPathWarning, match="routing kernels failed their check"):
+        y = module(*inputs)
+    assert "failed their check" in fp4kit.explain(inputs[0], module.down_proj).reason
+    assert relative_error(y.cpu(), module.cpu()(*(each.cpu() for each in inputs)).double()) < 6e-3
