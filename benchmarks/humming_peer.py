@@ -24,7 +24,7 @@ WEIGHT_CONFIGS = {
 def _tensors(w: FP4Tensor) -> dict[str, Tensor]:
     if w.global_scale is None:
         return {"weight": w.codes, "weight_scale": w.scales}
-    scales, global_scale = w.scales.view(torch.float8_e4m3fn), w.global_scale.reshape(*w.shape[:-2], 1)
+    scales, global_scale = w.scales.view(torch.float8_e4m3fn), w.global_scale.flatten()
     return {"weight": w.codes, "weight_scale": scales, "weight_scale_2": global_scale}
 
 

@@ -138,17 +138,25 @@ def test_empty_products(backend, experts, m, n, k):
     [(BF16, None, 4e-3), (torch.float16, None, 5e-4), (torch.float32, 16, 1e-5)],
     ids=str,
 )
-def test_gradients(backend, format, dtype, rotation, bound):
+@pytest.mark.parametrize("first", [18, 70])
+def test_gradients(backend, format, dtype, rotation, bound, first):
+    if backend.is_interpreted and first > 18:
+        pytest.skip("it has one tile for all sizes")
+    end = first + 2
     w = fp4kit.quantize(torch.randn(3, 72, 96, device=backend.device), format, rotation=rotation)
     x, bias = (
-        rows(21, 96, dtype, w.device).requires_grad_(),
+        rows(end + 1, 96, dtype, w.device).requires_grad_(),
         torch.randn(3, 72, device=w.device, requires_grad=True),
     )
-    offsets, dy = offsets_for([18, 0, 2], w.device), rows(21, 80, dtype, w.device)[:, :72]
-    dy[20] = torch.nan
+    offsets, dy = offsets_for([first, 0, 2], w.device), rows(end + 1, 80, dtype, w.device)[:, :72]
+    dy[end] = torch.nan
     fp4kit.grouped_linear(x, w, offsets, bias).backward(dy)
 
     weights, dy = rotated(values_of(w), rotation) if rotation else values_of(w).double(), dy.double()
-    assert relative_error(x.grad[:20], torch.cat((dy[:18] @ weights[0], dy[18:20] @ weights[2]))) < bound
-    assert not x.grad[20].any()
-    assert relative_error(bias.grad, torch.stack([part.sum(0) for part in dy[:20].split([18, 0, 2])])) < 1e-6
+    assert (
+        relative_error(x.grad[:end], torch.cat((dy[:first] @ weights[0], dy[first:end] @ weights[2]))) < bound
+    )
+    assert not x.grad[end].any()
+    assert (
+        relative_error(bias.grad, torch.stack([part.sum(0) for part in dy[:end].split([first, 0, 2])])) < 1e-6
+    )

@@ -212,6 +212,7 @@ def decoding(architecture, dtype, group, size, width):
         kernels.attend(
             card, q, k, k, Heads(cache, cache, 0.1, k, k, 1e-6, *((k, 128) if size == 80 else ())), context
         )
+        kernels.score(card, rows, rows, rows[0] if size == 80 else None)
         kernels.choose(card, rows[:, :size], 8, size == 80)
         kernels.add_and_normalise(card, rows, rows, rows[0], 1e-6)
         kernels.gate(card, rows, rows)

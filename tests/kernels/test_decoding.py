@@ -97,6 +97,19 @@ def test_the_norm_and_the_gate(platform, dtype, width):
     assert relative_error(kernels.gate(platform.card, gates, ups.contiguous()), exact) < TOLERANCES[dtype]
 
 
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_the_routers_logits(platform, dtype):
+    x, weight, bias = (
+        torch.randn(shape, device=platform.device).to(dtype) for shape in ((3, 2880), (5, 2880), 5)
+    )
+    exact = x.double() @ weight.double().T
+    assert relative_error(kernels.score(platform.card, x, weight, None), exact) < TOLERANCES[dtype]
+    assert (
+        relative_error(kernels.score(platform.card, x, weight, 9 * bias), exact + 9 * bias)
+        < TOLERANCES[dtype]
+    )
+
+
 @pytest.mark.parametrize(
     ("experts", "top_k", "renormalises"), [(3, 3, False), (100, 8, False), (32, 4, True)]
 )

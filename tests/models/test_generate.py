@@ -19,8 +19,6 @@ from fp4kit.models.hf.decoding import fused, loop  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit. generate")
 MASK = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
-# transformers' dense experts do, in fp32.
-MAY_SYNC = pytest.mark.filterwarnings("ignore:fp4kit. generate is running without a graph")
 WINDOW = {"sliding_window": 8}
 
 
@@ -75,19 +73,19 @@ def with_lively_norms(model):
         ("mistral", {"head_dim": 24, "num_attention_heads": 6, "num_key_value_heads": 2}),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 100.0}}),
         ("qwen3", {}),
-        pytest.param(
-            "gpt_oss",
-            {**tiny.MIXTURES["gpt_oss"], "num_attention_heads": 4, "num_key_value_heads": 2},
-            marks=MAY_SYNC,
-        ),
-        pytest.param("mixtral", {"num_local_experts": 3}, marks=MAY_SYNC),
-        pytest.param("qwen3_moe", {**tiny.MIXTURES["qwen3_moe"], "mlp_only_layers": [0]}, marks=MAY_SYNC),
+        ("gpt_oss", {**tiny.MIXTURES["gpt_oss"], "num_attention_heads": 4, "num_key_value_heads": 2}),
+        ("mixtral", {"num_local_experts": 3}),
+        ("qwen3_moe", {**tiny.MIXTURES["qwen3_moe"], "mlp_only_layers": [0]}),
     ],
 )
 def test_the_fused_step_is_the_models_own(where, kind, changes):
     model = with_lively_norms(tiny.model(kind, torch.float32, **changes)).to(where)
     assert fused.suits(model, 16)
-    assert_as_transformers(model, new=4)
+    with warnings.catch_warnings():
+        if kind in tiny.MIXTURES:
+            # torch's grouped product reads its offsets on the host in fp32.
+            warnings.filterwarnings("ignore", "fp4kit. generate is running without a graph")
+        assert_as_transformers(model, new=4)
 
 
 @pytest.mark.parametrize(

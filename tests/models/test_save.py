@@ -46,7 +46,9 @@ def assert_same_weights(model, other):
         assert_same(theirs[name].codes, weight.codes)
         assert_same(theirs[name].scales, weight.scales)
         if weight.format == "nvfp4":
-            torch.testing.assert_close(theirs[name].global_scale, weight.global_scale, rtol=2**-23, atol=0)
+            torch.testing.assert_close(
+                theirs[name].global_scale.cpu(), weight.global_scale.cpu(), rtol=2**-23, atol=0
+            )
 
 
 @pytest.mark.parametrize("dialect", [CT, MO])

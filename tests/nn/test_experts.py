@@ -116,7 +116,7 @@ def test_autocast(device):
 
 def test_compiles_whole(device, clean_memory):
     module = experts(device, "mxfp4", "gpt-oss")
-    run = compiled(module, device, dynamic=True)
+    run = compiled(module, device)
     for count in (9, 20):
         x, chosen, shares = tokens(count, module)
         y = run(x.requires_grad_(), chosen, shares)
@@ -163,6 +163,15 @@ def test_state_dicts_and_copies(device, format):
         other.load_state_dict(state)
     with pytest.raises(RuntimeError, match="or one for each expert"):
         other.load_state_dict(module.state_dict() | {"down_proj_input_scale": torch.ones(2)})
+
+
+def test_accelerate_can_offload_them():
+    hooks, module = pytest.importorskip("accelerate.hooks"), experts("cpu", gating="gpt-oss")
+    inputs = tokens(3, module)
+    y = module(*inputs)
+    hooks.add_hook_to_module(module, hooks.AlignDevicesHook("cpu", offload=True))
+    assert module.down_proj.is_meta
+    assert torch.equal(module(*inputs), y)
 
 
 def test_errors():

@@ -7,7 +7,8 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor, SlowPathWarning
-from fp4kit.dispatch import grouped, platform_of, platforms, routing
+from fp4kit.dispatch import platform_of, platforms, routing
+from fp4kit.dispatch.grouped import plans, self_check
 from tests.conftest import use_backend
 from tests.graphs import captured, compiled
 from tests.nn.test_experts import experts, tokens
@@ -110,14 +111,14 @@ def untested(request, monkeypatch):
     monkeypatch.setitem(
         platforms._platforms, device, dataclasses.replace(platform_of(device), is_tested=False)
     )
-    monkeypatch.setattr(grouped, "_faults", {})
+    monkeypatch.setattr(self_check, "_faults", {})
     monkeypatch.setattr(routing, "_settled", {})
     return platform_of(device)
 
 
 def test_sound_kernels_pass_their_checks_and_leave_the_random_state(untested):
     state = torch.get_rng_state()
-    assert grouped._fault(untested.family, untested) is None
+    assert self_check.fault_in(untested.family, untested) is None
     assert routing.steps_for(untested) is not routing.IN_TORCH
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -129,8 +130,8 @@ def test_faulty_kernels_step_down(untested, monkeypatch):
         plan = sound(family, *rest)
         return plan._replace(run=lambda *_: None) if family == untested.family else plan
 
-    sound, module = grouped._plan_in, experts(untested.device, count=2, hidden=32, inner=32)
-    monkeypatch.setattr(grouped, "_plan_in", broken)
+    sound, module = plans.plan_in, experts(untested.device, count=2, hidden=32, inner=32)
+    monkeypatch.setattr(plans, "plan_in", broken)
     monkeypatch.setattr(kernels, "gate", lambda card, both, gating: both[:, ::2].contiguous())
     inputs = tokens(3, module)
     with pytest.warns(SlowPathWarning, match="routing kernels failed their check"):

@@ -59,7 +59,8 @@ def _one_of_each(kernels: ModuleType, device: torch.device, *card: Any) -> dict[
         ),
         "the cache": torch.cat((heads.keys[:, :, 150], heads.values[:, :, 150])),
         "the gate": kernels.gate(*card, k, v),
-        "the router": torch.cat(kernels.choose(*card, random(2, 40), 3, False)),
+        "the logits": kernels.score(*card, k, random(5, 128), random(5)),
+        "the choice": torch.cat(kernels.choose(*card, random(2, 40), 3, False)),
         "the norm": kernels.add_and_normalise(*card, k, v, random(128), 1e-6),
     }
     return {name: result.float().cpu() for name, result in results.items()}

@@ -12,7 +12,13 @@ from torch.nn import Module
 from fp4kit import nn
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.nn import parallel, slicing
-from fp4kit.nn.parallel import ColumnParallelLinear, ParallelEmbedding, ParallelExperts, RowParallelLinear
+from fp4kit.nn.parallel import (
+    ColumnParallelLinear,
+    OneHead,
+    ParallelEmbedding,
+    ParallelExperts,
+    RowParallelLinear,
+)
 from fp4kit.nn.state import FP4Module
 
 Model = TypeVar("Model", bound=Module)
@@ -45,7 +51,7 @@ def shard_model(model: Model, mesh: Any) -> Model:
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    ranks = parallel.share_in(mesh).parts
+    ranks = parallel.share_in(mesh).ranks
     if is_sharded(model):
         raise ValueError("the model is already sharded")
     for name, module in model.named_modules():
@@ -137,14 +143,15 @@ def _attention_limits(name: str, attention: Any) -> list[Limit]:
 
 def _split_attention(attention: Any, mesh: Any) -> None:
     (heads, key_heads), share = _head_counts(attention), parallel.share_in(mesh)
-    copies = max(1, share.parts // key_heads)
     attention.q_proj = ColumnParallelLinear(attention.q_proj, mesh)
-    attention.k_proj = ColumnParallelLinear(attention.k_proj, mesh, _copies=copies)
-    attention.v_proj = ColumnParallelLinear(attention.v_proj, mesh, _copies=copies)
+    attention.k_proj, attention.v_proj = (
+        OneHead(layer, mesh, key_heads) if key_heads < share.ranks else ColumnParallelLinear(layer, mesh)
+        for layer in (attention.k_proj, attention.v_proj)
+    )
     attention.o_proj = RowParallelLinear(attention.o_proj, mesh)
     if (sinks := getattr(attention, "sinks", None)) is not None:
         attention.sinks = torch.nn.Parameter(slicing.part_of(sinks, 0, share), sinks.requires_grad)
-    heads, key_heads = heads // share.parts, key_heads * copies // share.parts
+    heads, key_heads = heads // share.ranks, max(1, key_heads // share.ranks)
     counts = {
         "num_heads": heads,
         "num_attention_heads": heads,

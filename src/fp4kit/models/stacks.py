@@ -42,7 +42,7 @@ def obstacle(module: Any) -> str | None:
         return "transformers has sharded them"
     if len(module.down_proj) > checks.MAX_EXPERTS:
         return f"there are more than {checks.MAX_EXPERTS}"
-    return None if gating_of(module) else f"{kind}'s activation needs the rest of its class"
+    return None if gating_of(module) else f"{kind}'s activation cannot run apart from it"
 
 
 def gating_of(module: Any) -> Gating | OwnGating | None:
@@ -55,7 +55,7 @@ def gating_of(module: Any) -> Gating | OwnGating | None:
     probe = ramp.sin() * torch.exp2(ramp % 13 - 2)
     try:
         answer = own(shell, probe.clone())
-    except AttributeError:
+    except (AttributeError, TypeError, RuntimeError):
         return None
     alpha, limit = getattr(module, "alpha", 1.0), getattr(module, "limit", None) or math.inf
     for known in (GATINGS["silu"], GATINGS["gpt-oss"]._replace(alpha=alpha, limit=limit)):

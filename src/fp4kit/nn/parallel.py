@@ -36,6 +36,12 @@ def check_layer(layer: Any, name: str) -> None:
         raise TypeError(f"{name} must be an fp4kit.nn.Linear or a plain Linear, got {type(layer).__name__}")
 
 
+def _rows_of(layer: torch.nn.Linear, share: Share) -> torch.nn.Linear:
+    local = with_tensors(layer, {name: part_of(each, 0, share) for name, each in layer.named_parameters()})
+    local.out_features //= share.ranks
+    return local
+
+
 class Sharded(torch.nn.Module):
     """`local` is this rank's slice, as a module of its own. The whole is left as it was."""
 
@@ -46,7 +52,7 @@ class Sharded(torch.nn.Module):
         self.share, self.mesh = share_in(mesh), mesh
 
     def extra_repr(self) -> str:
-        return f"rank={self.share.index}, ranks={self.share.parts}"
+        return f"rank={self.share.rank}, ranks={self.share.ranks}"
 
 
 class ColumnParallelLinear(Sharded):
@@ -58,22 +64,28 @@ class ColumnParallelLinear(Sharded):
         gather_output: whether every rank returns the whole output, and not its own slice.
     """
 
-    def __init__(
-        self, layer: torch.nn.Linear, mesh: Any, *, gather_output: bool = False, _copies: int = 1
-    ) -> None:
+    def __init__(self, layer: torch.nn.Linear, mesh: Any, *, gather_output: bool = False) -> None:
         super().__init__(mesh)
         check_layer(layer, "layer")
-        share, n = Share(self.share.index // _copies, self.share.parts // _copies), layer.out_features
-        if n % share.parts:
-            raise slicing.refusal("layer", f"{n} outputs", share.parts, slicing.divisors(n))
-        parts = {name: part_of(each, 0, share) for name, each in layer.named_parameters()}
-        self.local, self.gather_output = with_tensors(layer, parts), gather_output
-        self.local.out_features = n // share.parts
+        if (n := layer.out_features) % self.share.ranks:
+            raise slicing.refusal("layer", f"{n} outputs", self.share.ranks, slicing.divisors(n))
+        self.local, self.gather_output = _rows_of(layer, self.share), gather_output
 
     def forward(self, input: Tensor) -> Tensor:
         group = self.mesh.get_group()
         output = self.local(Shared.apply(input, group))
         return Gathered.apply(output, group) if self.gather_output else output
+
+
+class OneHead(Sharded):
+    """A key or value projection with fewer heads than there are ranks. Neighbours hold the same head."""
+
+    def __init__(self, layer: torch.nn.Linear, mesh: Any, heads: int) -> None:
+        super().__init__(mesh)
+        self.local = _rows_of(layer, Share(self.share.rank * heads // self.share.ranks, heads))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.local(Shared.apply(input, self.mesh.get_group()))
 
 
 class RowParallelLinear(Sharded):
@@ -89,11 +101,11 @@ class RowParallelLinear(Sharded):
         super().__init__(mesh)
         check_layer(layer, "layer")
         k, multiple = layer.in_features, slicing.column_multiple(layer)
-        if k % (multiple * self.share.parts):
+        if k % (multiple * self.share.ranks):
             what = f"{k} inputs in blocks of {multiple}"
-            raise slicing.refusal("layer", what, self.share.parts, slicing.divisors(k // multiple))
+            raise slicing.refusal("layer", what, self.share.ranks, slicing.divisors(k // multiple))
         self.local = with_tensors(layer, {"weight": part_of(layer.weight, 1, self.share)})
-        self.local.in_features = k // self.share.parts
+        self.local.in_features = k // self.share.ranks
         # It is added once, after the sum.
         self.bias, self.local.bias = self.local.bias, None
 
@@ -133,7 +145,7 @@ class ParallelExperts(Sharded):
         self.local = with_tensors(experts, parts)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        group, first = self.mesh.get_group(), self.share.index * len(self.local.down_proj)
+        group, first = self.mesh.get_group(), self.share.rank * len(self.local.down_proj)
         x, weights = Shared.apply(hidden_states, group), Shared.apply(top_k_weights, group)
         part = self.local._mix(x, top_k_index - first, weights, torch.float32)
         return Summed.apply(part, group).to(hidden_states.dtype)

@@ -15,16 +15,16 @@ from fp4kit.tensor import FP4Tensor
 
 
 class Share(NamedTuple):
-    index: int  # type: ignore[assignment]
-    parts: int
+    rank: int
+    ranks: int
 
 
 def part_of(tensor: Tensor, dim: int, share: Share) -> Tensor:
     """It shares no memory with the whole, which can so be freed."""
 
     def cut(whole: Tensor) -> Tensor:
-        size = whole.shape[dim] // share.parts
-        return whole.narrow(dim, share.index * size, size).clone(memory_format=torch.contiguous_format)
+        size = whole.shape[dim] // share.ranks
+        return whole.narrow(dim, share.rank * size, size).clone(memory_format=torch.contiguous_format)
 
     if not isinstance(tensor, FP4Tensor):
         return cut(tensor.detach())

@@ -52,6 +52,11 @@ def gate(gates: Tensor, ups: Tensor) -> Tensor:
     return (F.silu(gates.float()) * ups.float()).to(gates.dtype)
 
 
+def score(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A router's logits."""
+    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+
+
 def choose(logits: Tensor, top_k: int, renormalises: bool) -> tuple[Tensor, Tensor]:
     """A router's likeliest experts, the first of equals, and their fp32 shares of it or of each other."""
     chosen = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]

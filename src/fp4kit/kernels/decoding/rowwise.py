@@ -1,4 +1,4 @@
-"""The residual sum with the RMS norm that follows it, the gated activation, and a router's choice."""
+"""The residual sum with the RMS norm that follows it, and the gated activation."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from fp4kit.kernels.card import Card
 from fp4kit.kernels.overlap import launch_options
 
 GATE_BLOCK = 1024
-LEAST_KEY = tl.constexpr(-(2**31))
 
 
 @triton.jit
@@ -79,50 +78,3 @@ def gate(card: Card, gates: Tensor, ups: Tensor) -> Tensor:
         gates, ups, (gates.stride(0), ups.stride(0)), out, width, GATE_BLOCK, **launch_options(card)
     )
     return out
-
-
-@triton.jit
-def choose_kernel(
-    logits_ptr: tl.tensor,
-    chosen_ptr: tl.tensor,
-    shares_ptr: tl.tensor,
-    experts: tl.tensor,
-    TOP_K: tl.constexpr,
-    RENORMALISES: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-) -> None:
-    row, each = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    overlap.follow_previous_launch(OVERLAP)
-    logits = tl.load(logits_ptr + row * experts + each, each < experts, other=-float("inf")).to(tl.float32)
-    # As integers they keep their order, a NaN has a place in it, and a warp finds the largest in one step.
-    bits = (logits + 0.0).to(tl.int32, bitcast=True)
-    keys, ranks = bits ^ (bits >> 31 & 0x7FFFFFFF), tl.where(each < experts, TOP_K, -1)
-    for rank in tl.static_range(TOP_K):
-        best = tl.max(tl.where(ranks == TOP_K, keys, LEAST_KEY))
-        ranks = tl.where(
-            each == tl.min(tl.where((ranks == TOP_K) & (keys == best), each, BLOCK)), rank, ranks
-        )
-    is_chosen, odds = (ranks >= 0) & (ranks < TOP_K), tl.exp(logits - tl.max(logits))
-    total = tl.sum(tl.where(is_chosen, odds, 0.0) if RENORMALISES else odds)
-    tl.store(chosen_ptr + row * TOP_K + ranks, each, is_chosen)
-    tl.store(shares_ptr + row * TOP_K + ranks, odds / total, is_chosen)
-
-
-def choose(card: Card, logits: Tensor, top_k: int, renormalises: bool) -> tuple[Tensor, Tensor]:
-    """As the reference's, from contiguous rows."""
-    rows, experts = logits.shape
-    chosen, shares = (logits.new_empty((rows, top_k), dtype=dtype) for dtype in (torch.int64, torch.float32))
-    block = triton.next_power_of_2(experts)
-    choose_kernel[(rows,)](
-        logits,
-        chosen,
-        shares,
-        experts,
-        top_k,
-        renormalises,
-        block,
-        num_warps=max(1, block // 512),
-        **launch_options(card),
-    )
-    return chosen, shares

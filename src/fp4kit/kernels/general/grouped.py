@@ -113,7 +113,8 @@ def grouped_gradient_kernel(
     place, first_k = _locate(dx_ptr, Groups(offsets_ptr, experts, m), k, WINDOW, BLOCK_M, BLOCK_K)
     if place.first_m < place.end_m:
         ms, ks = (place.first_m + tl.arange(0, BLOCK_M)).to(tl.int64), first_k + tl.arange(0, BLOCK_K)
-        total, first_n = tl.zeros([BLOCK_M, BLOCK_K], tl.float32), 0
+        # Transposed. Triton 3.6 scrambles a right operand that comes straight from unpacked bytes.
+        total, first_n = tl.zeros([BLOCK_K, BLOCK_M], tl.float32), 0
         while first_n < n:
             ns, at = first_n + tl.arange(0, BLOCK_N), (place.expert.to(tl.int64), first_n, first_k)
             dy = tl.load(
@@ -124,11 +125,11 @@ def grouped_gradient_kernel(
             w = tiles.load_values(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K)
             w *= load_row_scales(global_scale_ptr, expert_stride, row_stride, at, n, BLOCK_N)[:, None]
             if OPERANDS == "ieee":
-                total = tl.dot(codecs.widen(dy), w, total, input_precision=OPERANDS)
+                total = tl.dot(w.T, codecs.widen(dy).T, total, input_precision=OPERANDS)
             else:
-                total = tl.dot(dy, w.to(dy.dtype), total)
+                total = tl.dot(w.to(dy.dtype).T, dy.T, total)
             first_n += BLOCK_N
-        epilogue.store(dx_ptr, total, ms, ks, place.end_m, k, None, None, None, None)
+        epilogue.store(dx_ptr, total.T, ms, ks, place.end_m, k, None, None, None, None)
 
 
 def _launch(

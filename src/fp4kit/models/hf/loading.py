@@ -27,7 +27,7 @@ from fp4kit.tensor import FP4Tensor
 from fp4kit.treatment import ACTIVATIONS
 
 # A layer's `activations` and `input_scale`.
-Treatment = tuple[str | None, Tensor | None]
+Rounding = tuple[str | None, Tensor | None]
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _packed(checkpoint: Checkpoint, placement: Placement) -> dict[str, Entry]:
     return packed
 
 
-def _treatment(entry: Entry, asked: str | None) -> Treatment:
+def _treatment(entry: Entry, asked: str | None) -> Rounding:
     assert entry.scheme is not None
     kind = entry.scheme.activations if asked == AS_STORED else asked
     if kind is None:
@@ -151,7 +151,7 @@ def _treatment(entry: Entry, asked: str | None) -> Treatment:
 
 
 def _check_stacks_agree(
-    packed: dict[str, Entry], treatments: dict[str, Treatment], placement: Placement
+    packed: dict[str, Entry], treatments: dict[str, Rounding], placement: Placement
 ) -> None:
     for target in filter(placement.is_stack, packed):
         first, second = (treatments[f"{owner_of(target)}.{projection}"][0] for projection in PROJECTIONS)
@@ -165,7 +165,7 @@ def _beside(weight: Tensor, input_scale: Tensor | None) -> Tensor | None:
     return input_scale if input_scale is None or weight.is_meta else input_scale.to(weight.device)
 
 
-def _adopt_experts(module: Any, gating: Any, treatments: list[Treatment]) -> None:
+def _adopt_experts(module: Any, gating: Any, treatments: list[Rounding]) -> None:
     weights = [getattr(module, projection) for projection in PROJECTIONS]
     scales = [_beside(weight, scale) for weight, (_, scale) in zip(weights, treatments, strict=True)]
     nn.Experts._adopt(module, weights, gating, treatments[0][0], scales)

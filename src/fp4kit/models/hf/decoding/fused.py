@@ -1,4 +1,4 @@
-"""A step of Llama and its like in nine launches a block, or thirteen with experts, in place of dozens."""
+"""A step of Llama and its like in nine launches a block, or fourteen with experts, in place of dozens."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ def _mlp(mlp: Any, card: Card) -> Callable[[Tensor], Tensor]:
         return lambda x: mlp.down_proj(kernels.gate(card, *gate_and_up(x)))
 
     def mix(x: Tensor) -> Tensor:
-        logits = F.linear(x, router.weight, getattr(router, "bias", None))
+        logits = kernels.score(card, x, router.weight, getattr(router, "bias", None))
         return mlp.experts(
             x, *kernels.choose(card, logits, router.top_k, getattr(router, "norm_topk_prob", True))
         )

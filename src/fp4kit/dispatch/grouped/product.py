@@ -1,0 +1,91 @@
+"""The product over experts, and its gradient, on the fastest family that can take them."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fp4kit import reference
+from fp4kit.dispatch.grouped import plans, self_check
+from fp4kit.dispatch.grouped.plans import Plan
+from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
+from fp4kit.dispatch.product import Explanation
+from fp4kit.kernels import reach
+from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
+from fp4kit.packed import Packed, Reach
+from fp4kit.reference.experts import experts_of
+from fp4kit.treatment import Treatment
+
+
+@functools.lru_cache(maxsize=8192)
+def plan(platform: Platform, problem: GroupedProblem, weight_reach: Reach) -> Plan:
+    family, reason = platform.family, platform.reason
+    if family == "scaled":
+        family, reason = "general", "the kernels for FP4 units take one matrix, and not a stack of experts"
+    elif family == "fragment" and (obstacle := reach.obstacle(problem.format, weight_reach, problem.dtype)):
+        family, reason = "general", obstacle
+    while fault := self_check.fault_in(family, platform):
+        family, reason = "general" if family == "fragment" else "cpu", fault
+    return plans.plan_in(family, reason, platform.card, problem)
+
+
+def _plan_for(m: int, dtype: torch.dtype, w: Packed) -> Plan:
+    experts, n, k = w.shape
+    return plan(platform_of(w.device), GroupedProblem(w.format, dtype, m, n, k, experts), w.reach)
+
+
+def explain(x: Tensor, w: Packed, activations: str | None) -> Explanation:
+    """x need only have the right shape and dtype."""
+    if len(x) == 0 or 0 in w.shape:
+        return Explanation(platform_of(w.device).family, "none", "the product is empty")
+    treatment = Treatment(activations, w.rotation)
+    found = _plan_for(len(x), treatment.result_dtype(x.dtype), w).explanation
+    return Explanation(
+        found.backend, f"{treatment}, then " * treatment.changes_x + found.kernel, found.reason
+    )
+
+
+def linear(
+    x: Tensor,
+    w: Packed,
+    offsets: Tensor,
+    bias: Tensor | None,
+    activations: str | None,
+    input_scale: Tensor | None,
+) -> Tensor:
+    """Rows [M, K] times their experts' weights [E, N, K], transposed. They have been checked."""
+    platform = platform_of(x.device)
+    if x.is_cuda and x.get_device() != torch._C._cuda_getDevice():
+        with platform.current():
+            return linear(x, w, offsets, bias, activations, input_scale)
+
+    m, (experts, n, k) = len(x), w.shape
+    out = x.new_empty((m, n))
+    if m == 0 or 0 in w.shape:
+        if bias is None or k:
+            return out.zero_()
+        return out.copy_(torch.cat((bias, bias.new_zeros(1, n)))[experts_of(offsets, m)])
+
+    x_scales = None
+    if activations is not None or w.rotation is not None:
+        if input_scale is not None and input_scale.dim():
+            input_scale = input_scale[experts_of(offsets, m).clamp_(max=experts - 1)]
+        treatment = Treatment(activations, w.rotation, input_scale is not None)
+        x, x_scales = platform.converters.prepare(x, treatment, input_scale)
+    explanation, run, _ = _plan_for(m, x.dtype, w)
+    if explanation.backend != "fragment" and not x.is_cpu:
+        warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
+    run(x, x_scales, w, None if bias is None else bias.contiguous(), out, offsets.contiguous())
+    return out
+
+
+def input_gradient(dy: Tensor, w: Packed, offsets: Tensor) -> Tensor:
+    """Rows [M, N] times their experts' weights."""
+    dx = dy.new_empty((len(dy), w.shape[2]), dtype=torch.float32 if w.rotation else dy.dtype)
+    if len(dy) == 0 or 0 in w.shape:
+        return dx.zero_().to(dy.dtype)
+    with platform_of(dy.device).current():
+        _plan_for(len(dy), dy.dtype, w).differentiate(dy.contiguous(), w, dx, offsets.contiguous())
+    return reference.rotate(dx, w.rotation).to(dy.dtype)
