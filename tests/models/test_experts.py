@@ -360,6 +360,16 @@ def test_calibration_lowers_the_experts_error_on_other_text(device, kind, format
     )
 
 
+def test_a_handful_of_tokens_does_no_harm():
+    """With nothing to learn from them, GPTQ must not do much worse than `search`."""
+    original = tiny.mixture("mixtral", torch.float32)
+    with pytest.warns(UserWarning, match="no token reached it"):
+        few = fp4kit.quantize_model(copy.deepcopy(original), calibration=[text(0, 1, 1)], skip="*.self_attn")
+    plain = fp4kit.quantize_model(copy.deepcopy(original), skip="*.self_attn")
+    tokens = torch.arange(288).view(6, 48)
+    assert errors_of_experts(few, original, tokens) < 1.02 * errors_of_experts(plain, original, tokens)
+
+
 def test_an_expert_that_no_token_reaches_falls_back_to_search(device):
     original = tiny.mixture("gpt_oss").to(device)
     original.model.layers[0].mlp.router.bias.data[2] = -100

@@ -153,10 +153,9 @@ def _adopt(group: dict[Any, float | None], recipe: Recipe, outcome: Outcome, has
 def _adopt_experts(module: Any, recipe: Recipe, outcome: Outcome, has_data: bool) -> None:
     weights, scales = list[Any](), []
     for dense in (getattr(module, projection) for projection in PROJECTIONS):
-        packed, scale = outcome.calibrated.get(id(dense)) or (
-            recipe.quantize(stacks.matrices(module, dense), None),
-            None,
-        )
+        packed, scale = outcome.calibrated.get(id(dense), (None, None))
+        if packed is None:
+            packed = recipe.quantize(stacks.matrices(module, dense), None)
         weights.append(packed.to(dense.device))
         scales.append(None if scale is None else scale.to(dense.device))
     lacks_scale = has_data and recipe.activations == "nvfp4" and scales[0] is None

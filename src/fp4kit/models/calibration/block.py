@@ -129,28 +129,20 @@ class Block:
         self, module: Any, samples: Sequence[Sample]
     ) -> tuple[dict[int, Calibrated], dict[int, str]]:
         """Both stacks, by the identity of the dense ones, and the experts that had no data."""
-        dense = [getattr(module, projection) for projection in PROJECTIONS]
-        names, bias = (
-            [self._names[id(weight)] for weight in dense],
-            getattr(module, "gate_up_proj_bias", None),
-        )
         if not (batches := [each for sample in samples for each in self._tokens_at(module, sample)]):
             return {}, {}
-        rounded = experts.quantize(
-            [stacks.matrices(module, self._original[name]) for name in names],
-            None if bias is None else self._original[self._names[id(bias)]],
-            module._apply_gate,
-            experts.Tokens(*map(torch.cat, zip(*batches, strict=True))),
-            self._recipe,
-        )
+        names = {leaf: self._names[id(each)] for leaf, each in module.named_parameters()}
+        tensors = {leaf: self._original[name] for leaf, name in names.items()}
+        tokens = experts.Tokens(*map(torch.cat, zip(*batches, strict=True)))
+        weights, scales, obstacles = experts.quantize(module, tensors, tokens, self._recipe)
         results = {}
-        for weight, name, packed, scale in zip(
-            dense, names, rounded.weights, rounded.input_scales, strict=True
-        ):
-            packed = FP4Tensor(packed._packed, weight.dtype)
-            self._quantised[name] = stacks.matrices(module, packed.dequantize(self._dtype)).contiguous()
-            results[id(weight)] = Calibrated(packed.to("cpu", copy=True), moved(scale, torch.device("cpu")))
-        return results, rounded.obstacles
+        for leaf, packed, scale in zip(PROJECTIONS, weights, scales, strict=True):
+            values = stacks.matrices(module, packed.dequantize(self._dtype))
+            self._quantised[names[leaf]] = values.contiguous()
+            results[id(getattr(module, leaf))] = Calibrated(
+                packed.to("cpu"), moved(scale, torch.device("cpu"))
+            )
+        return results, obstacles
 
     def _tokens_at(self, module: Module, sample: Sample) -> Iterator[experts.Tokens]:
         """Those of the batch, if it gets there, without its padding."""

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
 from fp4kit.formats import FORMATS
+from fp4kit.models import stacks
 from fp4kit.models.calibration import gptq
 from fp4kit.models.calibration.moments import Moments, as_multiplied
 from fp4kit.models.recipe import Recipe
+from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.tensor import FP4Tensor
 from fp4kit.treatment import Treatment
 
@@ -32,61 +35,51 @@ class Tokens(NamedTuple):
 
 class Rounded(NamedTuple):
     weights: list[FP4Tensor]
-    # One for all the experts. One's own few tokens would understate its peak.
     input_scales: list[Tensor | None]
     # The experts that were rounded without data, and why.
     obstacles: dict[int, str]
 
 
-def quantize(
-    weights: Sequence[Tensor],
-    first_bias: Tensor | None,
-    gate: Callable[[Tensor], Tensor],
-    tokens: Tokens,
-    recipe: Recipe,
-) -> Rounded:
-    """`weights` are the two stacks, as [E, N, K]."""
-    treatment, obstacles = Treatment(recipe.activations, recipe.rotation), dict[int, str]()
-    matrices: tuple[list[FP4Tensor], ...] = [], []
-    scales: tuple[list[Tensor], ...] = [], []
+class _Stack:
+    """Rounds one product's matrices, an expert at a time."""
 
-    def solve(stack: int, expert: int, inputs: Iterator[tuple[Tensor, Tensor]]) -> FP4Tensor:
-        weight = weights[stack][expert]
-        moments = Moments(weight.shape[1], treatment, weight.device)
-        for pair in inputs:
-            moments.add(*pair)
+    def __init__(self, weights: Tensor, recipe: Recipe) -> None:
+        self._weights, self._recipe = weights, recipe
+        self._matrices: list[FP4Tensor] = []
+        self._input_scales: list[Tensor] = []
+        self.obstacles: dict[int, str] = {}
+
+    def round_next(self, inputs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+        """From its inputs in both models. Returns what its weights have become."""
+        recipe, expert = self._recipe, len(self._matrices)
+        weight = self._weights[expert]
+        moments = Moments(weight.shape[1], Treatment(recipe.activations, recipe.rotation), weight.device)
+        for x, x0 in inputs:
+            moments.add(x, x0)
         if obstacle := moments.obstacle():
-            obstacles.setdefault(expert, obstacle)
-            matrices[stack].append(recipe.quantize(weight, None))
+            self.obstacles[expert] = obstacle
+            self._matrices.append(recipe.quantize(weight, None))
         else:
-            scales[stack].append(moments.input_scale())
-            matrices[stack].append(_by_gptq(weight, moments, recipe))
-        return matrices[stack][-1]
+            self._input_scales.append(moments.input_scale())
+            self._matrices.append(_by_gptq(weight, moments, recipe))
+        return self._matrices[-1].dequantize(weight.dtype)
 
-    for expert, original in enumerate(weights[0]):
-        rows = (tokens.chosen == expert).any(1).nonzero()[:, 0].split(ROWS)
-        rounded = solve(0, expert, ((tokens.x[some], tokens.x0[some]) for some in rows)).dequantize(
-            original.dtype
+    def input_scale(self) -> Tensor | None:
+        """One for all the experts, since one's own few tokens would understate its peak."""
+        return torch.stack(self._input_scales).max() if self._input_scales else None
+
+    def packed(self, dtype: torch.dtype) -> FP4Tensor:
+        parts = [each._portable().tensors for each in self._matrices]
+        stacked = {
+            name: torch.stack([each[name] for each in parts])
+            for name in ("codes", "scales", "global_scale")
+            if name in parts[0]
+        }
+        if "global_scale" in stacked:
+            stacked["global_scale"] = stacked["global_scale"].view(-1, 1, 1)
+        return FP4Tensor.from_packed(
+            **stacked, format=self._recipe.format, rotation=self._recipe.rotation, dtype=dtype
         )
-        bias = 0 if first_bias is None else first_bias[expert]
-        treated = (
-            reference.rotate(as_multiplied(tokens.x[some], treatment, None), recipe.rotation) for some in rows
-        )
-        hidden = (
-            (
-                gate(x.to(original.dtype) @ rounded.T + bias),
-                gate(tokens.x0[some].to(original.dtype) @ original.T + bias),
-            )
-            for x, some in zip(treated, rows, strict=True)
-            if len(some)
-        )
-        solve(1, expert, hidden)
-    wants_scales = recipe.activations == "nvfp4" and all(scales)
-    return Rounded(
-        [_stacked(each) for each in matrices],
-        [torch.stack(each).max() if wants_scales else None for each in scales],
-        obstacles,
-    )
 
 
 def _by_gptq(weight: Tensor, moments: Moments, recipe: Recipe) -> FP4Tensor:
@@ -98,11 +91,29 @@ def _by_gptq(weight: Tensor, moments: Moments, recipe: Recipe) -> FP4Tensor:
     return FP4Tensor.from_packed(*parts, recipe.format, global_scale=scale, rotation=recipe.rotation)
 
 
-def _stacked(matrices: Sequence[FP4Tensor]) -> FP4Tensor:
-    first, parts = matrices[0], [each._portable() for each in matrices]
-    codes, scales = torch.stack([each.codes for each in parts]), torch.stack([each.scales for each in parts])
-    global_scales = [each.global_scale.view(1, 1) for each in parts if each.global_scale is not None]
-    global_scale = torch.stack(global_scales) if global_scales else None
-    return FP4Tensor.from_packed(
-        codes, scales, first.format, global_scale=global_scale, rotation=first.rotation
-    )
+def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe: Recipe) -> Rounded:
+    """`tensors` are the module's parameters, where the work is to be done."""
+    weights = [stacks.matrices(module, tensors[projection]) for projection in PROJECTIONS]
+    first, second = (_Stack(each, recipe) for each in weights)
+    treatment, biases = Treatment(recipe.activations, recipe.rotation), tensors.get("gate_up_proj_bias")
+
+    def gated(x: Tensor, weight: Tensor, expert: int) -> Tensor:
+        return module._apply_gate(
+            F.linear(x.to(weight.dtype), weight, None if biases is None else biases[expert])
+        )
+
+    def as_seen(x: Tensor) -> Tensor:
+        return reference.rotate(as_multiplied(x, treatment, None), recipe.rotation)
+
+    for expert, original in enumerate(weights[0]):
+        rows = (tokens.chosen == expert).any(1).nonzero()[:, 0]
+        batches = rows.split(ROWS) if len(rows) else ()
+        rounded = first.round_next((tokens.x[some], tokens.x0[some]) for some in batches)
+        second.round_next(
+            (gated(as_seen(tokens.x[some]), rounded, expert), gated(tokens.x0[some], original, expert))
+            for some in batches
+        )
+    scales = [first.input_scale(), second.input_scale()]
+    has_scales = recipe.activations == "nvfp4" and all(scale is not None for scale in scales)
+    packed = [each.packed(module.down_proj.dtype) for each in (first, second)]
+    return Rounded(packed, scales if has_scales else [None, None], second.obstacles | first.obstacles)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -117,9 +118,8 @@ def _pass(
         for module in filter(stacks.is_stack, stage):
             both, outcome.idle_experts[key_of(module)] = block.quantize_experts(module, samples)
             outcome.calibrated |= both
-        if layers := [
-            layer for layer in stage if key_of(layer) not in outcome.calibrated and not stacks.is_stack(layer)
-        ]:
+        linears = itertools.filterfalse(stacks.is_stack, stage)
+        if layers := [layer for layer in linears if key_of(layer) not in outcome.calibrated]:
             keys, moments = list(map(key_of, layers)), block.moments_of(layers[0], samples)
             if obstacle := moments.obstacle():
                 outcome.obstacles |= dict.fromkeys(keys, obstacle)

@@ -32,16 +32,10 @@ def save(model: Any, destination: Destination, tokenizer: Any) -> None:
     others = {name: tensor for name, tensor in tensors.items() if owner_of(name) not in experts}
     reverted = _as_in_the_original_files(model, others)
     placement = Placement(model, reverted)
-    entries = [
-        _entry(
-            name,
-            tensor,
-            placement.modules[owner_of(placement.places[name].targets[0])]
-            if isinstance(tensor, FP4Tensor)
-            else None,
-        )
-        for name, tensor in reverted.items()
-    ]
+    holders = {
+        name: placement.modules[owner_of(place.targets[0])] for name, place in placement.places.items()
+    }
+    entries = [_entry(name, tensor, holders.get(name)) for name, tensor in reverted.items()]
     for name, module in experts.items():
         layer = name if reverted is others else _original_name(model, name)
         entries += [

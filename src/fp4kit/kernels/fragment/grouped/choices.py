@@ -7,6 +7,8 @@ one is quick for most. The limits are from an H100, on 32 and on 128 experts, wi
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem, GroupedTile
@@ -40,21 +42,23 @@ def tiles_for(card: Card) -> list[GroupedTile]:
 
 
 def _likely_tiles(tile: GroupedTile, problem: GroupedProblem) -> int:
-    return max(min(problem.experts, problem.m), ceil_div(problem.m, tile.block_m)) * ceil_div(
-        problem.n, tile.block_n
-    )
+    tiles_m = max(min(problem.experts, problem.m), ceil_div(problem.m, tile.block_m))
+    return tiles_m * ceil_div(problem.n, tile.block_n)
+
+
+def _limits(problem: GroupedProblem, card: Card) -> Mapping[Any, float]:
+    if not card.is_hopper:
+        return WARP_TILES
+    return {
+        tile: most
+        for tile, most in ELASTIC_TILES.items()
+        if tile.stages_beside(problem, card) >= LEAST_STAGES
+    }
 
 
 def choose(problem: GroupedProblem, card: Card) -> GroupedTile:
-    rows, limits = problem.m / problem.experts, dict[GroupedTile, float]()
-    if card.is_hopper:
-        limits |= {
-            tile: most
-            for tile, most in ELASTIC_TILES.items()
-            if tile.stages_beside(problem, card) >= LEAST_STAGES
-        }
-    else:
-        limits.update(WARP_TILES.items())
+    """A tile widens while the load is too much for it, and every multiprocessor would still get one."""
+    rows, limits = problem.m / problem.experts, _limits(problem, card)
     in_waves = _likely_tiles(DECODE_TILE, problem) > 2 * DECODE_TILE.resident * card.multiprocessors
     if rows <= DECODE_ROWS and not (card.is_hopper and in_waves and problem.k < SHORT_K):
         return DECODE_TILE

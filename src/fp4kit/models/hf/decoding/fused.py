@@ -75,9 +75,8 @@ def _mlp(mlp: Any, card: Card) -> Callable[[Tensor], Tensor]:
 
     def mix(x: Tensor) -> Tensor:
         logits = kernels.score(card, x, router.weight, getattr(router, "bias", None))
-        return mlp.experts(
-            x, *kernels.choose(card, logits, router.top_k, getattr(router, "norm_topk_prob", True))
-        )
+        renormalises = getattr(router, "norm_topk_prob", True)
+        return mlp.experts(x, *kernels.choose(card, logits, router.top_k, renormalises))
 
     return mix
 
