@@ -163,7 +163,7 @@ GOOD = lines({"text": "a"})
         ("[" * 100_000, {"name": "a.json"}, "nested too deeply"),
         ("a\nb\ncafé au lait".encode("cp1252"), {}, "line 3: byte 0xE9 is not UTF-8; save the file as UTF-8"),
         (b"text\nand\x00more", {}, "line 2: holds a NUL"),
-        (gzip.compress(b"words " * 100)[:-12], {}, "gzip data is damaged"),
+        (gzip.compress(b"words " * 100, mtime=0)[:-12], {}, "gzip data is damaged"),
         (b"PAR1\x15\x04", {}, "is a Parquet file"),
     ],
     ids=lambda value: repr(value)[:30],
