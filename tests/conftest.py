@@ -16,12 +16,13 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
-from fp4kit.dispatch import platforms, product, tuned  # noqa: E402
+from fp4kit.dispatch import grouped, platforms, product, tuned  # noqa: E402
 from fp4kit.kernels.card import Card  # noqa: E402
 from fp4kit.kernels.general import settings as general_settings  # noqa: E402
 from fp4kit.kernels.scaled.settings import UNITS  # noqa: E402
 from fp4kit.kernels.spans import Spans  # noqa: E402
 from fp4kit.layouts import FRAGMENT  # noqa: E402
+from tests.kernels import cpus  # noqa: E402
 from tests.kernels.compiler import CARDS  # noqa: E402
 
 settings.register_profile(
@@ -35,6 +36,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CPU = torch.device("cpu")
+BACKENDS = [
+    "cpu",
+    "interpreter-portable",
+    "interpreter-fragment",
+    "gpu-general",
+    "gpu-fragment",
+    "gpu-sm_120",
+]
 INTERPRETER = Card("Triton's interpreter", "interpreter", 1, 0)
 
 
@@ -123,6 +132,9 @@ def with_changes(choose, **changes):
 def use_backend(name, monkeypatch):
     if name == "cpu":
         return Backend(name, CPU)
+    if name in cpus.BACKENDS:
+        cpus.use(name, monkeypatch)
+        return Backend(name, CPU)
     if name.startswith("interpreter"):
         if not INTERPRETING:
             pytest.skip("needs Triton with TRITON_INTERPRET=1")
@@ -150,20 +162,25 @@ def use_backend(name, monkeypatch):
     return Backend(name, device)
 
 
-@pytest.fixture(
-    params=[
-        "cpu",
-        "interpreter-portable",
-        "interpreter-fragment",
-        "gpu-general",
-        "gpu-fragment",
-        "gpu-sm_120",
-    ]
-)
+def pytest_generate_tests(metafunc):
+    """A module that tests products asks for each of the CPU's kernels too, by setting `MORE_BACKENDS`."""
+    if "backend" in metafunc.fixturenames:
+        metafunc.parametrize(
+            "backend", BACKENDS + getattr(metafunc.module, "MORE_BACKENDS", []), indirect=True
+        )
+
+
+@pytest.fixture
 def backend(request, monkeypatch):
     dtype = request.node.callspec.params.get("dtype", torch.bfloat16)
     if request.param == "interpreter-fragment" and dtype != torch.bfloat16:
         pytest.skip("the interpreter is slow, and a layout does not depend on the dtype")
+    if (
+        request.param in cpus.KERNELS
+        and cpus.KERNELS[request.param].unit.takes_bf16
+        and dtype != torch.bfloat16
+    ):
+        pytest.skip("the unit takes bf16 alone")
     return use_backend(request.param, monkeypatch)
 
 
@@ -233,6 +250,7 @@ def forget_tuning():
     """As a new process would."""
     tuned.entries.cache_clear()
     product.plan.cache_clear()
+    grouped.product.plan.cache_clear()
 
 
 @pytest.fixture

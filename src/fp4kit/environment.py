@@ -37,7 +37,11 @@ def versions() -> dict[str, str | None]:
     return {"fp4kit": __version__, "torch": str(torch.__version__), "triton": _triton_version()}
 
 
+def _cpu_name() -> str:
+    return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
 def describe(device: torch.device) -> dict[str, str | None]:
-    on_cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    on_cpu = f"{_cpu_name()} CPU, {torch.get_num_threads()} threads"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else on_cpu
     return {"device": name, "python": platform.python_version(), **versions()}

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import fp4kit
 from fp4kit import FP4Tensor
+from tests.kernels import cpus
 from tests.oracles import (
     BLOCK,
     DTYPES,
@@ -19,6 +20,7 @@ from tests.oracles import (
 )
 from tests.samples import offsets_for, rows, stack
 
+MORE_BACKENDS = cpus.BACKENDS
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 BF16 = torch.bfloat16
 

@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 import fp4kit
 from fp4kit import FP4Tensor
 from tests import oracles
+from tests.kernels import cpus
 from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, values_of
 from tests.samples import rows, varied, weight
 
+MORE_BACKENDS = cpus.BACKENDS
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -74,7 +76,8 @@ def test_long_k_repeats_bit_for_bit(backend, format, dtype, m):
 
 def test_the_expected_family_runs(backend, format):
     w, x = weight(32, 64, format, backend.device), rows(4, 64, torch.float16, backend.device)
-    family = {"cpu": "cpu", "gpu-fragment": "fragment", "gpu-sm_120": "scaled"}.get(backend.name, "general")
+    families = {"gpu-fragment": "fragment", "gpu-sm_120": "scaled"}
+    family = "cpu" if backend.name.startswith("cpu") else families.get(backend.name, "general")
     for activations in (None, format):
         explanation = fp4kit.explain(x, w, activations=activations)
         assert explanation.backend == family

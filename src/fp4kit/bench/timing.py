@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -15,8 +18,11 @@ Name = TypeVar("Name")
 GRAPH_CALLS = 20
 MAX_COPIES = 2000
 ROUNDS = 7
-# A CPU gets fewer rounds once a product has taken this long in all.
-CPU_SECONDS = 0.5
+MAX_CPU_COPIES = 128
+# On a CPU, a contender's turn ends after this many calls or seconds.
+TURN_CALLS, TURN_SECONDS = 9, 0.02
+# It gets fewer rounds once they have taken this long.
+CPU_SECONDS = 2.0
 
 
 class Timing(NamedTuple):
@@ -25,10 +31,16 @@ class Timing(NamedTuple):
     spread: float
 
 
+def _last_cache_bytes() -> int:
+    """Linux says. Elsewhere this is a generous guess."""
+    sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+    return max((int(size.read_text().strip().rstrip("K")) << 10 for size in sizes), default=64 << 20)
+
+
 def copies_needed(weight_bytes: int, device: torch.device) -> int:
-    """Enough that each has left the GPU's L2 by its next turn."""
+    """Enough that each has left the device's last cache by its next turn."""
     if device.type != "cuda":
-        return 1
+        return min(MAX_CPU_COPIES, 2 * _last_cache_bytes() // weight_bytes + 1)
     return min(MAX_COPIES, 2 * torch.cuda.get_device_properties(device).L2_cache_size // weight_bytes + 2)
 
 
@@ -44,16 +56,17 @@ def time_all(
     torch kernel, whose time counts, after each call, so that no call overlaps the next. Calls are captured
     on `stream`, or else on a new one.
     """
-    if device.type == "cuda":
-        clocks = {name: _graph_clock(calls, device, separated, stream) for name, calls in contenders.items()}
-        rounds = [{name: clock() for name, clock in clocks.items()} for _ in range(ROUNDS)]
-        return {name: _summary([times[name] for times in rounds]) for name in clocks}
-    return {name: _summary(_cpu_times(calls[0])) for name, calls in contenders.items()}
+    clocks = {name: _clock(calls, device, separated, stream) for name, calls in contenders.items()}
+    rounds: list[dict[Name, float]] = []
+    deadline = math.inf if device.type == "cuda" else time.perf_counter() + CPU_SECONDS
+    while len(rounds) < (ROUNDS if time.perf_counter() < deadline else 3):
+        rounds.append({name: clock() for name, clock in clocks.items()})
+    return {name: _summary([times[name] for times in rounds]) for name in clocks}
 
 
 def time_once(calls: Sequence[Call], device: torch.device, separated: bool) -> float:
     """One round, which is enough to tell the contenders from the rest."""
-    return _graph_clock(calls, device, separated)() if device.type == "cuda" else min(_cpu_times(calls[0]))
+    return _clock(calls, device, separated)()
 
 
 def _summary(microseconds: list[float]) -> Timing:
@@ -62,18 +75,30 @@ def _summary(microseconds: list[float]) -> Timing:
     return Timing(median, (high - low) / median)
 
 
-def _cpu_times(call: Call) -> list[float]:
-    call()
-    seconds: list[float] = []
-    while len(seconds) < 3 or (len(seconds) < 3 * ROUNDS and sum(seconds) < CPU_SECONDS):
-        start = time.perf_counter()
-        call()
-        seconds.append(time.perf_counter() - start)
-    return [value * 1e6 for value in seconds]
+def _clock(
+    calls: Sequence[Call], device: torch.device, separated: bool, stream: torch.cuda.Stream | None = None
+) -> Callable[[], float]:
+    """Each reading is one call's time in microseconds."""
+    return _graph_clock(calls, device, separated, stream) if device.type == "cuda" else _cpu_clock(calls)
+
+
+def _cpu_clock(calls: Sequence[Call]) -> Callable[[], float]:
+    upcoming = itertools.cycle(calls)
+    next(upcoming)()
+
+    def clock() -> float:
+        seconds: list[float] = []
+        while len(seconds) < TURN_CALLS and sum(seconds) < TURN_SECONDS:
+            call, start = next(upcoming), time.perf_counter()
+            call()
+            seconds.append(time.perf_counter() - start)
+        return statistics.median(seconds) * 1e6
+
+    return clock
 
 
 def _graph_clock(
-    calls: Sequence[Call], device: torch.device, separated: bool, stream: torch.cuda.Stream | None = None
+    calls: Sequence[Call], device: torch.device, separated: bool, stream: torch.cuda.Stream | None
 ) -> Callable[[], float]:
     calls = list(calls) * -(-GRAPH_CALLS // len(calls))
     counter = torch.zeros(1, device=device)

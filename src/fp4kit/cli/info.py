@@ -9,7 +9,7 @@ from rich.table import Table
 from fp4kit import dispatch
 from fp4kit.bench.report import printable
 from fp4kit.cli.options import Device
-from fp4kit.dispatch import tuned, tuning_file
+from fp4kit.dispatch import simd, tuned, tuning_file
 from fp4kit.environment import describe, find_device
 
 
@@ -20,11 +20,10 @@ def info(device: Device = None) -> None:
     facts = {name: value or "not installed" for name, value in describe(target).items()}
     if card := platform.card:
         facts["device"] += f" ({card.architecture}, {card.multiprocessors} multiprocessors)"
-    no_gpu = target.type == "cpu" and not torch.cuda.is_available()
     facts["family"] = platform.family
-    facts["why"] = (
-        "torch sees no GPU, so tiles of the weight are expanded one at a time" if no_gpu else platform.reason
-    )
+    facts["why"] = platform.reason
+    if target.type == "cpu":
+        facts["why"] = "torch sees no GPU; " * (not torch.cuda.is_available()) + simd.available()[1]
     facts["layout"] = platform.layout.name
     if card and platform.family == "fragment":
         facts["tuned"] = (

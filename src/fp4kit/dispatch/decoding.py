@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.platforms import Platform
-from fp4kit.dispatch.self_check import first_fault
 from fp4kit.reference import decoding as reference
 from fp4kit.reference.decoding import Context, Heads
 

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
-from fp4kit.dispatch.self_check import first_fault
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.dense import settings
 from fp4kit.kernels.dense.settings import Product

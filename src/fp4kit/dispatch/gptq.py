@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
-from fp4kit.dispatch.self_check import first_fault
 from fp4kit.formats import FORMATS, Format
 from fp4kit.reference import gptq as reference
 

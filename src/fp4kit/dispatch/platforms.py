@@ -22,7 +22,7 @@ FRAGMENT_ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90")
 
 
 class SlowPathWarning(UserWarning):
-    """A call on a GPU could not use the fastest kernels, or the tuning file. Each cause is reported once."""
+    """A call could not use the fastest kernels, or the tuning file. Each cause is reported once."""
 
 
 @dataclass(frozen=True, eq=False)

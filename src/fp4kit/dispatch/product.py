@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit.dispatch import tuned
+from fp4kit.dispatch import simd, tuned
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
 from fp4kit.kernels import cpu, reach
 from fp4kit.kernels.card import Card
@@ -56,13 +56,17 @@ def _obstacle(family: str, request: Request, card: Card) -> str | None:
 
 @functools.lru_cache(maxsize=8192)
 def plan(platform: Platform, *fields: Any) -> Plan:
-    """Takes a `Request` as its fields. Compiles nothing; that waits for the plan's first run."""
+    """Takes a `Request` as its fields. A GPU's kernels are not compiled until the plan first runs."""
     request, family, card, reason = Request(*fields), platform.family, platform.card, platform.reason
     if card and family in ("fragment", "scaled") and (obstacle := _obstacle(family, request, card)):
         family, reason = "general", obstacle
 
     if family == "cpu" or card is None:
-        route = after_conversion(Route("torch tiles", cpu.linear), request, cpu)
+        reason, description, run = simd.choose(
+            platform, request.format, request.layout, request.operand_dtype, request.m
+        )
+        product = Route(description, run) if run else Route("torch tiles", cpu.linear)
+        route = after_conversion(product, request, cpu)
     elif family == "fragment":
         settings = tuned.settings_for(Problem.of(request), card) if request.layout is FRAGMENT else None
         route = fragment_routes.choose(request, card, settings)

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.platforms import Platform, warn_once
-from fp4kit.dispatch.self_check import first_fault
 from fp4kit.kernels.card import Card
 from fp4kit.reference import experts as reference
 from fp4kit.reference.experts import GATINGS, Gating, Routing

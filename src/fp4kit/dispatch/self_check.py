@@ -8,6 +8,7 @@ import torch
 
 from fp4kit import reference
 from fp4kit.dispatch import packing, product
+from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.formats import MXFP4, NVFP4, RESIDUAL, Format
 from fp4kit.kernels.card import Card
@@ -35,23 +36,6 @@ def find_fault(platform: Platform) -> str | None:
     """What went wrong, or None."""
     faults = filter(None, (_fault_with(format, platform) for format in PRODUCTS))
     return first_fault(faults, platform)
-
-
-def first_fault(faults: Iterator[str], platform: Platform) -> str | None:
-    """Runs a lazy check as far as its first finding. An exception counts as one."""
-    try:
-        with torch.no_grad(), platform.current():
-            return next(faults, None)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # A compiler can fail in any way it likes.
-        return describe_failure(error)
-
-
-def describe_failure(error: Exception) -> str:
-    """Triton quotes the kernel's source, and puts the cause last."""
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1]}"
 
 
 def settings_for(problem: Problem, card: Card) -> Settings:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.dispatch import simd
 from fp4kit.dispatch.grouped import plans, self_check
 from fp4kit.dispatch.grouped.plans import Plan
 from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
@@ -28,7 +29,13 @@ def plan(platform: Platform, problem: GroupedProblem, weight_reach: Reach) -> Pl
         family, reason = "general", obstacle
     while fault := self_check.fault_in(family, platform):
         family, reason = "general" if family == "fragment" else "cpu", fault
-    return plans.plan_in(family, reason, platform.card, problem)
+    found = plans.plan_in(family, reason, platform.card, problem)
+    if platform.family != "cpu":
+        return found
+    rows = problem.m // problem.experts
+    reason, description, run = simd.choose(platform, problem.format, platform.layout, problem.dtype, rows)
+    kernel = f"grouped {description}" if run else found.explanation.kernel
+    return Plan(Explanation(family, kernel, reason), run or found.run, found.differentiate)
 
 
 def _plan_for(m: int, dtype: torch.dtype, w: Packed) -> Plan:

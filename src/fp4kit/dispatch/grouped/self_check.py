@@ -7,9 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from fp4kit.dispatch import packing
+from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.grouped import plans
 from fp4kit.dispatch.platforms import Platform
-from fp4kit.dispatch.self_check import TOLERANCES, first_fault
+from fp4kit.dispatch.self_check import TOLERANCES
 from fp4kit.formats import MXFP4, NVFP4
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.grouped.settings import GroupedProblem

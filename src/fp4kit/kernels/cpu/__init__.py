@@ -3,9 +3,10 @@
 from fp4kit.kernels.cpu.convert import dequantize, expand, matrix_peaks, prepare, quantize, repack
 from fp4kit.kernels.cpu.fake import drop_clipped, fake_quantize
 from fp4kit.kernels.cpu.grouped import grouped_gradient, grouped_linear
-from fp4kit.kernels.cpu.linear import linear
+from fp4kit.kernels.cpu.linear import ExpandedTiles, linear
 
 __all__ = [
+    "ExpandedTiles",
     "dequantize",
     "drop_clipped",
     "expand",

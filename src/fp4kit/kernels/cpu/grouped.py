@@ -11,6 +11,7 @@ from torch import Tensor
 from fp4kit import reference
 from fp4kit.kernels.cpu.linear import linear
 from fp4kit.kernels.cpu.tiling import TileViews, tiles
+from fp4kit.kernels.request import Run
 from fp4kit.layouts import PORTABLE
 from fp4kit.packed import Packed, row_scales
 from fp4kit.reference.experts import bounded
@@ -32,11 +33,17 @@ def _each_expert(w: Packed, offsets: Tensor, out: Tensor) -> Iterator[tuple[int,
 
 
 def grouped_linear(
-    x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor, offsets: Tensor
+    x: Tensor,
+    x_scales: Tensor | None,
+    w: Packed,
+    bias: Tensor | None,
+    out: Tensor,
+    offsets: Tensor,
+    product: Run = linear,
 ) -> None:
     for expert, rows, matrix in _each_expert(w, offsets, out):
         some_scales = None if x_scales is None else x_scales[rows]
-        linear(x[rows], some_scales, matrix, None if bias is None else bias[expert], out[rows])
+        product(x[rows], some_scales, matrix, None if bias is None else bias[expert], out[rows])
 
 
 def grouped_gradient(dy: Tensor, w: Packed, dx: Tensor, offsets: Tensor) -> None:

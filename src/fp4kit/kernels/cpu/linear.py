@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,27 +11,42 @@ from torch import Tensor
 from fp4kit import reference
 from fp4kit.kernels.cpu.tiling import TileViews, tiles
 from fp4kit.layouts import PORTABLE
-from fp4kit.packed import Packed
+from fp4kit.packed import Packed, row_scales
+
+# A matrix's rows, its columns, and their weights in fp32 before any global scale. Columns advance first.
+ExpandedTiles = Iterator[tuple[slice, slice, Tensor]]
 
 
-def linear(x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor) -> None:
+def _by_reference(w: Packed) -> ExpandedTiles:
     n, k = w.shape
-    rows = x.float()
     if w.layout is not PORTABLE:
         codes, scales = w.layout.to_portable(w.codes, w.scales, w.shape, w.format)
         w = dataclasses.replace(w, layout=PORTABLE, codes=codes, scales=scales)
     views = TileViews(w)
     for tile in tiles(1, n, 0, k):
-        codes, scales, global_scale = views[tile]
-        weights = reference.dequantize(codes, scales, w.format, None, corrections=views.corrections(tile))[0]
-        if tile.columns.start == 0:
-            total = rows.new_zeros((len(rows), len(weights)))
+        codes, scales, _ = views[tile]
+        weights = reference.dequantize(codes, scales, w.format, None, corrections=views.corrections(tile))
+        yield tile.rows, tile.columns, weights[0]
+
+
+def linear(
+    x: Tensor,
+    x_scales: Tensor | None,
+    w: Packed,
+    bias: Tensor | None,
+    out: Tensor,
+    expand: Callable[[Packed], ExpandedTiles] = _by_reference,
+) -> None:
+    wide, global_scales = x.float(), row_scales(w.global_scale, w.shape)
+    for rows, columns, weights in expand(w):
+        if columns.start == 0:
+            total = wide.new_zeros((len(wide), len(weights)))
         # In place, which also keeps autocast from narrowing the operands.
-        total.addmm_(rows[:, tile.columns], weights.T)
-        if tile.columns.stop < k:
+        total.addmm_(wide[:, columns], weights.T)
+        if columns.stop < w.shape[1]:
             continue
-        if global_scale is not None:
-            total *= global_scale[0].T
+        if global_scales is not None:
+            total *= global_scales[:, rows]
         if x_scales is not None:
             total *= x_scales[:, None]
-        out[:, tile.rows] = total if bias is None else torch.add(total, bias[tile.rows])
+        out[:, rows] = total if bias is None else torch.add(total, bias[rows])

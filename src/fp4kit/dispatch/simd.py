@@ -1,0 +1,102 @@
+"""Chooses the CPU's kernel for a product. Each checks itself once, since CPUs and LLVMs vary so widely."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fp4kit import reference
+from fp4kit.dispatch.faults import describe_failure, first_fault
+from fp4kit.dispatch.platforms import Platform, warn_once
+from fp4kit.formats import Format
+from fp4kit.kernels import cpu
+from fp4kit.kernels.simd import settings, teams  # noqa: F401 (teams must hear of every fork)
+from fp4kit.kernels.simd.settings import Settings
+from fp4kit.kernels.simd.units import Unit
+from fp4kit.layouts import PORTABLE, Layout
+from fp4kit.packed import Packed
+
+# Between them, M's rows need every tile of every kernel. N and K are ragged, and span more than a panel.
+M, N, K = 47, 37, 544
+TOLERANCE = 1e-5
+
+
+class Choice(NamedTuple):
+    """Without `run`, torch's tiles take the product."""
+
+    reason: str
+    description: str = ""
+    # Takes a `Run`'s arguments, and then any offsets.
+    run: Callable[..., None] | None = None
+
+
+@functools.cache
+def available() -> tuple[tuple[Unit, ...], str]:
+    """This CPU's units with the fastest first, and a reason that lists them or says why there are none."""
+    try:
+        from fp4kit.kernels.simd.compiler import host_units
+
+        units = host_units()
+    except Exception as error:  # A Numba that does not suit this NumPy or LLVM fails in many ways.
+        return (), f"Numba cannot be used ({describe_failure(error)})"
+    return units, f"the CPU has {', '.join(map(str, units)) or 'no vector unit that there is a kernel for'}"
+
+
+def _errors(chosen: Settings, format: Format) -> Iterator[str]:
+    from fp4kit.kernels.simd.launcher import launcher_for
+
+    generator, k = torch.Generator("cpu").manual_seed(0), K + format.block_size
+    weight, x = (
+        torch.randn(rows, k, generator=generator, device="cpu", dtype=torch.bfloat16) for rows in (N, M)
+    )
+    one = x.new_ones(1, dtype=torch.float32) if format.has_global_scale else None
+    codes, scales = reference.quantize(weight, format, format.activation_rule, one)
+    y = x.new_full((M, N), torch.nan, dtype=torch.float32)
+    # A kernel that declines is safe, though its result tells nothing.
+    if launcher_for(chosen)(x, None, Packed(format, PORTABLE, (N, k), codes, scales, one), None, y):
+        exact = x.double() @ reference.dequantize(codes, scales, format, one).double().T
+        if not (error := float((y - exact).norm() / exact.norm())) < TOLERANCE:
+            yield f"{format} was off by {error:.1e}"
+
+
+@functools.cache
+def _fault_in(chosen: Settings, format: Format, platform: Platform) -> str | None:
+    # `explain` may be called where tensors are fake.
+    with _disable_current_modes():
+        fault = first_fault(_errors(chosen, format), platform)
+    return fault and f"the {chosen} kernel failed its check on this CPU: {fault}"
+
+
+def choose(platform: Platform, format: Format, layout: Layout, dtype: torch.dtype, rows: int) -> Choice:
+    """For `rows` of x to each matrix. The kernel is compiled now, or read from the cache."""
+    if platform.device.type != "cpu" or platform.card is not None:
+        return Choice(platform.reason)
+    if format.has_corrections or layout is not PORTABLE:
+        return Choice(f"the CPU's vector kernels do not read {format} in the {layout.name} layout")
+    units, reason = available()
+    for chosen in settings.candidates(units, dtype, rows):
+        if (fault := _fault_in(chosen, format, platform)) is None:
+            return Choice(reason, str(chosen), _with_fallback(chosen, platform))
+        warn_once(reason := fault)
+    if not units:
+        warn_once(f"using the slower torch tiles, because {reason}")
+    return Choice(reason)
+
+
+def _with_fallback(chosen: Settings, platform: Platform) -> Callable[..., None]:
+    from fp4kit.kernels.simd.launcher import launcher_for
+
+    launch = launcher_for(chosen)
+
+    def run(x: Tensor, x_scales: Tensor | None, w: Packed, *rest: Any) -> None:
+        if not launch(x, x_scales, w, *rest):
+            # The fused kernel in fp32 never declines.
+            fused = choose(platform, w.format, w.layout, torch.float32, 1).run
+            (fused or (cpu.linear if len(w.shape) == 2 else cpu.grouped_linear))(x, x_scales, w, *rest)
+
+    return run

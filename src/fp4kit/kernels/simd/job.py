@@ -1,0 +1,90 @@
+"""What a kernel is told, and how its threads share the work out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from numba import njit, types
+from numba.extending import intrinsic
+
+from fp4kit.kernels.simd import ir
+from fp4kit.kernels.simd.ir import I64, Value
+
+# Numba's cache links by name, which specialised copies of a function share. Inlining leaves nothing to link.
+inlined: Any = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+# For large functions with one caller. `inlined` would have LLVM compile them once more at each level.
+pasted: Any = njit(inline="always")
+
+
+class Job(NamedTuple):
+    """A product, as 64-bit integers. Tensors are addresses, or 0 if absent. Strides count elements."""
+
+    counters: int
+    n: int
+    k: int
+    codes: int
+    scales: int
+    out: int
+    # The bytes for each row of what the kernel lays out: x as it is staged, or else an expanded tile.
+    pitch: int
+    # The rows of the weight and of x in one piece of work.
+    block_n: int
+    block_m: int = 0
+    m: int = 0
+    experts: int = 0
+    offsets: int = 0
+    x: int = 0
+    x_dtype: int = 0
+    x_row_stride: int = 0
+    x_column_stride: int = 0
+    x_scales: int = 0
+    x_scale_stride: int = 0
+    global_scales: int = 0
+    global_scale_expert_stride: int = 0
+    global_scale_row_stride: int = 0
+    bias: int = 0
+    bias_dtype: int = 0
+    out_dtype: int = 0
+    staged: int = 0
+    # Memory that the threads divide, and the bytes for each.
+    scratch: int = 0
+    scratch_bytes: int = 0
+    # An expanded tile's columns.
+    first_step: int = 0
+    end_step: int = 0
+
+
+# Each starts at zero. They count threads, pieces of x begun and done, blocks begun, and subnormal operands.
+COUNTERS = ARRIVED, STAGING, STAGED, MULTIPLYING, SUBNORMALS = range(5)
+_JOB = types.NamedUniTuple(types.int64, len(Job._fields), Job)
+
+
+@intrinsic
+def read_job(_: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return Value(builder, arguments[0]).load(context.get_value_type(_JOB)).raw
+
+    return _JOB(types.int64), emit
+
+
+@ir.emitted
+def count(job: Any, counter: Value) -> Value:
+    """Adds one, and returns what it was. Whoever sees the new count sees this thread's writes."""
+    pointer = job.counters.pointer(I64, counter * 8)
+    return counter.wrap(counter.builder.atomic_rmw("add", pointer, I64(1), "release"))
+
+
+@ir.emitted
+def counted(job: Any, counter: Value) -> Value:
+    return counter.wrap(counter.builder.load_atomic(job.counters.pointer(I64, counter * 8), "acquire", 8))
+
+
+@intrinsic
+def at(_: Any, address: Any, dtype: Any) -> Any:
+    """An address as a pointer to a NumPy type, which can be indexed."""
+    pointer = types.CPointer(dtype.dtype)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(pointer))
+
+    return pointer(types.int64, dtype), emit

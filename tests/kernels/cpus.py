@@ -1,0 +1,114 @@
+"""Each of the CPU's kernels as a back end. Plain LLVM stands in for AVX-512 and AMX where they are absent."""
+
+import platform
+
+import pytest
+import torch
+from numba.core import cgutils
+
+from fp4kit.dispatch import simd
+from fp4kit.kernels.simd import compiler, instructions, ir, settings, units
+from fp4kit.kernels.simd.ir import F32, I64, U32, vector
+from fp4kit.kernels.simd.settings import Settings
+
+KERNELS = {
+    f"cpu-{unit}-{method}": Settings(method, unit)
+    for unit, methods in {
+        units.NEON: ["fused", "expand"],
+        units.SSSE3: ["fused"],
+        units.AVX2: ["fused", "expand"],
+        units.AVX512: ["fused", "expand"],
+        units.AVX512_BF16: ["fused", "panels"],
+        units.AMX: ["panels"],
+    }.items()
+    for method in methods
+}
+BACKENDS = ["cpu-torch", *KERNELS]
+
+
+def permute(instruction, table, indices):
+    assert "permvar" in instruction
+    builder, result = table.builder, table.like(None).raw
+    for lane in range(len(table)):
+        index = builder.extract_element((indices & len(table) - 1).raw, U32(lane))
+        result = builder.insert_element(result, builder.extract_element(table.raw, index), U32(lane))
+    return table.wrap(result)
+
+
+def flushed(bits):
+    builder, zero = bits.builder, bits.like(0).raw
+    is_subnormal = builder.icmp_unsigned("==", (bits & 0x7F800000).raw, zero)
+    return bits.wrap(builder.select(is_subnormal, zero, bits.raw)).view(F32)
+
+
+def plus_pair_products(total, left, right):
+    for half in (lambda pairs: pairs & 0xFFFF0000), (lambda pairs: pairs << 16):
+        total = total.plus_product(flushed(half(left.view(U32))), flushed(half(right.view(U32))))
+    return flushed(total.view(U32))
+
+
+class Tiles:
+    """The registers are on the stack."""
+
+    def __init__(self, anchor):
+        room = cgutils.alloca_once(anchor.builder, U32, size=8 * 256)
+        self.start = anchor.wrap(anchor.builder.ptrtoint(room, I64))
+
+    def configure(self, saved):
+        saved.store(saved.constant(vector(U32, 16), 1))
+
+    def restore(self, saved):
+        pass
+
+    def each_row(self):
+        return ir.loop(self.start.like(0), self.start.like(16))
+
+    def row(self, tile, row):
+        return self.start + 1024 * tile + row * 64
+
+    def load(self, tile, address, stride):
+        with self.each_row() as row:
+            self.row(tile, row).store(address.load(vector(U32, 16), row * stride))
+
+    def store(self, tile, address, stride):
+        with self.each_row() as row:
+            address.store(self.row(tile, row).load(vector(U32, 16)), row * stride)
+
+    def add_product(self, total, left, right):
+        with self.each_row() as row, self.each_row() as pair:
+            one = self.row(left, row).load(vector(U32, 1), pair * 4).repeat(16)
+            sums, others = self.row(total, row), self.row(right, pair).load(vector(U32, 16))
+            sums.store(plus_pair_products(sums.load(vector(F32, 16)), one, others))
+
+
+def emulate(chosen, monkeypatch):
+    """Compiles the kernel for this process alone, so that the cache on disk never holds it."""
+    from fp4kit.formats import FORMATS
+    from fp4kit.kernels.simd import expand, fused, panels
+
+    method = {"fused": fused, "panels": panels, "expand": expand}[chosen.method]
+    with monkeypatch.context() as patch:
+        patch.setattr(compiler, "_through_cache", lambda entry: compiler._build(entry, cache=False))
+        for stand_in in permute, plus_pair_products, Tiles:
+            patch.setattr(instructions, stand_in.__name__, stand_in)
+        for format in FORMATS.values():
+            compiler.compiled(method, chosen.unit, format)
+
+
+def use(name, monkeypatch):
+    """Every product that the kernel can take then goes to it, whatever its size."""
+    if name == "cpu-torch":
+        monkeypatch.setattr(simd, "available", lambda: ((), "under test"))
+        return
+    chosen, usual = KERNELS[name], settings.candidates
+    if chosen.unit not in compiler.host_units():
+        if "avx512f" not in chosen.unit.features or platform.machine() != "x86_64":
+            pytest.skip(f"needs {chosen.unit}")
+        emulate(chosen, monkeypatch)
+
+    def candidates(present, dtype, rows):
+        return usual(present, dtype, rows) if chosen.unit.takes_bf16 and dtype != torch.bfloat16 else [chosen]
+
+    monkeypatch.setattr(settings, "candidates", candidates)
+    # A kernel that failed its check would step down, and leave the test to torch.
+    monkeypatch.setattr(simd, "warn_once", pytest.fail)
