@@ -118,10 +118,13 @@ def _by_floats(halves: list[Half], instruction: str) -> Iterator[Value]:
 
 
 def _by_words(halves: list[Half], instruction: str) -> Iterator[Value]:
-    """In bf16. One register holds both tables, and an index's fifth bit says which."""
-    codes = (ir.joined([half.codes.repeat(4) for half in halves]) >> [0, 4, 8, 12] * 2).view(U16) & 0xF
+    """In bf16. One register holds both tables, and an index's fifth bit says which, if they differ at all."""
+    codes = ir.joined([half.codes for half in halves]).repeat(4).view(U16)
+    codes >>= [lane // 8 * 4 for lane in range(STEP)]
+    if halves[0].format.block_size < STEP:
+        codes = codes & 0xF | [lane // 4 % 2 * 16 for lane in range(STEP)]
     tables = ir.joined([half.table(_words, vector(U16, 16)) for half in halves])
-    yield instructions.permute(instruction, tables, codes | [0] * HALF + [16] * HALF)
+    yield instructions.permute(instruction, tables, codes)
 
 
 _DECODERS = {

@@ -55,9 +55,9 @@ AVX2 = Unit("avx2", ("avx2", "fma"), 8, _transposed(8, 4), NEON.tiles)
 AVX512 = Unit(
     "avx512", ("avx512f", "avx512bw"), 16, _transposed(2, 8), (Tile(8, 2), Tile(4, 4), Tile(2, 4), Tile(1, 4))
 )
-AVX512_BF16 = Unit("avx512-bf16", (*AVX512.features, "avx512bf16"), 16, _transposed(4, 4), AVX512.tiles, True)
+AVX512_BF16 = Unit("avx512-bf16", (*AVX512.features, "avx512bf16"), 16, AVX2.order, AVX512.tiles, True)
 # Intel's matrix unit.
-AMX = Unit("amx", (*AVX512.features, "amx-tile", "amx-bf16"), 16, _transposed(4, 4), (), True)
+AMX = Unit("amx", (*AVX512.features, "amx-tile", "amx-bf16"), 16, AVX2.order, (), True)
 
 # The fastest first.
 UNITS = (AMX, AVX512_BF16, AVX512, AVX2, SSSE3, NEON)
