@@ -13,7 +13,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.dispatch import simd
 from fp4kit.extras import quantize_residual
-from fp4kit.kernels.simd import launcher, settings, teams, units
+from fp4kit.kernels.simd import settings, teams, units
 from tests.conftest import CPU, use_backend
 from tests.kernels.cpus import KERNELS
 from tests.oracles import BLOCK, DTYPES, assert_grouped, assert_product, assert_same, values_of
@@ -43,9 +43,10 @@ def team(request, monkeypatch):
         pytest.skip("torch's OpenMP cannot be reached")
 
 
-def test_more_than_one_of_every_piece(kernel, format):
-    k = launcher.TILE_COLUMNS + 3 * BLOCK[format]
-    w, x = weight(launcher.TILE_ROWS + 35, k, format, CPU), rows(settings.BLOCK_M + 31, k, BF16, CPU)
+def test_more_than_one_of_every_piece(kernel, format, set_threads):
+    set_threads(1)
+    k = 4 * settings.TILE_SIDE + 3 * BLOCK[format]
+    w, x = weight(settings.TILE_SIDE + 35, k, format, CPU), rows(settings.BLOCK_M + 31, k, BF16, CPU)
     bias = torch.randn(w.shape[0])
     assert fp4kit.explain(x, w).kernel == str(kernel)
     assert_product(fp4kit.linear(x, w, bias, out_dtype=torch.float32), x, values_of(w), bias)
@@ -171,6 +172,7 @@ def test_torchs_matmul_is_not_used_where_it_may_round(monkeypatch):
     ("present", "dtype", "m", "expected"),
     [
         (units.UNITS[:5], BF16, 16, "amx panels"),
+        (units.UNITS[:5], BF16, 1, "avx512 fused"),
         (units.UNITS[:5], torch.float16, 16, "avx512 fused"),
         (units.UNITS[1:5], BF16, 1, "avx512-bf16 fused"),
         (units.UNITS[1:5], BF16, 4096, "avx512-bf16 panels"),

@@ -21,8 +21,6 @@ from fp4kit.kernels.simd.units import STEP, Unit
 from fp4kit.packed import Packed, global_scale_strides
 
 CACHE_LINE = 64
-# An expanded tile, in fp32. With fewer rows, torch spends its time repacking x for each.
-TILE_ROWS, TILE_COLUMNS = 512, 2048
 EXPANDED_ROWS_EACH = 16
 
 
@@ -93,15 +91,12 @@ def _multiply(
 
 def _expanded_tiles(unit: Unit, w: Packed) -> cpu.ExpandedTiles:
     """Each is overwritten by the next."""
-    n, k = w.shape
-    function, codes, scales = (
-        compiler.compiled(expand, unit, w.format),
-        w.codes.contiguous(),
-        w.scales.contiguous(),
-    )
-    room = torch.empty(min(n, TILE_ROWS), min(k + -k % STEP, TILE_COLUMNS), dtype=torch.float32, device="cpu")
-    for rows in tiling.spans(0, n, TILE_ROWS):
-        for columns in tiling.spans(0, k, TILE_COLUMNS):
+    (n, k), (tallest, widest) = w.shape, settings.expanded_tile()
+    function = compiler.compiled(expand, unit, w.format)
+    codes, scales = w.codes.contiguous(), w.scales.contiguous()
+    room = torch.empty(min(n, tallest), min(k + -k % STEP, widest), dtype=torch.float32, device="cpu")
+    for rows in tiling.spans(0, n, tallest):
+        for columns in tiling.spans(0, k, widest):
             height, width = rows.stop - rows.start, columns.stop - columns.start
             _run(
                 function,
