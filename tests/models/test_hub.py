@@ -101,5 +101,9 @@ def test_the_readmes_commands():
     quantize, generate = (
         shlex.split(line, True) for line in re.findall(r"^fp4kit ([qg].*)", readme, re.M)[:2]
     )
+    try:
+        hub.list_repo_files(quantize[1], revision=hub.model_info(quantize[1]).sha)
+    except hub.errors.HfHubHTTPError as error:
+        pytest.skip(f"the hub does not serve {quantize[1]}: HTTP {error.response.status_code}")
     assert "nvfp4" in run(*quantize).stdout
     assert "Paris" in run(*generate, "--max-new-tokens", 8).stdout
