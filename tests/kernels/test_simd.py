@@ -66,7 +66,9 @@ def test_experts_that_straddle_groups_and_blocks(kernel, format):
 def test_a_subnormal_x_is_not_lost(kernel):
     codes, scales = weight(8, 32, "mxfp4", CPU).codes, torch.full((8, 1), 240, dtype=torch.uint8)
     w, x = FP4Tensor.from_packed(codes, scales, "mxfp4"), torch.eye(32, dtype=BF16) * 2.0**-130
-    assert_same(fp4kit.linear(x, w), (values_of(w).T.double() * 2.0**-130).to(BF16))
+    assert_same(
+        fp4kit.linear(x.view(2, 16, 32), w).flatten(0, 1), (values_of(w).T.double() * 2.0**-130).to(BF16)
+    )
 
 
 def test_a_subnormal_weight_in_a_stack_is_not_lost(kernel):

@@ -81,22 +81,27 @@ def choose(platform: Platform, format: Format, layout: Layout, dtype: torch.dtyp
     units, reason = available()
     for chosen in settings.candidates(units, dtype, rows):
         if (fault := _fault_in(chosen, format, platform)) is None:
-            return Choice(reason, str(chosen), _with_fallback(chosen, platform))
+            return Choice(reason, str(chosen), _WithFallback(chosen, platform))
         warn_once(reason := fault)
     if not units:
         warn_once(f"using the slower torch tiles, because {reason}")
     return Choice(reason)
 
 
-def _with_fallback(chosen: Settings, platform: Platform) -> Callable[..., None]:
-    from fp4kit.kernels.simd.launcher import launcher_for
+class _WithFallback:
+    takes_any_rank = True
 
-    launch = launcher_for(chosen)
+    def __init__(self, chosen: Settings, platform: Platform) -> None:
+        from fp4kit.kernels.simd.launcher import launcher_for
 
-    def run(x: Tensor, x_scales: Tensor | None, w: Packed, *rest: Any) -> None:
-        if not launch(x, x_scales, w, *rest):
-            # The fused kernel in fp32 never declines.
-            fused = choose(platform, w.format, w.layout, torch.float32, 1).run
-            (fused or (cpu.linear if len(w.shape) == 2 else cpu.grouped_linear))(x, x_scales, w, *rest)
+        self._launch, self._platform = launcher_for(chosen), platform
 
-    return run
+    def __call__(
+        self, x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor, *offsets: Any
+    ) -> None:
+        if self._launch(x, x_scales, w, bias, out, *offsets):
+            return
+        # The fused kernel in fp32 never declines.
+        run = choose(self._platform, w.format, w.layout, torch.float32, 1).run
+        run = run or (cpu.grouped_linear if offsets else cpu.linear)
+        run(x.reshape(-1, x.shape[-1]), x_scales, w, bias, out.view(-1, out.shape[-1]), *offsets)

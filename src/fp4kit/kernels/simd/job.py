@@ -19,7 +19,6 @@ pasted: Any = njit(inline="always")
 class Job(NamedTuple):
     """A product, as 64-bit integers. Tensors are addresses, or 0 if absent. Strides count elements."""
 
-    counters: int
     n: int
     k: int
     codes: int
@@ -52,17 +51,23 @@ class Job(NamedTuple):
     # An expanded tile's columns.
     first_step: int = 0
     end_step: int = 0
+    # The kernel fills this in.
+    counters: int = 0
 
 
 # Each starts at zero. They count threads, pieces of x begun and done, blocks begun, and subnormal operands.
 COUNTERS = ARRIVED, STAGING, STAGED, MULTIPLYING, SUBNORMALS = range(5)
+COUNTERS_BYTES = 8 * len(COUNTERS)
 _JOB = types.NamedUniTuple(types.int64, len(Job._fields), Job)
 
 
 @intrinsic
 def read_job(_: Any, address: Any) -> Any:
+    """The counters are at the address, and the job follows them."""
+
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return Value(builder, arguments[0]).load(context.get_value_type(_JOB)).raw
+        job = Value(builder, arguments[0]).load(context.get_value_type(_JOB), COUNTERS_BYTES)
+        return builder.insert_value(job.raw, arguments[0], Job._fields.index("counters"))
 
     return _JOB(types.int64), emit
 
