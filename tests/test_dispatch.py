@@ -12,6 +12,7 @@ from fp4kit.kernels import cpu
 from fp4kit.kernels.request import Request
 from fp4kit.packed import Reach
 from fp4kit.treatment import Treatment
+from tests.conftest import use_backend
 from tests.kernels.compiler import CARDS
 
 CUDA = torch.device("cuda", 0)
@@ -70,11 +71,13 @@ def test_a_failed_check_steps_down_with_a_warning(checked, broken, family):
     assert "off by 1" in platform.reason
 
 
+@pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 def test_the_self_check_finds_faults_and_leaves_the_random_state_alone(monkeypatch):
     def fault_with(kernel):
         monkeypatch.setattr(cpu, "linear", kernel)
         return self_check.find_fault(platforms.Platform(torch.device("cpu"), "cpu", "under test"))
 
+    use_backend("cpu-torch", monkeypatch)
     state, right = torch.get_rng_state(), cpu.linear
     assert fault_with(right) is None
     assert "was off by" in fault_with(lambda x, *rest: right(x * 1.01, *rest))
@@ -84,7 +87,7 @@ def test_the_self_check_finds_faults_and_leaves_the_random_state_alone(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("format", "reach", "dtype", "backend", "reason"),
+    ("format", "reach", "dtype", "family", "reason"),
     [
         ("mxfp4", Reach.FP16, torch.float16, "fragment", "tuned"),
         ("mxfp4", Reach.BF16, torch.bfloat16, "fragment", "tuned"),
@@ -95,11 +98,11 @@ def test_the_self_check_finds_faults_and_leaves_the_random_state_alone(monkeypat
         ("mxfp4", Reach.UNKNOWN, torch.bfloat16, "general", "in a CUDA graph"),
     ],
 )
-def test_what_the_fragment_family_hands_on(format, reach, dtype, backend, reason):
+def test_what_the_fragment_family_hands_on(format, reach, dtype, family, reason):
     pytest.importorskip("triton")
     platform = platforms.choose_platform(CUDA, CARDS["sm_90"], "3.6.0")
     plan = product.plan(platform, FORMATS[format], platform.layout, reach, 1, 4096, 4096, dtype, dtype)
-    assert (plan.explanation.backend, plan.is_fallback) == (backend, backend == "general")
+    assert (plan.explanation.backend, plan.is_fallback) == (family, family == "general")
     assert reason in plan.explanation.reason
 
 

@@ -20,7 +20,7 @@ from tests.oracles import (
 )
 from tests.samples import offsets_for, rows, stack
 
-MORE_BACKENDS = cpus.BACKENDS
+MORE_BACKENDS = cpus.as_parameters(cpus.BACKENDS)
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 BF16 = torch.bfloat16
 

@@ -1,5 +1,6 @@
 """`linear`, on every back end."""
 
+import functools
 import math
 
 import pytest
@@ -14,7 +15,7 @@ from tests.kernels import cpus
 from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, values_of
 from tests.samples import rows, varied, weight
 
-MORE_BACKENDS = cpus.BACKENDS
+MORE_BACKENDS = cpus.as_parameters(cpus.BACKENDS)
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -62,15 +63,24 @@ def test_quantised_weights_meet_the_l2_bound(backend, format, dtype):
     assert_product(fp4kit.linear(x, w), x, values_of(w))
 
 
+@functools.cache
+def long_weight(format):
+    """With its values, which the oracle is slow to decode."""
+    torch.manual_seed(1)
+    w = weight(328, 28672 + BLOCK[format], format, "cpu")
+    return w, values_of(w).double()
+
+
 @pytest.mark.parametrize("m", [1, 16, 100])
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_long_k_repeats_bit_for_bit(backend, format, dtype, m):
     if backend.is_interpreted:
         pytest.skip("too slow in the interpreter, which has no races to find")
-    n, k = 328, 28672 + BLOCK[format]
-    w, x = weight(n, k, format, backend.device), rows(m, k, dtype, backend.device)
+    w, values = (each.to(backend.device) for each in long_weight(format))
+    torch.manual_seed(0)
+    x = rows(m, w.shape[1], dtype, backend.device)
     first = fp4kit.linear(x, w)
-    assert_product(first, x, values_of(w))
+    assert_product(first, x, values)
     assert all(torch.equal(fp4kit.linear(x, w), first) for _ in range(20 if x.is_cuda else 1))
 
 

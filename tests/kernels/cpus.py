@@ -26,6 +26,11 @@ KERNELS = {
 BACKENDS = ["cpu-torch", *KERNELS]
 
 
+def as_parameters(names):
+    """A kernel's tests go to one worker, so that only one has to compile it."""
+    return [pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in names]
+
+
 def permute(instruction, table, indices):
     assert "permvar" in instruction
     builder, result = table.builder, table.like(None).raw

@@ -15,14 +15,14 @@ from fp4kit.dispatch import simd
 from fp4kit.extras import quantize_residual
 from fp4kit.kernels.simd import settings, teams, units
 from tests.conftest import CPU, use_backend
-from tests.kernels.cpus import KERNELS
+from tests.kernels.cpus import KERNELS, as_parameters
 from tests.oracles import BLOCK, DTYPES, assert_grouped, assert_product, assert_same, values_of
 from tests.samples import identity, offsets_for, rows, stack, weight
 
 BF16 = torch.bfloat16
 
 
-@pytest.fixture(params=KERNELS)
+@pytest.fixture(params=as_parameters(KERNELS))
 def kernel(request, monkeypatch):
     use_backend(request.param, monkeypatch)
     return KERNELS[request.param]
