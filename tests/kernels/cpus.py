@@ -7,7 +7,7 @@ import torch
 from numba.core import cgutils
 
 from fp4kit.dispatch import simd
-from fp4kit.kernels.simd import compiler, instructions, ir, settings, units
+from fp4kit.kernels.simd import compiler, instructions, ir, launcher, settings, units
 from fp4kit.kernels.simd.ir import F32, I64, U32, vector
 from fp4kit.kernels.simd.settings import Settings
 
@@ -115,5 +115,7 @@ def use(name, monkeypatch):
         return usual(present, dtype, rows) if chosen.unit.takes_bf16 and dtype != torch.bfloat16 else [chosen]
 
     monkeypatch.setattr(settings, "candidates", candidates)
+    # Each call then gets fresh scratch memory, which is dirty and no larger than it asked for.
+    monkeypatch.setattr(launcher, "KEPT_BYTES", 0)
     # A kernel that failed its check would step down, and leave the test to torch.
     monkeypatch.setattr(simd, "warn_once", pytest.fail)

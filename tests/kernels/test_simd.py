@@ -130,14 +130,30 @@ def test_bits_do_not_depend_on_the_threads(team, set_threads, format, m):
     assert all(torch.equal(each, results[0]) for each in results)
 
 
-@pytest.mark.parametrize(("threads", "n", "expected"), [(1, 512, 1), (3, 512, 3), (3, 8, 1)])
-def test_as_many_threads_as_torch_has(set_threads, monkeypatch, threads, n, expected):
+@pytest.mark.parametrize(("n", "expected"), [(512, [1, 3, 2]), (8, [1, 1, 1])])
+def test_as_many_threads_as_torch_has(set_threads, monkeypatch, n, expected):
     w, x, sizes, run = weight(n, 512, "nvfp4", CPU), rows(1, 512, BF16, CPU), [], teams.run
     fp4kit.explain(x, w)
     monkeypatch.setattr(teams, "run", lambda *arguments: sizes.append(arguments[-1]) or run(*arguments))
-    set_threads(threads)
-    fp4kit.linear(x, w)
-    assert sizes == [expected]
+    for threads in 1, 3, 2:
+        set_threads(threads)
+        fp4kit.linear(x, w)
+    assert sizes == expected
+
+
+def test_calls_that_share_a_plan_differ_in_strides_and_scales():
+    w, x = weight(40, 64, "nvfp4", CPU), rows(6, 64, BF16, CPU)
+    by_row = FP4Tensor.from_packed(w.codes, w.scales, "nvfp4", global_scale=torch.rand(40, 1) + 0.5)
+    for operand in x, x.T.contiguous().T, x.repeat(1, 2)[:, :64], x.view(2, 3, 64), x[:1].expand(6, 64):
+        for matrix in w, by_row, w:
+            y = fp4kit.linear(operand, matrix)
+            assert_product(y.view(6, 40), operand.reshape(6, 64), values_of(matrix))
+
+
+def test_a_product_leaves_nothing_behind_for_the_next():
+    fp4kit.linear(torch.full((40, 512), torch.nan, dtype=BF16), weight(300, 512, "nvfp4", CPU))
+    w, x = weight(33, 48, "nvfp4", CPU), rows(7, 48, BF16, CPU)
+    assert_product(fp4kit.linear(x, w), x, values_of(w))
 
 
 def test_concurrent_callers(team, set_threads):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ class Choice(NamedTuple):
 
     reason: str
     description: str = ""
-    # Takes a `Run`'s arguments, and then any offsets.
+    # Takes a `Run`'s arguments, and then any offsets. A contiguous x and its output may have any rank.
     run: Callable[..., None] | None = None
 
 
@@ -81,27 +81,34 @@ def choose(platform: Platform, format: Format, layout: Layout, dtype: torch.dtyp
     units, reason = available()
     for chosen in settings.candidates(units, dtype, rows):
         if (fault := _fault_in(chosen, format, platform)) is None:
-            return Choice(reason, str(chosen), _WithFallback(chosen, platform))
+            return Choice(reason, str(chosen), _with_fallback(chosen, platform))
         warn_once(reason := fault)
     if not units:
         warn_once(f"using the slower torch tiles, because {reason}")
     return Choice(reason)
 
 
-class _WithFallback:
-    takes_any_rank = True
+def _with_fallback(chosen: Settings, platform: Platform) -> Callable[..., None]:
+    from fp4kit.kernels.simd.launcher import launcher_for
 
-    def __init__(self, chosen: Settings, platform: Platform) -> None:
-        from fp4kit.kernels.simd.launcher import launcher_for
+    launch = launcher_for(chosen)
 
-        self._launch, self._platform = launcher_for(chosen), platform
-
-    def __call__(
-        self, x: Tensor, x_scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor, *offsets: Any
+    def run(
+        x: Tensor,
+        x_scales: Tensor | None,
+        w: Packed,
+        bias: Tensor | None,
+        out: Tensor,
+        offsets: Tensor | None = None,
     ) -> None:
-        if self._launch(x, x_scales, w, bias, out, *offsets):
+        if launch(x, x_scales, w, bias, out, offsets):
             return
         # The fused kernel in fp32 never declines.
-        run = choose(self._platform, w.format, w.layout, torch.float32, 1).run
-        run = run or (cpu.grouped_linear if offsets else cpu.linear)
-        run(x.reshape(-1, x.shape[-1]), x_scales, w, bias, out.view(-1, out.shape[-1]), *offsets)
+        exact = choose(platform, w.format, w.layout, torch.float32, 1).run
+        if offsets is None:
+            (exact or cpu.linear)(x.reshape(-1, w.shape[1]), x_scales, w, bias, out.view(-1, w.shape[0]))
+        else:
+            (exact or cpu.grouped_linear)(x, x_scales, w, bias, out, offsets)
+
+    run.takes_any_rank = True  # type: ignore[attr-defined]
+    return run

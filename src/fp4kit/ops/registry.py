@@ -38,7 +38,7 @@ def torch_must_see(x: Tensor, other: Tensor | None) -> bool:
 
 def compute_dtype(x: Tensor) -> torch.dtype:
     """x's, or autocast's where that is on."""
-    kind = "cuda" if x.is_cuda else x.device.type
+    kind = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return x.dtype

@@ -17,37 +17,38 @@ pasted: Any = njit(inline="always")
 
 
 class Job(NamedTuple):
-    """A product, as 64-bit integers. Tensors are addresses, or 0 if absent. Strides count elements."""
+    """A product, as 64-bit integers. Strides count elements."""
 
-    n: int
-    k: int
-    codes: int
-    scales: int
-    out: int
-    # The bytes for each row of what the kernel lays out: x as it is staged, or else an expanded tile.
-    pitch: int
-    # The rows of the weight and of x in one piece of work.
-    block_n: int
-    block_m: int = 0
-    m: int = 0
-    experts: int = 0
-    offsets: int = 0
-    x: int = 0
-    x_dtype: int = 0
-    x_row_stride: int = 0
-    x_column_stride: int = 0
-    x_scales: int = 0
-    x_scale_stride: int = 0
+    # The addresses come first, since only they change from call to call. An absent tensor's is 0.
+    codes: int = 0
+    scales: int = 0
     global_scales: int = 0
-    global_scale_expert_stride: int = 0
-    global_scale_row_stride: int = 0
+    x: int = 0
+    x_scales: int = 0
     bias: int = 0
-    bias_dtype: int = 0
-    out_dtype: int = 0
+    offsets: int = 0
+    out: int = 0
     staged: int = 0
     # Memory that the threads divide, and the bytes for each.
     scratch: int = 0
     scratch_bytes: int = 0
+    experts: int = 0
+    m: int = 0
+    n: int = 0
+    k: int = 0
+    # The rows of x and of the weight in one piece of work.
+    block_m: int = 0
+    block_n: int = 0
+    # The bytes for each row of what the kernel lays out: x as it is staged, or else an expanded tile.
+    pitch: int = 0
+    x_dtype: int = 0
+    bias_dtype: int = 0
+    out_dtype: int = 0
+    x_row_stride: int = 0
+    x_column_stride: int = 0
+    x_scale_stride: int = 0
+    global_scale_expert_stride: int = 0
+    global_scale_row_stride: int = 0
     # An expanded tile's columns.
     first_step: int = 0
     end_step: int = 0

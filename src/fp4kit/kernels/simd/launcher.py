@@ -7,7 +7,7 @@ import struct
 from array import array
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,39 +16,35 @@ from fp4kit.formats import DTYPES
 from fp4kit.kernels import cpu
 from fp4kit.kernels.cpu import tiling
 from fp4kit.kernels.simd import compiler, expand, fused, panels, settings, staging, teams
-from fp4kit.kernels.simd.job import COUNTERS_BYTES, SUBNORMALS, Job
+from fp4kit.kernels.simd.job import COUNTERS, COUNTERS_BYTES, SUBNORMALS, Job
 from fp4kit.kernels.simd.settings import Settings
 from fp4kit.kernels.simd.units import STEP, Unit
 from fp4kit.packed import Packed, global_scale_strides
 
 CACHE_LINE = 64
 EXPANDED_ROWS_EACH = 16
-_ZEROS, _JOB = bytes(COUNTERS_BYTES), struct.Struct(f"{len(Job._fields)}q")
+# Allocating costs about as much as a small product, so memory of this size is kept for the next.
+KEPT_BYTES = 1 << 20
+
+_ADDRESSES = struct.Struct(f"{Job._fields.index('scratch') + 1}q")
+# As many as have been in use at once.
+_kept: list[Tensor] = []
 
 
-def _address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def _words(job: Job) -> array[int]:
+    return array("q", [0] * len(COUNTERS) + list(job))
 
 
-def _run(function: Any, threads: int, job: Job) -> array[int]:
-    """Returns the counters as the kernel left them."""
-    words = array("q", _ZEROS + _JOB.pack(*job))
-    teams.run(function, words.buffer_info()[0], threads)
-    return words
+class _Launch(NamedTuple):
+    function: Any
+    threads: int
+    # The counters and the job, less its addresses.
+    words: array[int]
+    staged_bytes: int
+    all_bytes: int
 
 
-@functools.lru_cache(maxsize=1024)
-def _pieces(
-    method: ModuleType, unit: Unit, m: int, experts: int, n: int, k: int, threads: int
-) -> tuple[int, int, int, int, int]:
-    """A block's sides, and the bytes for a staged row, for all of them, and for a thread's scratch."""
-    block_m, block_n = settings.blocks_for(m, n, experts, threads)
-    # The extra line keeps a tile's rows of x out of each other's sets in L1.
-    pitch = (k + -k % STEP) * unit.operand_bytes + CACHE_LINE
-    return block_m, block_n, pitch, (m + -m % staging.ROWS) * pitch, method.scratch_bytes(block_m, block_n)
-
-
-def _multiply(
+def _prepare(
     method: ModuleType,
     unit: Unit,
     x: Tensor,
@@ -56,45 +52,76 @@ def _multiply(
     w: Packed,
     bias: Tensor | None,
     out: Tensor,
-    offsets: Tensor | None = None,
-) -> bool:
-    """Returns whether the result stands. It does not if the unit took a subnormal operand for zero."""
+) -> _Launch:
     experts, n, k = (1, *w.shape)[-3:]
     threads = settings.threads_for(m := x.numel() // k, n, k)
-    block_m, block_n, pitch, staged_bytes, scratch_bytes = _pieces(method, unit, m, experts, n, k, threads)
-    memory = torch.empty(staged_bytes + threads * scratch_bytes, dtype=torch.uint8, device="cpu")
-    codes, scales, staged = w.codes.contiguous(), w.scales.contiguous(), memory.data_ptr()
+    block_m, block_n = settings.blocks_for(m, n, experts, threads)
     x_row_stride, x_column_stride = x.stride() if x.dim() == 2 else (k, 1)
     expert_stride, row_stride = global_scale_strides(w)
     job = Job(
+        scratch_bytes=method.scratch_bytes(block_m, block_n),
+        experts=experts,
+        m=m,
         n=n,
         k=k,
-        codes=codes.data_ptr(),
-        scales=scales.data_ptr(),
-        block_n=block_n,
-        out=out.data_ptr(),
         block_m=block_m,
-        m=m,
-        experts=experts,
-        offsets=_address(offsets),
-        x=x.data_ptr(),
+        block_n=block_n,
+        # The extra line keeps a tile's rows of x out of each other's sets in L1.
+        pitch=(k + -k % STEP) * unit.operand_bytes + CACHE_LINE,
         x_dtype=DTYPES.index(x.dtype),
-        x_row_stride=x_row_stride,
-        x_column_stride=x_column_stride,
-        x_scales=_address(x_scales),
-        x_scale_stride=0 if x_scales is None else x_scales.stride(0),
-        global_scales=_address(w.global_scale),
-        global_scale_expert_stride=expert_stride,
-        global_scale_row_stride=row_stride,
-        bias=_address(bias),
         bias_dtype=0 if bias is None else DTYPES.index(bias.dtype),
         out_dtype=DTYPES.index(out.dtype),
-        staged=staged,
-        pitch=pitch,
-        scratch=staged + staged_bytes,
-        scratch_bytes=scratch_bytes,
+        x_row_stride=x_row_stride,
+        x_column_stride=x_column_stride,
+        x_scale_stride=0 if x_scales is None else x_scales.stride(0),
+        global_scale_expert_stride=expert_stride,
+        global_scale_row_stride=row_stride,
     )
-    return not _run(compiler.compiled(method, unit, w.format), threads, job)[SUBNORMALS]
+    function, staged_bytes = compiler.compiled(method, unit, w.format), (m + -m % staging.ROWS) * job.pitch
+    return _Launch(function, threads, _words(job), staged_bytes, staged_bytes + threads * job.scratch_bytes)
+
+
+class _Launcher:
+    """Between a model's layers the caches are cold, and Python is slow. So it repeats as little as it can."""
+
+    def __init__(self, method: ModuleType, unit: Unit) -> None:
+        self._prepare = functools.partial(_prepare, method, unit)
+        self._last: tuple[Any, Any] = None, None
+
+    def multiply(
+        self,
+        x: Tensor,
+        x_scales: Tensor | None,
+        w: Packed,
+        bias: Tensor | None,
+        out: Tensor,
+        offsets: Tensor | None = None,
+    ) -> bool:
+        """Returns whether the result stands. It does not if the unit took a subnormal operand for zero."""
+        global_scale = w.global_scale
+        key = (
+            (w.format, w.shape, None if global_scale is None else global_scale.shape),
+            (x.shape, x.stride(), x.dtype, None if x_scales is None else x_scales.stride()),
+            (None if bias is None else bias.dtype, out.dtype, torch.get_num_threads()),
+        )
+        last_key, launch = self._last
+        if key != last_key:
+            launch = self._prepare(x, x_scales, w, bias, out)
+            self._last = key, launch
+
+        function, threads, words, staged_bytes, all_bytes = launch
+        spares = _kept if all_bytes <= KEPT_BYTES else []
+        try:
+            memory = spares.pop()
+        except IndexError:
+            memory = torch.empty(max(all_bytes, KEPT_BYTES), dtype=torch.uint8, device="cpu")
+        codes, scales, words = w.codes.contiguous(), w.scales.contiguous(), words[:]
+        tensors = codes, scales, global_scale, x, x_scales, bias, offsets, out, memory
+        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        _ADDRESSES.pack_into(words, COUNTERS_BYTES, *addresses, addresses[-1] + staged_bytes)
+        teams.run(function, words.buffer_info()[0], threads)
+        spares.append(memory)
+        return not words[SUBNORMALS]
 
 
 def _expanded_tiles(unit: Unit, w: Packed) -> cpu.ExpandedTiles:
@@ -117,7 +144,8 @@ def _expanded_tiles(unit: Unit, w: Packed) -> cpu.ExpandedTiles:
                 first_step=columns.start // STEP,
                 end_step=-(-columns.stop // STEP),
             )
-            _run(function, settings.threads_for(1, height, width), job)
+            words = _words(job)
+            teams.run(function, words.buffer_info()[0], settings.threads_for(1, height, width))
             yield rows, columns, room[:height, :width]
 
 
@@ -148,4 +176,4 @@ def launcher_for(chosen: Settings) -> Callable[..., bool]:
     """
     if chosen.method == "expand":
         return functools.partial(_through_torch, chosen.unit)
-    return functools.partial(_multiply, fused if chosen.method == "fused" else panels, chosen.unit)
+    return _Launcher(fused if chosen.method == "fused" else panels, chosen.unit).multiply
