@@ -36,6 +36,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CPU = torch.device("cpu")
+ALLOCATORS = torch.empty, torch.Tensor.new_empty
 BACKENDS = [
     "cpu",
     "interpreter-portable",
@@ -226,6 +227,8 @@ def dirty_memory(monkeypatch):
 
         return allocate_dirty
 
+    # `monkeypatch` is undone after this fixture, so it would put a soiled allocator back for good.
+    assert (torch.empty, torch.Tensor.new_empty) == ALLOCATORS, "patch them through `dirty_memory`"
     # `with torch.device(...)` notes once which functions it applies to, and must note the real ones.
     with CPU:
         torch.empty(0)

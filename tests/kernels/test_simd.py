@@ -88,12 +88,12 @@ def against_a_wall(tensor):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize(("m", "n", "blocks"), [(1, 1, 1), (3, 5, 3), (19, 33, 35), (48, 130, 1)])
-def test_nothing_is_touched_past_the_end(kernel, format, m, n, blocks, monkeypatch):
+def test_nothing_is_touched_past_the_end(kernel, format, m, n, blocks, dirty_memory):
     k, allocate = blocks * BLOCK[format], torch.empty
     w, x, bias = weight(n, k, format, CPU), rows(m, k, BF16, CPU), torch.randn(n).half()
     expected = fp4kit.linear(x, w, bias)
     w._packed.codes, w._packed.scales = against_a_wall(w.codes), against_a_wall(w.scales)
-    monkeypatch.setattr(torch, "empty", lambda *size, **options: against_a_wall(allocate(*size, **options)))
+    dirty_memory.setattr(torch, "empty", lambda *size, **options: against_a_wall(allocate(*size, **options)))
     assert_same(fp4kit.linear(against_a_wall(x), w, against_a_wall(bias)), expected)
 
 
