@@ -1,5 +1,6 @@
 """The back ends that the conformance suite runs over, and dirty memory for every test."""
 
+import gc
 import importlib.util
 import os
 import uuid
@@ -73,41 +74,19 @@ def pytest_configure(config):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
+def pytest_collection_finish():
+    # What the imports made lives to the end, so the collector need not walk it again and again.
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
-def fused_multiply_add():
-    """The interpreter rounds the product first. fp64 holds it exactly."""
+def adjusted_interpreter():
     if INTERPRETING:
-        from triton.runtime.interpreter import TensorHandle, interpreter_builder
+        from tests.kernels import interpreter
 
-        interpreter_builder.create_fma = lambda x, y, z: TensorHandle(
-            (x.data.astype("float64") * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
-        )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def quicker_interpreter():
-    """Spares it work that has no effect.
-
-    It checks all integer arithmetic for overflow and throws the answers away. It also patches all of
-    `tl` again on every call inside a kernel, where once a launch is enough.
-    """
-    interpreter = importlib.import_module("triton.runtime.interpreter") if INTERPRETING else None
-    if not hasattr(interpreter, "_patch_lang"):
-        return
-    builder = interpreter.interpreter_builder
-    builder.options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    patch, run, patched_modules = interpreter._patch_lang, interpreter.InterpretedFunction.run, set()
-
-    def patch_once(function):
-        if function.__module__ not in patched_modules:
-            patched_modules.add(function.__module__)
-            return patch(function)
-
-    def run_afresh(*args, **kwargs):
-        patched_modules.clear()
-        return run(*args, **kwargs)
-
-    interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+        interpreter.fuse_multiply_adds()
+        interpreter.spare_idle_work()
+        interpreter.remember_types()
 
 
 def emulate_fp4_units(architecture, device, monkeypatch):
