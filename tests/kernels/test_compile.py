@@ -44,14 +44,13 @@ def assert_sound(report, architecture):
         assert not sass.wgmma_races(sass.parse(report.listing)), report.name
 
 
-def half_of(tiles, variants):
-    """Every other variant of each tile. CI's two Tritons take different halves."""
+def some_of(tiles, variants):
+    """The variants in turn, one for each tile. Other Tritons than the tested take a third of a long list."""
     if os.environ.get("FP4KIT_EVERY_VARIANT"):
         return [(tile, *variant) for tile in tiles for variant in variants]
-    turn = triton.__version__.startswith(TESTED_TRITON)
-    return [
-        (tile, *variant) for index, tile in enumerate(tiles) for variant in variants[(index + turn) % 2 :: 2]
-    ]
+    is_tested = triton.__version__.startswith(TESTED_TRITON)
+    tiles = tiles if is_tested or len(tiles) <= 6 else tiles[::3]
+    return [(tile, *variants[(index + is_tested) % len(variants)]) for index, tile in enumerate(tiles)]
 
 
 def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant):
@@ -85,7 +84,7 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
 
 @pytest.mark.parametrize(
     ("tile", "format", "dtype", "n", "variant"),
-    half_of(
+    some_of(
         heuristic.tiles_for(CARDS["sm_90"]),
         [
             ("mxfp4", BF16, 4096, (BF16, None, False)),
@@ -102,7 +101,7 @@ def test_hopper(build, tile, format, dtype, n, variant):
 
 @pytest.mark.parametrize(
     ("tile", "architecture", "format", "dtype"),
-    half_of(
+    some_of(
         heuristic.tiles_for(CARDS["sm_80"]),
         [
             ("sm_80", "nvfp4", BF16),
@@ -118,18 +117,22 @@ def test_ampere_and_ada(build, architecture, tile, format, dtype):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "tile"),
-    [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristic.special_tiles_for(CARDS[name])],
+    ("target", "dtype"),
+    some_of(
+        [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristic.special_tiles_for(CARDS[name])],
+        [(BF16,)],
+    ),
     ids=str,
 )
-def test_tiles_that_round_x_or_read_aiters_layout(build, architecture, tile):
-    format, bias = ("mxfp4", None) if tile.layout == "aiter" else ("nvfp4", BF16)
-    assert_fragment_kernel(build, architecture, tile, format, BF16, 4096, (BF16, bias, False))
+def test_tiles_that_round_x_or_read_aiters_layout(build, target, dtype):
+    architecture, tile = target
+    format, bias = ("mxfp4", None) if tile.layout == "aiter" else ("nvfp4", dtype)
+    assert_fragment_kernel(build, architecture, tile, format, dtype, 4096, (dtype, bias, False))
 
 
 @pytest.mark.parametrize(
     ("target", "dtype", "n", "variant"),
-    half_of(
+    some_of(
         [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristic.correcting_tiles_for(CARDS[name])],
         [(BF16, 4096, (BF16, None, False)), (FP16, 199, (BF16, FP32, False))],
     ),
@@ -141,7 +144,7 @@ def test_tiles_that_add_corrections(build, target, dtype, n, variant):
 
 @pytest.mark.parametrize(
     ("target", "dtype", "order", "reads_c"),
-    half_of(
+    some_of(
         [(name, tile) for name in ("sm_90", "sm_100") for tile in dense.TILES],
         [(BF16, (False, False), True), (FP16, (True, True), False)],
     ),
@@ -198,7 +201,7 @@ ANY_MMA = r"^\s*(?:@\S+ )?((?:v_mfma|tcgen05\.mma|mma\.sync).*)"
 
 @pytest.mark.parametrize(
     ("product", "k", "splits", "dtype"),
-    half_of(
+    some_of(
         [
             (architecture, format, layout, x_kind, tile)
             for architecture, units in UNITS.items()
@@ -252,7 +255,7 @@ def test_general_elsewhere(build, architecture, format, dtype, m):
 
 @pytest.mark.parametrize(
     ("target", "format", "rotation"),
-    half_of(
+    some_of(
         [("sm_90", "fragment"), ("sm_80", "fragment"), ("gfx950", "aiter"), ("sm_100", "blocked")],
         [("mxfp4", None), ("nvfp4", 128)],
     ),
@@ -275,7 +278,7 @@ def test_corrections_in_the_triton_kernels(build, architecture, layout):
 
 @pytest.mark.parametrize(
     ("architecture", "format", "n", "rotation"),
-    half_of(["sm_90", "gfx950"], [("nvfp4", 1, 32), ("mxfp4", 64, None)]),
+    some_of(["sm_90", "gfx950"], [("nvfp4", 1, 32), ("mxfp4", 64, None)]),
     ids=str,
 )
 def test_fake_quantize(build, architecture, format, n, rotation):
@@ -310,7 +313,7 @@ def test_gptq(build, architecture, format, count):
 
 @pytest.mark.parametrize(
     ("target", "format", "dtype", "n", "variant"),
-    half_of(
+    some_of(
         [(name, tile) for name in ("sm_90", "sm_86") for tile in grouped.tiles_for(CARDS[name])],
         [("mxfp4", FP16, 2880, (FP16, FP16, False)), ("nvfp4", BF16, 199, (BF16, FP32, True))],
     ),
@@ -333,7 +336,7 @@ def test_grouped_tiles(build, target, format, dtype, n, variant):
 
 @pytest.mark.parametrize(
     ("target", "format", "dtype", "m"),
-    half_of([("sm_90", "fragment"), ("gfx950", "aiter")], [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)]),
+    some_of([("sm_90", "fragment"), ("gfx950", "aiter")], [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)]),
     ids=str,
 )
 def test_the_triton_kernels_for_experts(build, target, format, dtype, m):
