@@ -154,7 +154,8 @@ def test_bad_input(args, message, cache_folder):
 
 @pytest.mark.compile
 def test_other_processes_fill_the_cache_that_this_one_reads(monkeypatch, tmp_path):
-    pytest.importorskip("triton")
+    # Gluon cannot be imported once the interpreter's setting differs from the one that Triton saw.
+    pytest.importorskip("triton.experimental.gluon")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     problem = PROBLEM._replace(m=32)
