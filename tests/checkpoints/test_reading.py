@@ -1,6 +1,8 @@
 """`load_tensors` on what other libraries write."""
 
+import contextlib
 import json
+import os
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import fp4kit
 from fp4kit import CheckpointError, FP4Tensor
+from fp4kit.checkpoints import open_checkpoint
 from tests.drafts import CT, DOWN, INDEX, INPUT_SCALE, MO, QUARK, Draft, Q, golden_answers, golden_folder
 from tests.oracles import assert_same, relative_error, rotated, values_of
 
@@ -183,6 +186,44 @@ def test_stray_files_are_not_opened(tmp_path, shards):
     if shards > 1:
         (tmp_path / INDEX).unlink()
         assert_reads(tmp_path, draft)
+
+
+@contextlib.contextmanager
+def room_for_files(count):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(map(int, os.listdir("/dev/fd"))) + count, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+@pytest.fixture(params=["safetensors", "gguf"])
+def many_shards(request, tmp_path):
+    """Their folder, and the one tensor that each holds."""
+    tensors = {f"tensor.{number}": torch.full((4,), float(number)) for number in range(200)}
+    if request.param == "gguf":
+        stored = {name: (tensor.numpy(), "F32") for name, tensor in tensors.items()}
+        write_gguf(tmp_path / "model.gguf", stored, split_max_tensors=1)
+    else:
+        for number, name in enumerate(tensors, 1):
+            save_file({name: tensors[name]}, tmp_path / f"model-{number:05}-of-00200.safetensors")
+    return tmp_path, tensors
+
+
+def test_more_shards_than_a_process_may_have_open(many_shards):
+    folder, tensors = many_shards
+    with room_for_files(32):
+        torch.testing.assert_close(fp4kit.load_tensors(folder), tensors)
+
+
+def test_a_shard_that_is_replaced_after_its_header_was_read(many_shards):
+    checkpoint = open_checkpoint(many_shards[0])
+    first, second, *_ = checkpoint.files
+    os.utime(second.replace(first), (0, 0))
+    with pytest.raises(CheckpointError, match=r"00001-of-00200\.\w+: changed while"):
+        checkpoint.entries["tensor.0"].read()
 
 
 def test_an_index_left_over_from_an_older_save(tmp_path):

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.checkpoints import shards, writing
+from fp4kit.checkpoints import headers, writing
 from fp4kit.cli import app
 from fp4kit.cli.generate import _prompt
 from tests import tiny
@@ -186,9 +186,9 @@ def test_quantize_holds_one_shard_at_a_time(monkeypatch):
         alive.update({id(tensor): tensor for tensor in tensors})
         peaks[-1] = max(peaks[-1], sum(tensor.nbytes for tensor in alive.values()))
 
-    listed, save = shards.Stored.listed, writing.save_file
+    listed, save = headers.Stored.listed, writing.save_file
     watched = lambda *facts: listed(*facts[:4], lambda: (tensor := facts[4](), noted([tensor]))[0])  # noqa: E731
-    monkeypatch.setattr(shards.Stored, "listed", watched)
+    monkeypatch.setattr(headers.Stored, "listed", watched)
     monkeypatch.setattr(
         writing, "save_file", lambda batch, *rest: (noted(batch.values()), save(batch, *rest))
     )
@@ -203,8 +203,8 @@ def test_inspect_reads_headers_alone(monkeypatch):
     draft = Draft.of(w4a4=True)
     draft.make_fp8(Q, (0, 0), ())
     draft.write(IN, 2)
-    listed = shards.Stored.listed
-    monkeypatch.setattr(shards.Stored, "listed", lambda *facts: listed(*facts[:4], pytest.fail))
+    listed = headers.Stored.listed
+    monkeypatch.setattr(headers.Stored, "listed", lambda *facts: listed(*facts[:4], pytest.fail))
     summary = json.loads(run("inspect", "--json", IN).stdout)
     assert (summary["dialect"], summary["formats"], summary["activations"]) == (CT, ["nvfp4"], ["nvfp4"])
     assert {kind: each["tensors"] for kind, each in summary["storage"].items()} == {

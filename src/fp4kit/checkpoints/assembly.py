@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4kit import checks
 from fp4kit.checkpoints.entries import FP8, Entry, Scheme
-from fp4kit.checkpoints.shards import Stored
+from fp4kit.checkpoints.headers import Stored
 from fp4kit.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, Format
 from fp4kit.tensor import FP4Tensor
 

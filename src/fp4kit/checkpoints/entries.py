@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.checkpoints.errors import CheckpointError
-from fp4kit.checkpoints.shards import Stored
+from fp4kit.checkpoints.headers import Stored
 from fp4kit.formats import FORMATS
 from fp4kit.treatment import ROTATIONS
 

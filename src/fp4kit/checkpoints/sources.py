@@ -14,14 +14,14 @@ from fp4kit import optional
 from fp4kit.checkpoints import companions, documents, shards
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.errors import CheckpointError, in_a_line
-from fp4kit.checkpoints.shards import Header, Stored
+from fp4kit.checkpoints.headers import Header, Reader, Stored
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Folder:
     def __init__(self, folder: Path, only: str | None = None) -> None:
-        self.folder, self.only = folder, only
+        self.folder, self.only, self._reader = folder, only, Reader()
 
     def names(self) -> set[str]:
         """Its files, with those in folders below that the index lists."""
@@ -39,7 +39,7 @@ class Folder:
 
     def peek(self, name: str) -> Header:
         """A file's header, without its being fetched."""
-        return shards.read_header(self.folder / name)
+        return self._reader.header(self.folder / name)
 
 
 class Repository(Folder):

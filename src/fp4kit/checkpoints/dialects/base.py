@@ -14,7 +14,7 @@ from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.experts import Style
-from fp4kit.checkpoints.shards import Stored
+from fp4kit.checkpoints.headers import Stored
 
 
 @dataclass

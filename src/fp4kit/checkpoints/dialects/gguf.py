@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,7 @@ from fp4kit.checkpoints import assembly, documents
 from fp4kit.checkpoints.dialects.base import Dialect, Pool
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.errors import CheckpointError, in_a_line
-from fp4kit.checkpoints.shards import Header, Stored
+from fp4kit.checkpoints.headers import Header, Stamp, Stored, check_unchanged, stamp_of
 from fp4kit.formats import MXFP4, NVFP4, Format, pack_nibbles
 
 SUFFIX = ".gguf"
@@ -28,6 +30,7 @@ def read_header(file: Path) -> Header:
     """FP4 tensors are listed as their bytes. ggml's other quantised types read as fp32."""
     gguf = optional.require("gguf", "gguf", f"Reading {file}")
     documents.check_content(file)
+    stamp = stamp_of(file)
     try:
         reader = gguf.GGUFReader(file)
     except (ValueError, LookupError, OverflowError, RecursionError) as error:
@@ -38,20 +41,28 @@ def read_header(file: Path) -> Header:
     for tensor in reader.tensors:
         kind = tensor.tensor_type.name
         shape = tensor.data.shape if kind in _RUNS else tuple(reversed(tensor.shape.tolist()))
-        read = functools.partial(_read, gguf, tensor, file)
+        # The reader's own arrays would each keep the file open.
+        read_data = functools.partial(
+            _data, file, stamp, tensor.data_offset, tensor.data.dtype, tensor.data.shape
+        )
+        read = functools.partial(_read, gguf, read_data, tensor.tensor_type, file, tensor.name)
         tensors[tensor.name] = Stored(tensor.name, file, kind, shape, int(tensor.n_bytes), read)
     return Header(tensors, documents.Section({}, file))
 
 
-def _read(gguf: Any, tensor: Any, file: Path) -> Tensor:
-    kind = tensor.tensor_type.name
-    if kind in (*_PLAIN, *_RUNS, "BF16"):
-        values = torch.from_numpy(np.array(tensor.data))
-        return values.view(torch.bfloat16) if kind == "BF16" else values
+def _data(file: Path, stamp: Stamp, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
+    check_unchanged(file, stamp)
+    return np.fromfile(file, dtype, math.prod(shape), offset=offset).reshape(shape)
+
+
+def _read(gguf: Any, read_data: Callable[[], np.ndarray], kind: Any, file: Path, name: str) -> Tensor:
+    if kind.name in (*_PLAIN, *_RUNS, "BF16"):
+        values = torch.from_numpy(read_data())
+        return values.view(torch.bfloat16) if kind.name == "BF16" else values
     try:
-        return torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+        return torch.from_numpy(gguf.dequantize(read_data(), kind))
     except NotImplementedError as error:
-        raise CheckpointError(f"has type {kind}, which gguf cannot decode", file, tensor.name) from error
+        raise CheckpointError(f"has type {kind.name}, which gguf cannot decode", file, name) from error
 
 
 class GGUF(Dialect):

@@ -12,7 +12,7 @@ from fp4kit.checkpoints.dialects.base import Dialect, Pool
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.errors import CheckpointError
-from fp4kit.checkpoints.shards import Stored
+from fp4kit.checkpoints.headers import Stored
 from fp4kit.formats import DTYPES_BY_NAME, MXFP4, NVFP4, Format
 from fp4kit.layouts.tiled import BLOCKED_SCALES
 

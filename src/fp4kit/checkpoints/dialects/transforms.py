@@ -17,7 +17,7 @@ from fp4kit.checkpoints.dialects.targets import Targets
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry
 from fp4kit.checkpoints.errors import CheckpointError
-from fp4kit.checkpoints.shards import Stored
+from fp4kit.checkpoints.headers import Stored
 
 IN_THE_WEIGHTS = ("weight_input", "weight_output")
 # Each with the axis of the weight that it meets.
