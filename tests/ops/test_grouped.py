@@ -4,6 +4,8 @@ import dataclasses
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import fp4kit
 from fp4kit import FP4Tensor, SlowPathWarning
@@ -70,6 +72,46 @@ def test_compiles_whole_with_gradients_of_both_orders(device, format, clean_memo
         )
     torch.testing.assert_close(*results)
     assert_grouped(torch.autograd.grad(results[1][1], dy, x.detach())[0], x.detach(), values_of(w), offsets)
+
+
+def bias_gradient(dy, offsets):
+    w = stack(len(offsets), dy.shape[1], 32, "mxfp4", dy.device)
+    bias = torch.zeros(w.shape[:2], device=dy.device, requires_grad=True)
+    y = fp4kit.grouped_linear(dy.new_zeros(len(dy), 32), w, offsets, bias)
+    return lambda: torch.autograd.grad(y, bias, dy, retain_graph=True)[0]
+
+
+@pytest.mark.parametrize(
+    ("m", "ends", "runs"),
+    [
+        (6, [2, 2, 5], [2, 0, 3, 1]),
+        (6, [-1, 4, 3, 99], [0, 4, 0, 2, 0]),
+        (0, [0, 0], [0, 0, 0]),
+        (3, [], [3]),
+    ],
+)
+def test_a_bias_gets_the_gradient_of_its_own_rows_alone(device, m, ends, runs):
+    dy = torch.arange(m * 8.0, device=device).view(m, 8).bfloat16()
+    dy[:1, 0], dy[5:, 1] = torch.inf, torch.nan
+    sums = torch.stack([part.float().sum(0) for part in dy.split(runs)])
+    gradient = bias_gradient(dy, torch.tensor(ends, dtype=torch.int32, device=device))()
+    torch.testing.assert_close(gradient, sums[:-1], rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_bias_gradient_holds_nothing_the_size_of_experts_times_rows(device, clean_memory):
+    class Sizes(TorchDispatchMode):
+        largest = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            results = func(*args, **(kwargs or {}))
+            self.largest = max(self.largest, *(each.numel() for each in tree_leaves(results)))
+            return results
+
+    dy = rows(1024, 16, BF16, device)
+    differentiate = bias_gradient(dy, offsets_for([2] * 512, device))
+    with Sizes() as sizes:
+        differentiate()
+    assert sizes.largest == dy.numel()
 
 
 @pytest.mark.parametrize("m", [8, 100, 3000])

@@ -13,7 +13,7 @@ from fp4kit import dispatch
 from fp4kit.dispatch import grouped
 from fp4kit.ops import registry
 from fp4kit.packed import Packed
-from fp4kit.reference.experts import experts_of
+from fp4kit.reference.experts import sums_by_expert
 from fp4kit.treatment import ROTATIONS
 from fp4kit.wrapper import from_operands
 
@@ -132,12 +132,7 @@ def _grouped_linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     *weight, offsets = ctx.saved_tensors
     wants_x, _, wants_bias = ctx.needs_input_grad[_WEIGHT_ARGUMENTS : _WEIGHT_ARGUMENTS + 3]
     dx = grouped_input_gradient(*weight, *ctx.constants, dy, offsets, dy.dtype) if wants_x else None
-    dbias = None
-    if wants_bias:
-        # As a product, since adding by index would take floating-point atomics.
-        owners = experts_of(offsets, dy.shape[0]) == torch.arange(len(offsets), device=dy.device)[:, None]
-        with torch.autocast(dy.device.type, enabled=False):
-            dbias = (owners.float() @ dy.float().where(owners.any(0)[:, None], 0)).to(ctx.dtypes[2])
+    dbias = sums_by_expert(dy, offsets).to(ctx.dtypes[2]) if wants_bias else None
     return *[None] * _WEIGHT_ARGUMENTS, dx, None, dbias, None, None, None
 
 

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -42,6 +43,13 @@ def experts_of(offsets: Tensor, rows: int) -> Tensor:
     """Each row's. Past the last offset, it is the number of experts."""
     indices = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
     return torch.searchsorted(bounded(offsets, rows), indices, right=True)
+
+
+def sums_by_expert(rows: Tensor, offsets: Tensor) -> Tensor:
+    """[experts, width] in fp32. Adding by index would take floating-point atomics."""
+    edges = F.pad(bounded(offsets, rows.shape[0]), (1, 0))
+    # torch's own check of the offsets would wait for the device.
+    return torch.segment_reduce(rows.float(), "sum", offsets=edges, unsafe=True)
 
 
 def route(x: Tensor, chosen: Tensor, experts: int) -> Routing:
