@@ -172,8 +172,10 @@ def _stack(name: str, experts: list[list[Entry]], is_interleaved: bool) -> Entry
 def _input_scales(experts: list[list[Entry]]) -> Tensor | None:
     """One for each, unless all are equal. An expert that the writer's data never reached gets the largest."""
     found = [max(float(entry.read_input_scale() or 0) for entry in entries) for entries in experts]
-    scales = torch.tensor([scale or max(found) for scale in found], dtype=torch.float32, device="cpu")
-    return None if not any(found) else scales if len(scales.unique()) > 1 else scales[0]
+    if not (largest := max(found)):
+        return None
+    scales = torch.tensor([scale or largest for scale in found], dtype=torch.float32, device="cpu")
+    return scales if len(scales.unique()) > 1 else scales[0]
 
 
 def is_stack(entry: Entry) -> bool:

@@ -6,6 +6,7 @@ import fnmatch
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from glob import has_magic
 
 import torch
 from torch.nn import Module
@@ -113,13 +114,20 @@ def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str],
     globs = [skip] if isinstance(skip, str) else list(skip) if isinstance(skip, Iterable) else [skip]
     if not all(isinstance(glob, str) for glob in globs):
         raise TypeError(f"skip must hold globs on module names, got {skip!r}")
-    matches = {glob: {name for name in modules if fnmatch.fnmatchcase(name, glob)} for glob in globs}
+    matches = {glob: _matching(glob, modules) for glob in globs}
     skipped: set[str] = set().union(*matches.values())
     # Parents come before their children.
     for name in modules:
         if owner_of(name) in skipped:
             skipped.add(name)
     return skipped, [glob for glob, names in matches.items() if not names]
+
+
+def _matching(glob: str, modules: dict[str, Module]) -> set[str]:
+    """A plain name is looked up, since there may be one for every layer."""
+    if not has_magic(glob):
+        return {glob} & modules.keys()
+    return {name for name in modules if fnmatch.fnmatchcase(name, glob)}
 
 
 def heads_of(model: Module) -> set[Module]:

@@ -81,14 +81,14 @@ class FP4Module(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        version, absent = state_dict.pop(f"{prefix}version", None), list[str]()
+        version, missing, absent = state_dict.pop(f"{prefix}version", None), list[str](), list[str]()
         for name in self._input_scales:
             try:
-                missing = _unflatten(state_dict, prefix, name, getattr(self, name), version)
+                missing += _unflatten(state_dict, prefix, name, getattr(self, name), version)
             except (TypeError, ValueError) as error:
                 error_msgs.append(f"cannot load {prefix}{name}: {error}")
                 return
-            missing_keys += [key for key in missing if key not in missing_keys]
+        missing_keys += dict.fromkeys(missing)
         takes_scales = self.activations == "nvfp4"
         for name, scale_name in self._input_scales.items():
             if takes_scales and (scale := state_dict.pop(prefix + scale_name, None)) is not None:

@@ -40,6 +40,7 @@ class ModelOpt(WritableLayeredDialect):
         super().__init__(statement)
         # "" stands for every layer.
         self.algorithms: dict[str, str] = {}
+        self.in_use: set[str] = set()
         if not statement:
             return
         body = statement.child("quantization") or statement
@@ -56,6 +57,7 @@ class ModelOpt(WritableLayeredDialect):
             self.formats.add(format := _FP4[algorithm][0])
             section.one_of("group_size", (FORMATS[format].block_size, None))
             self.algorithms[layer] = algorithm
+            self.in_use.add(algorithm)
         elif algorithm not in _FP8:
             raise section.refusal(
                 "quant_algo", f"must be a scheme that fp4kit knows ({', '.join((*_FP4, *_FP8))})"
@@ -65,7 +67,7 @@ class ModelOpt(WritableLayeredDialect):
 
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
         own = self.algorithms.get(layer)
-        candidates = [_FP4[each] for each in ({own} if own else set(self.algorithms.values()))]
+        candidates = [_FP4[each] for each in ({own} if own else self.in_use)]
         kinds = {activations for each, activations in candidates if each == format} or {None}
         return Scheme(format, kinds.pop() if len(kinds) == 1 else "ambiguously stated")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import glob
 
 from fp4kit.checkpoints.dialects.layered import LayeredDialect, Spelling
 from fp4kit.checkpoints.documents import Section
@@ -24,11 +25,12 @@ class Quark(LayeredDialect):
             for key in _ONLINE_ROTATIONS:
                 if algorithm.values.get(key):
                     raise algorithm.refusal(key, "must be off, as fp4kit does not run Quark's rotations")
-        # A layer takes the first of these whose glob it matches.
-        self.rules = list(statement.children("layer_quant_config").items())
+        # A layer takes the rule with its own name, or else the first whose glob it matches.
+        self.named = statement.children("layer_quant_config")
+        self.globs = [(name, rule) for name, rule in self.named.items() if glob.has_magic(name)]
         for_linears = statement.child("layer_type_quant_config").child("Linear")
-        self.rules += [("*", rule) for rule in (for_linears, statement.child("global_quant_config")) if rule]
-        for _, rule in self.rules:
+        self.globs += [("*", rule) for rule in (for_linears, statement.child("global_quant_config")) if rule]
+        for _, rule in (*self.named.items(), *self.globs):
             for weight in _stages(rule, "weight")[:1]:
                 self._add(weight)
         outputs = [
@@ -46,9 +48,9 @@ class Quark(LayeredDialect):
             self.formats |= {FORMATS_BY_BLOCK_SIZE[size]} if size else set(FORMATS)
 
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
-        rules = sorted(self.rules, key=lambda rule: rule[0] != layer)
-        matching = (rule for glob, rule in rules if fnmatch.fnmatchcase(layer, glob))
-        inputs = _stages(next(matching, self.statement), "input_tensors")
+        matching = (rule for pattern, rule in self.globs if fnmatch.fnmatchcase(layer, pattern))
+        rule = self.named[layer] if layer in self.named else next(matching, self.statement)
+        inputs = _stages(rule, "input_tensors")
         return Scheme(format, _activations(inputs[0], format) if inputs else None)
 
 

@@ -10,7 +10,7 @@ import contextlib
 import copy
 import functools
 from collections import UserDict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -123,40 +123,44 @@ class Relay:
         """A pass stops at any of `ends`, such as an output head."""
         self._model, self._ends, self.waiting = model, ends, dict.fromkeys(blocks)
         self._blocks = list(blocks)
+        # Of the pass that is under way: the blocks that it has yet to replay, and the last one's output.
+        self._replays: dict[Module, Callable[[], Result]] = {}
+        self._latest: dict[int, tuple[Module, Tensor]] = {}
 
-    def advance(self, runner: Runner) -> None:
-        """Runs it up to a block that is still waiting. If there is none on its way, its `call` stays None."""
-        latest: dict[int, tuple[Module, Tensor]] = {}
-        seen: set[Module] = set()
-
-        def stand_in(block: Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if block in self.waiting:
-                first = tensors_in((args, kwargs))[0]
-                follows, _ = latest.get(id(first), (None, None))
-                args, kwargs = moved((args, kwargs), torch.device("cpu"))
-                dtype = first.dtype if first.is_floating_point() else next(block.parameters()).dtype
-                runner.call = Call(block, args, kwargs, follows, first.device, dtype)
-                raise Reached
-            # A block that runs twice, as in ALBERT, was calibrated on its first turn.
-            if block in seen or block not in runner.passed:
-                return forward(*args, **kwargs)
-            seen.add(block)
-            output, notes = runner.passed[block]()
-            for key, note in notes.items():
-                kwargs[key].update(note)
-            latest.clear()
-            latest.update({id(tensor): (block, tensor) for tensor in tensors_in(output)})
-            return output
-
-        def stop(*args: Any, **kwargs: Any) -> None:
-            raise Reached
-
-        with contextlib.ExitStack() as stack, contextlib.suppress(Reached):
+    def advance(self, runners: Iterable[Runner]) -> None:
+        """Runs each up to a block that is still waiting. With none on its way, its `call` stays None."""
+        device = next(self._model.parameters()).device
+        with contextlib.ExitStack() as stack:
             for block in self._blocks:
-                stack.enter_context(
-                    replacing_forward(block, functools.partial(stand_in, block, block.forward))
-                )
+                stand_in = functools.partial(self._stand_in, block, block.forward)
+                stack.enter_context(replacing_forward(block, stand_in))
             for end in self._ends:
-                stack.enter_context(replacing_forward(end, stop))
-            args, kwargs = moved(runner.batch[:2], next(self._model.parameters()).device)
-            self._model(*args, **kwargs)
+                stack.enter_context(replacing_forward(end, _stop))
+            for runner in runners:
+                self._replays, self._latest = dict(runner.passed), {}
+                args, kwargs = moved(runner.batch[:2], device)
+                try:
+                    self._model(*args, **kwargs)
+                except Reached as reached:
+                    (runner.call,) = reached.args
+        self._replays, self._latest = {}, {}
+
+    def _stand_in(self, block: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if block in self.waiting:
+            first = tensors_in((args, kwargs))[0]
+            follows, _ = self._latest.get(id(first), (None, None))
+            args, kwargs = moved((args, kwargs), torch.device("cpu"))
+            dtype = first.dtype if first.is_floating_point() else next(block.parameters()).dtype
+            raise Reached(Call(block, args, kwargs, follows, first.device, dtype))
+        # A block that runs twice, as in ALBERT, was calibrated on its first turn.
+        if (replay := self._replays.pop(block, None)) is None:
+            return forward(*args, **kwargs)
+        output, notes = replay()
+        for key, note in notes.items():
+            kwargs[key].update(note)
+        self._latest = {id(tensor): (block, tensor) for tensor in tensors_in(output)}
+        return output
+
+
+def _stop(*args: Any, **kwargs: Any) -> None:
+    raise Reached(None)

@@ -88,8 +88,7 @@ def calibrate(
     pairs = [(Runner(batch), Runner(batch)) for batch in batches]
     with _evaluating(model):
         while relay.waiting:
-            for runner in (runner for pair in pairs for runner in pair if runner.call is None):
-                relay.advance(runner)
+            relay.advance(runner for pair in pairs for runner in pair if runner.call is None)
             if not (pairs := [pair for pair in pairs if pair[0].block is pair[1].block is not None]):
                 break
             # Batches may take different ways, as those with and without images do.
