@@ -10,7 +10,7 @@ import os
 
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options
-from fp4kit.cli.bench import run
+from fp4kit.cli.suites import run_products
 from fp4kit.environment import describe, find_device
 
 # From gpt-oss, Mistral and Qwen.
@@ -23,7 +23,9 @@ def main() -> None:
     os.environ["FP4KIT_CACHE_DIR"] = os.devnull
     options, figures = Options(find_device("cuda")), {}
     for n, k in WEIGHTS:
-        results = run([Case("", m, n, k) for edge in EDGES for m in (edge, edge + 1)], ["nvfp4"], options)
+        results = run_products(
+            [Case("", m, n, k) for edge in EDGES for m in (edge, edge + 1)], ["nvfp4"], options
+        )
         if not all(result.correct for result in results):
             raise SystemExit(f"a product with the {n}x{k} weight is wrong")
         pairs = list(zip(results[::2], results[1::2], strict=True))

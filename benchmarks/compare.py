@@ -15,9 +15,9 @@ from pathlib import Path
 import humming_peer
 
 from fp4kit import files
-from fp4kit.bench import cases, report
-from fp4kit.bench.measure import Options, Result
-from fp4kit.cli.bench import run, show
+from fp4kit.bench import cases
+from fp4kit.bench.measure import Options, Result, by_group
+from fp4kit.cli import charts, records, sheets, suites
 from fp4kit.environment import find_device
 from fp4kit.formats import FORMATS
 
@@ -47,18 +47,20 @@ def main() -> None:
     chosen = [case for text in args.shapes for case in cases.named(text, options.device)]
     chosen = [case for case in chosen if case.m <= (args.max_rows or case.m)]
     tuned = args.tuned and json.loads(args.tuned.read_bytes())
-    results = run(chosen, list(FORMATS), options, functools.partial(humming_peer.contenders, tuned=tuned))
+    results = suites.run_products(
+        chosen, list(FORMATS), options, functools.partial(humming_peer.contenders, tuned=tuned)
+    )
     for times in (result.peer_us for result in results if tuned):
         # Anyone tuning Humming would keep its default where that is faster.
         times[humming_peer.TUNED] = min(times.values())
 
     if args.json:
-        files.write(args.json, report.as_json(results, options).encode(), args.overwrite)
+        files.write(args.json, records.of_bench(results, options).encode(), args.overwrite)
     if args.plot:
-        files.write(args.plot, report.chart(results, options, "png"), args.overwrite)
-    show(results, options)
+        files.write(args.plot, charts.speedups(results, options, "png"), args.overwrite)
+    sheets.show(sheets.product_sheet(results, options), options)
     for peer in results[0].peer_us:
-        for format, groups in report.by_group(results, functools.partial(lead_over, peer)).items():
+        for format, groups in by_group(results, functools.partial(lead_over, peer)).items():
             print(
                 f"{format} over {peer}:",
                 ", ".join(f"{lead:.2f}x ({group})" for group, lead in groups.items()),

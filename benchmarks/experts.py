@@ -10,12 +10,10 @@ import argparse
 from pathlib import Path
 
 import humming_peer
-from rich.console import Console
 
 from fp4kit import files
-from fp4kit.bench import report
 from fp4kit.bench.measure import Options
-from fp4kit.cli.bench import run_experts
+from fp4kit.cli import records, sheets, suites
 from fp4kit.environment import find_device
 from fp4kit.formats import FORMATS
 
@@ -29,10 +27,10 @@ def main() -> None:
         files.check_writable(args.json, args.overwrite)
 
     options = Options(find_device("cuda"))
-    results = run_experts(list(FORMATS), options, humming_peer.grouped_contenders)
+    results = suites.run_experts(list(FORMATS), options, humming_peer.grouped_contenders)
     if args.json:
-        files.write(args.json, report.as_json(results, options).encode(), args.overwrite)
-    Console(highlight=False).print(*report.experts_sheet(results, options), markup=False)
+        files.write(args.json, records.of_bench(results, options).encode(), args.overwrite)
+    sheets.show(sheets.experts_sheet(results, options), options)
     for each in results:
         lead = min(each.peer_us.values()) / each.time_us
         print(f"{each.layer}, {each.format}, {each.tokens} tokens: {lead:.2f}x Humming's faster setting")

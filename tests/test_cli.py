@@ -45,6 +45,13 @@ def test_info_as_a_module():
     assert facts["why"]
 
 
+def test_the_version_and_the_list_of_commands():
+    assert run("--version").stdout == f"fp4kit {fp4kit.__version__}\n"
+    listed = run("--help").stdout.split("Commands:")[1].strip().splitlines()
+    assert len(listed) == len(app.registered_commands)
+    assert not [line for line in listed if line.endswith("...")]
+
+
 def test_the_table(device):
     result = run(*SMALL, "--device", str(device))
     assert sum(line.split()[1:4] == ["3", "40", "64"] for line in result.stdout.splitlines()) == 2

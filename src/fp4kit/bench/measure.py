@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -61,6 +62,17 @@ class Result:
     quantisation_error: float
     correct: bool
     peer_us: dict[str, float] = field(default_factory=dict)
+
+
+def by_group(results: Sequence[Result], figure: Callable[[Result], float]) -> dict[str, dict[str, float]]:
+    """The geometric mean of a figure, for each format and group."""
+    figures: dict[str, dict[str, list[float]]] = {}
+    for result in results:
+        figures.setdefault(result.format, {}).setdefault(result.group, []).append(figure(result))
+    return {
+        format: {group: statistics.geometric_mean(values) for group, values in groups.items()}
+        for format, groups in figures.items()
+    }
 
 
 def relative_error(y: Tensor, exact: Tensor) -> float:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Annotated
+
 import typer
 
+from fp4kit._version import __version__
 from fp4kit.cli import convert, eval, generate, inspect, quantize
 from fp4kit.cli.bench import bench
 from fp4kit.cli.command import Command
@@ -17,14 +21,31 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command(cls=Command, epilog=quantize.EXAMPLES)(quantize.quantize)
-app.command(cls=Command, epilog=generate.EXAMPLES)(generate.generate)
-app.command(cls=Command, epilog=eval.EXAMPLES)(eval.eval)
-app.command(cls=Command, epilog=inspect.EXAMPLES)(inspect.inspect)
-app.command(cls=Command, epilog=convert.EXAMPLES)(convert.convert)
-app.command(cls=Command)(info)
-app.command(cls=Command)(bench)
-app.command(cls=Command)(tune)
+_add = functools.partial(app.command, cls=Command)
+_add(short_help="Quantise a model into a new checkpoint.", epilog=quantize.EXAMPLES)(quantize.quantize)
+_add(short_help="Answer a prompt.", epilog=generate.EXAMPLES)(generate.generate)
+_add(short_help="Measure what a quantised model has lost.", epilog=eval.EXAMPLES)(eval.eval)
+_add(short_help="Show what a checkpoint holds.", epilog=inspect.EXAMPLES)(inspect.inspect)
+_add(short_help="Rewrite a checkpoint in another dialect.", epilog=convert.EXAMPLES)(convert.convert)
+_add(short_help="Show the device, and which kernels it gets.")(info)
+_add(short_help="Time the kernels against the dense product.")(bench)
+_add(short_help="Find the fastest launch settings on this GPU.")(tune)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print("fp4kit", __version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Those that come before a command."""
 
 
 def main() -> None:

@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
-from fp4kit import checks, dispatch, files
-from fp4kit.bench import cases, dense, experts, l2, report
-from fp4kit.bench import model as whole_model
+from fp4kit import checks, files
+from fp4kit.bench import cases
 from fp4kit.bench.cases import Case
-from fp4kit.bench.measure import Options, Peer, Result, measure
-from fp4kit.cli import outputs
-from fp4kit.cli.command import STANDARD_OUTPUT, note
+from fp4kit.bench.measure import Options
+from fp4kit.cli import charts, outputs, records, sheets, suites
+from fp4kit.cli.command import STANDARD_OUTPUT
 from fp4kit.cli.options import Device, dtype_named
-from fp4kit.cli.progress import counting, progress_bar
-from fp4kit.environment import describe, find_device
+from fp4kit.cli.terminal import note
+from fp4kit.environment import find_device
 from fp4kit.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
-from fp4kit.models.files import require_transformers
 
 WEIGHT_ROWS = (1, 16)
 # Each suite, and the options that it has no use for.
@@ -104,25 +98,23 @@ def bench(
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     outputs.check(json_file, plot, overwrite)
 
+    formats = [format_named(name, "--format").name for name in dict.fromkeys(format or FORMATS)]
+
     results: list[Any]
     if suite == "l2":
-        tables = l2.table_cases(options.device)
-        results = _run_all([(case.access, partial(l2.measure, case, options)) for case in tables], options)
-        sheet = report.l2_sheet(results)
+        results = suites.run_l2(options)
+        sheet = sheets.l2_sheet(results)
     elif suite == "model":
-        results = _run_models(model, list(dict.fromkeys(format or FORMATS)), options)
-        sheet = report.model_sheet(results, options)
+        results = suites.run_models(model, formats, options)
+        sheet = sheets.model_sheet(results, options)
     elif suite == "experts":
-        results = run_experts(list(dict.fromkeys(format or FORMATS)), options)
-        sheet = report.experts_sheet(results, options)
+        results = suites.run_experts(formats, options)
+        sheet = sheets.experts_sheet(results, options)
     elif suite == "matmul":
-        chosen = _named_cases(suite, shapes, options)
-        results = _run_all(
-            [(_label(case), partial(dense.measure, case, options)) for case in chosen], options
-        )
-        sheet = report.dense_sheet(results)
+        results = suites.run_dense(_named_cases(suite, shapes, options), options)
+        sheet = sheets.dense_sheet(results)
     else:
-        formats = [RESIDUAL.name] if suite == "residual" else list(dict.fromkeys(format or FORMATS))
+        formats = [RESIDUAL.name] if suite == "residual" else formats
         strictest = NVFP4 if suite == "residual" else _strictest(formats, activations)
         if weights is None and rows:
             raise ValueError("--rows goes with --weights; a shape given with --shape has its own M")
@@ -135,17 +127,17 @@ def bench(
         for case in chosen:
             checks.whole_blocks(case.k, strictest)
             checks.rotation(rotation, case.k)
-        results = run(chosen, formats, options)
-        sheet = report.table(results, options), report.summary(results, options)
+        results = suites.run_products(chosen, formats, options)
+        sheet = sheets.product_sheet(results, options)
 
     if json == STANDARD_OUTPUT:
-        typer.echo(report.as_json(results, options), nl=False)
+        typer.echo(records.of_bench(results, options), nl=False)
     else:
-        _print_sheet(*sheet, options)
+        sheets.show(sheet, options)
     if json_file is not None:
-        files.write(json_file, report.as_json(results, options).encode(), overwrite)
+        files.write(json_file, records.of_bench(results, options).encode(), overwrite)
     if plot is not None:
-        files.write(plot, report.chart(results, options, outputs.chart_type(plot)), overwrite)
+        files.write(plot, charts.speedups(results, options, outputs.chart_type(plot)), overwrite)
         note(f"Chart written to {plot}")
     if wrong := sum(not result.correct for result in results):
         note(f"Error: {wrong} of {len(results)} results are wrong.")
@@ -162,7 +154,7 @@ def _check_suite(suite: str, given: Mapping[str, object]) -> None:
 
 def _strictest(formats: list[str], activations: str | None) -> Format:
     """The format in use with the largest blocks."""
-    used = [format_named(name, "--format") for name in formats]
+    used = [FORMATS[name] for name in formats]
     if activations is not None:
         checks.activations(activations, 0, "--activations")
     if activations in FORMATS:
@@ -181,66 +173,3 @@ def _named_cases(suite: str, shapes: list[str] | None, options: Options) -> list
     if not shapes:
         return cases.for_suite(suite, options.device)
     return [case for text in shapes for case in cases.named(text, options.device)]
-
-
-def _label(case: Case) -> str:
-    return f"{case.m},{case.n},{case.k}"
-
-
-def _run_all(jobs: list[tuple[str, Callable[[], Any]]], options: Options) -> list[Any]:
-    """Runs labelled measurements behind a progress bar."""
-    results = []
-    with progress_bar() as progress, dispatch.platform_of(options.device).current():
-        task = progress.add_task("", total=len(jobs))
-        for label, job in jobs:
-            progress.update(task, description=label.ljust(24), refresh=True)
-            results.append(job())
-            progress.advance(task)
-        progress.update(task, description="measured")
-    return results
-
-
-def run(chosen: list[Case], formats: list[str], options: Options, peer: Peer | None = None) -> list[Result]:
-    """Measures every case in every format."""
-    pairs = [(case, format) for format in formats for case in chosen]
-    return _run_all(
-        [
-            (f"{format} {_label(case)}", partial(measure, case, format, options, peer))
-            for case, format in pairs
-        ],
-        options,
-    )
-
-
-def run_experts(formats: list[str], options: Options, peer: experts.GroupedPeer | None = None) -> list[Any]:
-    _strictest(formats, None)
-    layers, counts = experts.LAYERS[options.device.type], experts.TOKENS[options.device.type]
-    jobs = [
-        (f"{layer.name} {tokens}", partial(experts.measure, layer, tokens, format, options, peer))
-        for layer, format, tokens in itertools.product(layers, formats, counts)
-    ]
-    return _run_all(list(jobs), options)
-
-
-def _run_models(source: str | None, formats: list[str], options: Options) -> list[Any]:
-    _strictest(formats, None)
-    require_transformers("--suite model")
-    subject = whole_model.subject(source, options.device)
-    with counting("Measuring", whole_model.STAGES) as advance, dispatch.platform_of(options.device).current():
-        return whole_model.measure(subject, formats, options, advance)
-
-
-def _print_sheet(table: Table, summary: str, options: Options) -> None:
-    console = Console(highlight=False)
-    # Figures are never cut short: a narrow terminal wraps the lines instead.
-    console.width = max(
-        console.width, console.measure(table, options=console.options.update(max_width=1000)).maximum
-    )
-    family = dispatch.platform_of(options.device).family
-    console.print(report.printable(f"{describe(options.device)['device']}; {family} family\n"))
-    console.print(table)
-    console.print("\n" + summary, markup=False, soft_wrap=True)
-
-
-def show(results: list[Result], options: Options) -> None:
-    _print_sheet(report.table(results, options), report.summary(results, options), options)

@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 import typer
-from rich.console import Console
 from typer.core import TyperCommand
 
-from fp4kit.bench.report import printable
+from fp4kit.cli.terminal import note
 
 STANDARD_OUTPUT = "-"
 # Typer has no optional values, so these are filled in before it parses.
@@ -39,11 +38,6 @@ class Command(TyperCommand):
         except (ValueError, OSError, ImportError, MemoryError, torch.OutOfMemoryError) as error:
             _say("Error", str(error))
             raise typer.Exit(2) from error
-
-
-def note(text: str) -> None:
-    """A line on standard error, which leaves the result alone on standard output."""
-    Console(stderr=True, soft_wrap=True, highlight=False).print(printable(text))
 
 
 def _say(kind: str, text: str) -> None:

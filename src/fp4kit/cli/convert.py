@@ -10,8 +10,8 @@ from fp4kit.checkpoints import dialects, open_checkpoint, staging
 from fp4kit.checkpoints.summary import summarise
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.cli import options
-from fp4kit.cli.inspect import show
 from fp4kit.cli.progress import counting
+from fp4kit.cli.summary import show
 from fp4kit.models import convert as conversion
 
 EXAMPLES = """\b

@@ -8,16 +8,18 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from rich import filesize
+from rich.console import Console
 
 from fp4kit import files
-from fp4kit.bench.report import strict_json
 from fp4kit.checkpoints import Checkpoint, companions, open_checkpoint
-from fp4kit.cli import options, outputs, quality
-from fp4kit.cli.command import note
+from fp4kit.cli import charts, options, outputs
 from fp4kit.cli.progress import counting
+from fp4kit.cli.records import strict_json
+from fp4kit.cli.terminal import note, plain_table
 from fp4kit.environment import describe, find_device
 from fp4kit.models import texts
-from fp4kit.models.evaluation import evaluate
+from fp4kit.models.evaluation import Report, evaluate
 from fp4kit.models.files import check_activations, require_transformers
 
 EXAMPLES = """\b
@@ -98,9 +100,9 @@ def eval(
         }
         print(strict_json({**given, **describe(target), **dataclasses.asdict(report)}), end="")
     else:
-        quality.show(report, worst)
+        _show(report, worst)
     if plot is not None:
-        files.write(plot, quality.chart(report, model, outputs.chart_type(plot)), overwrite)
+        files.write(plot, charts.layer_errors(report, model, outputs.chart_type(plot)), overwrite)
         note(f"Chart written to {plot}")
 
 
@@ -124,3 +126,27 @@ def _placing(
     size = skeleton.num_parameters() * checkpoint.dtype.itemsize
     room = int(REFERENCE_SHARE * torch.cuda.mem_get_info(device)[0])
     return (device, None) if size <= room else ("auto", {device.index: room, "cpu": 2 * size})
+
+
+def _show(report: Report, worst: int) -> None:
+    rows = [
+        (
+            "perplexity",
+            f"{report.perplexity:.3f}",
+            f"{report.reference_perplexity:.3f}",
+            f"{report.perplexity / report.reference_perplexity - 1:+.1%}",
+        ),
+        (
+            "size in memory",
+            filesize.decimal(report.bytes),
+            filesize.decimal(report.reference_bytes),
+            f"{report.bytes / report.reference_bytes - 1:+.1%}",
+        ),
+        ("KL from the reference", f"{report.kl:.4f}", "", ""),
+        ("same likeliest token", f"{report.top1_agreement:.1%}", "", ""),
+    ]
+    console = Console(highlight=False)
+    console.print(plain_table((f"over {report.tokens} tokens", "model", "reference", "change"), rows))
+    if layers := [(each.name, each.format, f"{each.error:.1%}") for each in report.layers[:worst]]:
+        heading = f"the {len(layers)} of {len(report.layers)} layers that lost most"
+        console.print("", plain_table((heading, "format", "output error"), layers))

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 
 from fp4kit import dispatch
-from fp4kit.bench.report import printable
 from fp4kit.cli.options import Device
+from fp4kit.cli.terminal import printable
 from fp4kit.dispatch import simd, tuned, tuning_file
 from fp4kit.environment import describe, find_device
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ import typer
 from fp4kit.models.texts.windows import MAX_TOKENS, WINDOW
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:INDEX. Default: the GPU, if any.")]
@@ -42,9 +44,9 @@ Field = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
-def dtype_named(name: str) -> torch.dtype:
-    if name not in DTYPES:
-        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {name!r}")
+def dtype_named(name: str, known: Collection[str] = tuple(DTYPES)) -> torch.dtype:
+    if name not in known:
+        raise ValueError(f"--dtype must be one of {', '.join(known)}, got {name!r}")
     return DTYPES[name]
 
 

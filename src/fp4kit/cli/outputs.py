@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import importlib.util
 from pathlib import Path
 
-from fp4kit import files
+from fp4kit import files, optional
 
 CHART_TYPES = ("png", "svg", "pdf")
 
@@ -22,5 +21,5 @@ def check(json_file: Path | None, plot: Path | None, overwrite: bool) -> None:
         raise ValueError(f"--json and --plot both name {plot}")
     if plot is not None and chart_type(plot) not in CHART_TYPES:
         raise ValueError(f"--plot takes a .png, .svg or .pdf file, got {plot}")
-    if plot is not None and importlib.util.find_spec("matplotlib") is None:
-        raise ValueError("--plot needs matplotlib: pip install matplotlib")
+    if plot is not None:
+        optional.require("matplotlib", "plot", "--plot")

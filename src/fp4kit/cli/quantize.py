@@ -14,8 +14,8 @@ from fp4kit.checkpoints.dialects.base import Contents
 from fp4kit.checkpoints.summary import summarise
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.cli import options
-from fp4kit.cli.inspect import show
 from fp4kit.cli.progress import counting
+from fp4kit.cli.summary import show
 from fp4kit.environment import find_device
 from fp4kit.models import texts
 from fp4kit.models.files import require_transformers

@@ -15,11 +15,14 @@ from rich.console import Console
 from rich.table import Table
 
 from fp4kit import checks, dispatch, files
-from fp4kit.bench import cases, report, trials
+from fp4kit.bench import cases, trials
 from fp4kit.bench.measure import Options
 from fp4kit.bench.trials import Outcome
+from fp4kit.cli import records
 from fp4kit.cli.command import STANDARD_OUTPUT
+from fp4kit.cli.options import dtype_named
 from fp4kit.cli.progress import progress_bar
+from fp4kit.cli.terminal import note, printable
 from fp4kit.dispatch import tuning_file
 from fp4kit.environment import find_device
 from fp4kit.formats import FORMATS, Format, format_named
@@ -27,7 +30,7 @@ from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import Problem
 
-DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = ("bf16", "fp16")
 DEFAULT_ROWS = (1, 16, 64, 256)
 MAX_PROBLEMS = 10_000
 # Each process holds a torch of its own.
@@ -79,7 +82,8 @@ def tune(
     """Time the launch settings for your shapes on this GPU, and save the fastest for `linear` to use."""
     formats = [format_named(name, "--format") for name in format or FORMATS]
     target = find_device(device)
-    problems = _problems(shapes or [], weights, rows, formats, dtype or ["bf16"], target)
+    dtypes = [dtype_named(name, DTYPES) for name in dtype or ["bf16"]]
+    problems = _problems(shapes or [], weights, rows, formats, dtypes, target)
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     if json_file is not None:
         files.check_writable(json_file, overwrite)
@@ -87,13 +91,14 @@ def tune(
             raise ValueError(f"--json names the tuning file itself, {json_file}")
     platform = dispatch.platform_of(target)
     if platform.family != "fragment" or platform.card is None:
-        raise ValueError(f"there is nothing to tune on {target}: {platform.reason}")
+        reason = "only a GPU's kernels have settings to choose" if target.type == "cpu" else platform.reason
+        raise ValueError(f"there is nothing to tune on {target}: {reason}")
     file = None if dry_run else _usable_tuning_file()
 
     with platform.current():
         outcomes = _search(problems, platform.card, target, separated, jobs, file)
 
-    record = report.trials_as_json(outcomes, target, separated)
+    record = records.of_tune(outcomes, target, separated)
     if json == STANDARD_OUTPUT:
         typer.echo(record, nl=False)
     else:
@@ -102,14 +107,10 @@ def tune(
         files.write(json_file, record.encode(), overwrite)
     winners = sum(outcome.best is not None for outcome in outcomes)
     if file is not None and winners:
-        _note(f"Saved {winners} of {len(outcomes)} to {file}")
+        note(f"Saved {winners} of {len(outcomes)} to {file}")
     if winners < len(outcomes):
-        _note(f"Error: no settings gave the right result for {len(outcomes) - winners} of {len(outcomes)}.")
+        note(f"Error: no settings gave the right result for {len(outcomes) - winners} of {len(outcomes)}.")
         raise typer.Exit(1)
-
-
-def _note(text: str) -> None:
-    Console(stderr=True, soft_wrap=True, highlight=False).print(report.printable(text))
 
 
 def _problems(
@@ -117,11 +118,9 @@ def _problems(
     weights: Path | None,
     rows: list[int] | None,
     formats: list[Format],
-    dtypes: list[str],
+    dtypes: list[torch.dtype],
     device: torch.device,
 ) -> list[Problem]:
-    if unknown := [name for name in dtypes if name not in DTYPES]:
-        raise ValueError(f"--dtype must be one of {', '.join(DTYPES)}, got {unknown[0]!r}")
     if not shapes and weights is None:
         raise ValueError("say what to tune, with --shape M,N,K, --shape N,K or --weights FILE")
     if rows and weights is None and not any(map(cases.is_weight, shapes)):
@@ -134,7 +133,7 @@ def _problems(
     for case in chosen:
         checks.whole_blocks(case.k, strictest)
     problems = dict.fromkeys(
-        Problem(format, DTYPES[dtype], case.m, case.n, case.k)
+        Problem(format, dtype, case.m, case.n, case.k)
         for format in formats
         for dtype in dtypes
         for case in chosen
@@ -170,11 +169,11 @@ def _search(
             outcomes.append(outcome)
             for settings, fault in outcome.faults.items():
                 progress.print(
-                    report.printable(f"Rejected {settings} for {tuning_file.entry_name(problem)}: {fault}")
+                    printable(f"Rejected {settings} for {tuning_file.entry_name(problem)}: {fault}")
                 )
             # One by one, so that an interrupted run keeps what it has found.
             if file is not None and (set_aside := _save(outcome, card, file)):
-                progress.print(report.printable(f"The tuning file was damaged. It is now {set_aside}"))
+                progress.print(printable(f"The tuning file was damaged. It is now {set_aside}"))
             progress.update(timing, advance=1, refresh=True)
     return outcomes
 

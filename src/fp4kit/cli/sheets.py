@@ -1,47 +1,39 @@
-"""Results as a table, as JSON and as a chart."""
+"""The benchmark suites' results as tables."""
 
 from __future__ import annotations
 
-import dataclasses
-import datetime
-import io
-import json
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fp4kit import dispatch
 from fp4kit.bench.dense import DenseResult
 from fp4kit.bench.experts import ExpertsResult
 from fp4kit.bench.l2 import L2Result
-from fp4kit.bench.measure import Options, Result
+from fp4kit.bench.measure import Options, Result, by_group
 from fp4kit.bench.model import LARGE_BATCH, ModelResult
-from fp4kit.bench.trials import Outcome
+from fp4kit.cli.options import DTYPE_NAMES
+from fp4kit.cli.terminal import printable
 from fp4kit.environment import describe
 
-SHORT_DTYPES = {"torch.bfloat16": "bf16", "torch.float16": "fp16", "torch.float32": "fp32"}
+# A table, and the lines that explain it.
+Sheet = tuple[Table, str]
 
 
-def by_group(results: Sequence[Result], figure: Callable[[Result], float]) -> dict[str, dict[str, float]]:
-    """The geometric mean of a figure, for each format and group."""
-    figures: dict[str, dict[str, list[float]]] = {}
-    for result in results:
-        figures.setdefault(result.format, {}).setdefault(result.group, []).append(figure(result))
-    return {
-        format: {group: statistics.geometric_mean(values) for group, values in groups.items()}
-        for format, groups in figures.items()
-    }
-
-
-def printable(text: str) -> Text:
-    """Text from outside, with no markup or escape sequence left active."""
-    return Text(
-        "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
+def show(sheet: Sheet, options: Options) -> None:
+    (table, summary), console = sheet, Console(highlight=False)
+    # Figures are never cut short: a narrow terminal wraps the lines instead.
+    console.width = max(
+        console.width, console.measure(table, options=console.options.update(max_width=1000)).maximum
     )
+    family = dispatch.platform_of(options.device).family
+    console.print(printable(f"{describe(options.device)['device']}; {family} family\n"))
+    console.print(table)
+    console.print("\n" + summary, markup=False, soft_wrap=True)
 
 
 def _figure(value: float) -> str:
@@ -64,8 +56,8 @@ def _error(result: Result | DenseResult | ExpertsResult | ModelResult) -> Text:
     return Text(f"{result.error:.1e}", style="" if result.correct else "bold red")
 
 
-def table(results: Sequence[Result], options: Options) -> Table:
-    dense, is_named = SHORT_DTYPES[str(options.dtype)], any(result.name for result in results)
+def product_sheet(results: Sequence[Result], options: Options) -> Sheet:
+    dense, is_named = DTYPE_NAMES[options.dtype], any(result.name for result in results)
     headings = "M", "N", "K", "µs", f"{dense}\nµs", "speed-\nup", "GB/s", "weight\nMB", "error", "4-bit\nloss"
     grid = _grid(headings, ["format"], ["tensor"] * is_named)
     for result in results:
@@ -81,11 +73,11 @@ def table(results: Sequence[Result], options: Options) -> Table:
             _error(result),
             f"{result.quantisation_error:.3f}",
         )
-    return grid
+    return grid, _product_summary(results, options)
 
 
-def summary(results: Sequence[Result], options: Options) -> str:
-    dense = SHORT_DTYPES[str(options.dtype)]
+def _product_summary(results: Sequence[Result], options: Options) -> str:
+    dense = DTYPE_NAMES[options.dtype]
     lines = []
     for format, groups in by_group(results, lambda result: result.speedup).items():
         own = [result for result in results if result.format == format]
@@ -97,7 +89,7 @@ def summary(results: Sequence[Result], options: Options) -> str:
     return "\n".join(lines)
 
 
-def dense_sheet(results: Sequence[DenseResult]) -> tuple[Table, str]:
+def dense_sheet(results: Sequence[DenseResult]) -> Sheet:
     grid = _grid(("M", "N", "K", "µs", "torch\nµs", "speed-\nup", "TFLOP/s", "error"), ["kernel"])
     for each in results:
         times = (
@@ -111,8 +103,8 @@ def dense_sheet(results: Sequence[DenseResult]) -> tuple[Table, str]:
     return grid, f"mean speed-up over torch {mean:.2f}x\nerror: relative L2 distance from the exact product"
 
 
-def experts_sheet(results: Sequence[ExpertsResult], options: Options) -> tuple[Table, str]:
-    dense = SHORT_DTYPES[str(options.dtype)]
+def experts_sheet(results: Sequence[ExpertsResult], options: Options) -> Sheet:
+    dense = DTYPE_NAMES[options.dtype]
     grid = _grid(("tokens", "µs", f"{dense}\nµs", "speed-\nup", "layer\nµs", "error"), ["layer", "format"])
     for each in results:
         times = _figure(each.time_us), _figure(each.dense_us), f"{each.speedup:.2f}x", _figure(each.layer_us)
@@ -125,7 +117,7 @@ def experts_sheet(results: Sequence[ExpertsResult], options: Options) -> tuple[T
     return grid, "\n".join(lines)
 
 
-def l2_sheet(results: Sequence[L2Result]) -> tuple[Table, str]:
+def l2_sheet(results: Sequence[L2Result]) -> Sheet:
     headings = "table\nMB", "pinned\nMB", "plain\nµs", "pinned\nµs", "gain", "streaming\nµs", "gain"
     grid = _grid(headings, ["access"])
     for each in results:
@@ -141,9 +133,9 @@ def l2_sheet(results: Sequence[L2Result]) -> tuple[Table, str]:
     return grid, "\n".join(lines)
 
 
-def model_sheet(results: Sequence[ModelResult], options: Options) -> tuple[Table, str]:
+def model_sheet(results: Sequence[ModelResult], options: Options) -> Sheet:
     """The first result is the dense model's."""
-    dense, name = results[0], SHORT_DTYPES[str(options.dtype)]
+    dense, name = results[0], DTYPE_NAMES[options.dtype]
     rates = [f"tokens/s\n{how}" for how in ("batch 1", f"batch {LARGE_BATCH}", "eager")]
     grid = _grid(("MB", *rates, "first token\nms", "error"), ["weights"])
 
@@ -165,76 +157,3 @@ def model_sheet(results: Sequence[ModelResult], options: Options) -> tuple[Table
         "error: relative L2 distance of the steps' logits from one pass over the whole text",
     )
     return grid, "\n".join(lines)
-
-
-def as_json(
-    results: Sequence[Result | DenseResult | ExpertsResult | L2Result | ModelResult], options: Options
-) -> str:
-    document: dict[str, Any] = {
-        "date": datetime.date.today().isoformat(),
-        **describe(options.device),
-        "dtype": SHORT_DTYPES[str(options.dtype)],
-        "activations": options.activations,
-        "rotation": options.rotation,
-        "separated": options.separated,
-        "results": [dataclasses.asdict(result) for result in results],
-    }
-    return strict_json(document)
-
-
-def strict_json(document: object) -> str:
-    """JSON has no NaN, which a wrong result's error may be."""
-    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
-
-
-def trials_as_json(outcomes: Sequence[Outcome], device: torch.device, separated: bool) -> str:
-    results = [
-        {
-            **outcome.problem._asdict(),
-            "format": outcome.problem.format.name,
-            "dtype": SHORT_DTYPES[str(outcome.problem.dtype)],
-            "default": str(outcome.default),
-            "best": outcome.best and str(outcome.best),
-            "default_us": outcome.final.get(outcome.default),
-            "best_us": min(outcome.final.values(), default=None),
-            "screened_us": {str(settings): round(time, 2) for settings, time in outcome.screened.items()},
-            "rejected": {str(settings): fault for settings, fault in outcome.faults.items()},
-        }
-        for outcome in outcomes
-    ]
-    document = {"date": datetime.date.today().isoformat(), **describe(device), "separated": separated}
-    return json.dumps({**document, "results": results}, indent=1) + "\n"
-
-
-def chart(results: Sequence[Result], options: Options, file_type: str) -> bytes:
-    """Each group's speed-up over the dense product, with a panel for each format."""
-    from matplotlib.figure import Figure
-
-    series = {"fp4kit": by_group(results, lambda result: result.speedup)}
-    for peer in results[0].peer_us:
-        series[peer] = by_group(results, lambda result, peer=peer: result.dense_us / result.peer_us[peer])  # type: ignore[misc]
-    formats = list(series["fp4kit"])
-    dense = SHORT_DTYPES[str(options.dtype)]
-
-    figure = Figure(figsize=(6.2 * len(formats), 3.8), dpi=130, layout="constrained")
-    panels = figure.subplots(1, len(formats), sharey=True, squeeze=False)[0]
-    width = 0.84 / len(series)
-    for panel, format in zip(panels, formats, strict=True):
-        for index, (name, speedups) in enumerate(series.items()):
-            places = [
-                place + (index - (len(series) - 1) / 2) * width for place in range(len(speedups[format]))
-            ]
-            colour = "#1f6feb" if index == 0 else str(0.9 - 0.15 * index)
-            bars = panel.bar(places, list(speedups[format].values()), width, label=name, color=colour)
-            panel.bar_label(bars, fmt="%.2f", fontsize=7)
-        groups = list(series["fp4kit"][format])
-        panel.set_xticks(range(len(groups)), groups)
-        panel.axhline(1, color="black", linewidth=0.6, linestyle=":")
-        panel.set_title(format.upper())
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel(f"times as fast as {dense}")
-    panels[-1].legend(frameon=False)
-    figure.suptitle(str(describe(options.device)["device"]), fontsize=10, parse_math=False)
-    image = io.BytesIO()
-    figure.savefig(image, format=file_type)
-    return image.getvalue()
