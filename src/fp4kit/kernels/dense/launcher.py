@@ -9,7 +9,8 @@ from fp4kit.kernels.binary import Binary, Value, descriptor
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.dense.kernel import matmul_kernel
 from fp4kit.kernels.dense.settings import COLUMNS, Product, Tile
-from fp4kit.kernels.driver import Launch, Matrix, describe_matrix
+from fp4kit.kernels.driver import Launch
+from fp4kit.kernels.tensor_maps import Matrix, describe_matrix
 
 Pair = tuple[int, int]
 

@@ -10,9 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels.fragment import alu, ptx
+from fp4kit.kernels.fragment.alu import BF16_CODES
 from fp4kit.kernels.fragment.indexing import indices
 
-BF16_CODES = gl.constexpr(0x81C081C0 - (1 << 32))
 TWO_TO_126 = gl.constexpr(0x7E807E80)
 TWO_TO_MINUS_127 = gl.constexpr(0x00400040)
 

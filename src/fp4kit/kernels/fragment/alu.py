@@ -5,6 +5,12 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+# Times this, a number lands in both halves.
+HALVES = gl.constexpr(0x00010001)
+SIGNS = gl.constexpr(0x80008000 - (1 << 32))
+# The bits in which a code reads as its value times 2^-126.
+BF16_CODES = gl.constexpr(0x81C081C0 - (1 << 32))
+
 
 @gluon.jit
 def from_lane(word: gl.tensor, LANE: gl.constexpr) -> gl.tensor:

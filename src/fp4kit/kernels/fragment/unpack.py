@@ -17,16 +17,14 @@ from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels import reach
 from fp4kit.kernels.fragment import aiter, alu, ptx
+from fp4kit.kernels.fragment.alu import BF16_CODES, HALVES, SIGNS
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Weight
 from fp4kit.kernels.fragment.settings import Tile
 
 BF16_UNSHIFTED_BYTE = gl.constexpr(reach.BF16_UNSHIFTED_BYTE)
-HALVES = gl.constexpr(0x00010001)
 FIVE_BITS = gl.constexpr(0x001F001F)
-SIGNS = gl.constexpr(0x80008000 - (1 << 32))
 SIGNS_BY_3 = gl.constexpr(0x00040004)
-BF16_CODES = gl.constexpr(0x81C081C0 - (1 << 32))
 FP16_CODES = gl.constexpr(0x8E008E00 - (1 << 32))
 BF16_E4M3 = gl.constexpr(0x87F087F0 - (1 << 32))
 FP16_E4M3 = gl.constexpr(0xBF80BF80 - (1 << 32))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp4kit.kernels.binary import TENSOR_MAP, Argument, Binary, Value, pointer
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.driver import Launch, Matrix, describe_matrix
+from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.fragment.grouped.pipeline import grouped_pipeline_kernel
 from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem, GroupedTile
 from fp4kit.kernels.fragment.grouped.warp import grouped_warp_kernel
@@ -21,6 +21,7 @@ from fp4kit.kernels.fragment.settings import ceil_div
 from fp4kit.kernels.fragment.warp.tile import WarpTile
 from fp4kit.kernels.groups import Groups
 from fp4kit.kernels.request import most_tiles
+from fp4kit.kernels.tensor_maps import Matrix, describe_matrix
 from fp4kit.packed import Packed, global_scale_strides
 
 SHORT = Value("i32")

@@ -9,13 +9,14 @@ from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels.binary import TENSOR_MAP, Binary, Value, flatten
 from fp4kit.kernels.card import Card
-from fp4kit.kernels.driver import Launch, Matrix, describe_matrix
+from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.fragment.launcher import Launcher, Variant
 from fp4kit.kernels.fragment.pipeline.depot import Depot
 from fp4kit.kernels.fragment.pipeline.kernel import pipeline_kernel
 from fp4kit.kernels.fragment.pipeline.schedule import Divisor, Schedule
 from fp4kit.kernels.fragment.pipeline.tile import BARRIER_BYTES, GROUP_M, PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
+from fp4kit.kernels.tensor_maps import Matrix, describe_matrix
 from fp4kit.packed import Packed
 
 # What a raised flag holds; see `Depot`. No result depends on it.

@@ -1,7 +1,6 @@
 """What is fixed when a pipeline kernel is compiled, and how that lays out its shared memory.
 
-Triton's scratch comes first, then the barriers, then the slots. A slot is x, codes, any corrections,
-and scales.
+Triton's scratch comes first, then the barriers, then the slots.
 """
 
 from __future__ import annotations
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 
 from fp4kit.formats import Format
 from fp4kit.kernels import forms
+from fp4kit.kernels.fragment.geometry import Geometry
 
 # Sums are held, handed over and stored in bands of this many rows of x.
 BAND = 16
@@ -24,7 +24,7 @@ ALIGNMENT = 1024
 
 
 @dataclass(frozen=True)
-class PipelineTile:
+class PipelineTile(Geometry):
     block_m: int
     block_n: int
     # The chunks of 64 columns in one step.
@@ -48,8 +48,8 @@ class PipelineTile:
         return forms.AITER_VALUES if self.layout == "aiter" else forms.VALUES
 
     @property
-    def strips(self) -> int:
-        return self.block_n // 16
+    def step_chunks(self) -> int:
+        return self.chunks
 
     @property
     def warps(self) -> int:
@@ -86,25 +86,6 @@ class PipelineTile:
     def first_slot(self) -> int:
         """Triton's scratch holds the producers' arguments, and a band of 16-bit output."""
         return ALIGNMENT + self.band_bytes // 2
-
-    @property
-    def x_bytes(self) -> int:
-        return self.chunks * self.block_m * 128
-
-    @property
-    def code_bytes(self) -> int:
-        return self.chunks * self.block_n * 32
-
-    @property
-    def corrections_place(self) -> int:
-        return self.x_bytes + self.code_bytes
-
-    @property
-    def scales_place(self) -> int:
-        return self.corrections_place + 2 * self.code_bytes * self.corrects
-
-    def blocks(self, m: int, n: int) -> int:
-        return -(-m // self.block_m) * -(-n // self.block_n)
 
     def steps(self, k: int) -> int:
         return -(-k // (64 * self.chunks))

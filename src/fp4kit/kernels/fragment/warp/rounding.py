@@ -9,9 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels.fragment import alu
+from fp4kit.kernels.fragment.alu import HALVES, SIGNS
 
-HALVES = gl.constexpr(0x00010001)
-SIGNS = gl.constexpr(0x80008000 - (1 << 32))
 EXPONENTS = gl.constexpr(0x7F807F80)
 QUARTER = gl.constexpr(0x3E803E80)
 ONE = gl.constexpr(0x3F803F80)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fp4kit.formats import Format
 from fp4kit.kernels import forms
+from fp4kit.kernels.fragment.geometry import Geometry
 
 # The most parts that blocks split K into, and how many outputs one block adds up afterwards.
 MAX_SPLITS = 8
@@ -13,7 +14,7 @@ SUM_BLOCK = 512
 
 
 @dataclass(frozen=True)
-class WarpTile:
+class WarpTile(Geometry):
     block_m: int
     block_n: int
     warps: int
@@ -42,8 +43,8 @@ class WarpTile:
         return min(255, 65536 // (self.resident * 32 * self.warps) // 8 * 8)
 
     @property
-    def strips(self) -> int:
-        return self.block_n // 16
+    def step_chunks(self) -> int:
+        return self.slices
 
     @property
     def warp_grid(self) -> tuple[int, int]:
@@ -53,31 +54,12 @@ class WarpTile:
     def may_split(self) -> bool:
         return self.slices == 1 and not self.corrects
 
-    def blocks(self, m: int, n: int) -> int:
-        return -(-m // self.block_m) * -(-n // self.block_n)
-
-    @property
-    def x_bytes(self) -> int:
-        return self.slices * self.block_m * 128
-
-    @property
-    def code_bytes(self) -> int:
-        return self.slices * self.block_n * 32
-
-    @property
-    def corrections_place(self) -> int:
-        return self.x_bytes + self.code_bytes
-
-    @property
-    def scales_place(self) -> int:
-        return self.corrections_place + 2 * self.code_bytes * self.corrects
-
     def scale_vectors(self, format: Format) -> int:
         """For a chunk of a strip. aiter's scales lie among those of three others."""
         return 8 if self.layout == "aiter" else 64 // format.block_size
 
     def slot_bytes(self, format: Format) -> int:
-        """x, codes, any corrections, and scales. x's swizzle needs whole rows of 128 bytes."""
+        """x's swizzle needs whole rows of 128 bytes."""
         scale_bytes = self.slices * self.strips * self.scale_vectors(format) * 16
         return -(-(self.scales_place + scale_bytes) // 128) * 128
 
