@@ -17,7 +17,7 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
-from fp4kit.dispatch import grouped, platforms, product, tuned  # noqa: E402
+from fp4kit.dispatch import grouped, platforms, product, slow_paths, tuned  # noqa: E402
 from fp4kit.kernels.card import Card  # noqa: E402
 from fp4kit.kernels.general import settings as general_settings  # noqa: E402
 from fp4kit.kernels.scaled.settings import UNITS  # noqa: E402
@@ -212,7 +212,7 @@ def dirty_memory(monkeypatch):
     with CPU:
         torch.empty(0)
     torch.manual_seed(0)
-    monkeypatch.setattr(platforms, "_warned", set())
+    monkeypatch.setattr(slow_paths, "_warned", set())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty", soiled(torch.empty))
         patch.setattr(torch.Tensor, "new_empty", soiled(torch.Tensor.new_empty))

@@ -93,6 +93,7 @@ def test_a_version_1_pickle_opens_and_a_later_one_is_refused():
         "codes": torch.full((1, 8), 0xF2, dtype=torch.uint8),
         "scales": torch.tensor([[0x40]], dtype=torch.uint8),
         "format": "nvfp4",
+        "rotation": None,
         "global_scale": torch.tensor(0.25),
         "dtype": torch.float16,
         "requires_grad": False,

@@ -13,3 +13,8 @@ def require(package: str, extra: str, purpose: str) -> ModuleType:
         raise ImportError(
             f"{purpose} needs {package} ({error}); install fp4kit with its [{extra}] extra", name=package
         ) from error
+
+
+def require_transformers(purpose: str) -> None:
+    for package in ("transformers", "accelerate"):
+        require(package, "transformers", purpose)

@@ -72,7 +72,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> FP4Tensor:
         state["scales"],
         state["format"],
         global_scale=state["global_scale"],
-        rotation=state.get("rotation"),
+        rotation=state["rotation"],
         dtype=state["dtype"],
     )
     return marked(tensor, state["requires_grad"], state["is_parameter"])

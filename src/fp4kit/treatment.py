@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import torch
 
+from fp4kit.formats import FORMATS
+
 ACTIVATIONS = ("mxfp4", "nvfp4", "fp8")
 ROTATIONS = (16, 32, 64, 128)
 
@@ -32,6 +34,11 @@ class Treatment(NamedTuple):
     @property
     def has_row_scales(self) -> bool:
         return self.rounding in ("nvfp4", "fp8")
+
+    def column_multiple(self, format: str) -> int:
+        """What K must be a multiple of, for a weight in this format."""
+        blocks = (FORMATS[name].block_size for name in (format, self.rounding) if name in FORMATS)
+        return max(self.rotation or 1, *blocks)
 
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """bf16 holds a rounded value exactly, short of its row's scale."""

@@ -18,6 +18,7 @@ from fp4kit.bench.cases import Case
 from fp4kit.extras import quantize_residual, residual_linear
 from fp4kit.formats import RESIDUAL
 from fp4kit.ops import linear, quantize
+from fp4kit.reference import relative_error
 from fp4kit.treatment import UNTREATED, Treatment
 from fp4kit.wrapper import PackedTensor
 
@@ -73,10 +74,6 @@ def by_group(results: Sequence[Result], figure: Callable[[Result], float]) -> di
         format: {group: statistics.geometric_mean(values) for group, values in groups.items()}
         for format, groups in figures.items()
     }
-
-
-def relative_error(y: Tensor, exact: Tensor) -> float:
-    return float((y.double() - exact).norm() / exact.norm().clamp(min=1e-300))
 
 
 def exact_product(x: Tensor, weight: Tensor, treatment: Treatment = UNTREATED) -> Tensor:

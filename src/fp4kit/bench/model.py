@@ -17,6 +17,7 @@ from fp4kit.bench.measure import Options
 from fp4kit.checkpoints import open_checkpoint
 from fp4kit.models import generate, quantize_model
 from fp4kit.models.structure import size_of
+from fp4kit.reference import relative_error
 
 LLAMA_3_1_8B = {
     "vocab_size": 128256,
@@ -84,13 +85,13 @@ def subject(source: str | None, device: torch.device) -> Subject:
     """The architecture of a checkpoint, whose weights are not read, or else the suite's own."""
     import transformers
 
-    from fp4kit.models.hf import architecture, generation
+    from fp4kit.models.hf import architecture, prompts
 
     if source == "gpt-oss-20b" and not os.path.exists(source):
         return Subject(source, transformers.GptOssForCausalLM, transformers.GptOssConfig(**GPT_OSS_20B))
     if source is not None:
         skeleton = architecture.skeleton(open_checkpoint(source, headers_only=True), False)
-        generation.check_takes_text(skeleton)
+        prompts.check_takes_text(skeleton)
         if skeleton.config.is_encoder_decoder:
             raise ValueError(f"--model must be a decoder alone, and {source} has an encoder")
         return Subject(source, type(skeleton), skeleton.config)
@@ -147,7 +148,7 @@ def _error(model: Any, run: Callable[..., Tensor], prompt: Tensor, count: int) -
         torch.stack(steps, 1),
         model(input_ids=tokens[:, :-1], use_cache=False).logits[:, -count:].float(),
     )
-    return float((logits - expected).norm() / expected.norm())
+    return relative_error(logits, expected)
 
 
 def _built(subject: Subject, format: str | None, options: Options) -> Any:

@@ -20,7 +20,8 @@ from fp4kit.cli.terminal import note, plain_table
 from fp4kit.environment import describe, find_device
 from fp4kit.models import texts
 from fp4kit.models.evaluation import Report, evaluate
-from fp4kit.models.files import check_activations, require_transformers
+from fp4kit.models.recipe import check_activations
+from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
 Examples:
@@ -69,19 +70,19 @@ def eval(
     quantised = open_checkpoint(model, revision, dtype=chosen)
     original = open_checkpoint(reference, dtype=quantised.dtype)
 
-    from fp4kit.models.hf import architecture, generation, loading
+    from fp4kit.models.hf import architecture, loading, prompts
 
     skeleton, other = (architecture.skeleton(each, trust_remote_code) for each in (quantised, original))
     _check_comparable(skeleton, other)
     holder = original if companions.find(original.folder, companions.VOCABULARY) else quantised
-    tokenizer = generation.load_tokenizer(holder, other.config, trust_remote_code)
+    tokenizer = prompts.load_tokenizer(holder, other.config, trust_remote_code)
     windows = texts.read_windows(text, tokenizer, tokens, texts.window_for(skeleton, window), field)
-    generation.check_known(max(map(max, windows)), skeleton)
+    prompts.check_known(max(map(max, windows)), skeleton)
     if all(len(each) < 2 for each in windows):
         raise ValueError(f"{text} has no text of more than one token, so there is nothing to predict")
 
     count = len(quantised.entries) + len(original.entries)
-    with generation.without_progress_bars(), counting("Loading", count) as advance:
+    with loading.without_progress_bars(), counting("Loading", count) as advance:
         loaded = loading.load(quantised, model, target, activations, trust_remote_code, advance)
         device_map, max_memory = _placing(original, other, target)
         compared = loading.load(original, reference, device_map, None, trust_remote_code, advance, max_memory)

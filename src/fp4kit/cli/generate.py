@@ -17,7 +17,8 @@ from fp4kit.checkpoints import open_checkpoint
 from fp4kit.cli import options
 from fp4kit.cli.progress import counting
 from fp4kit.environment import describe, find_device
-from fp4kit.models.files import check_activations, require_transformers
+from fp4kit.models.recipe import check_activations
+from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
 Examples:
@@ -59,17 +60,17 @@ def generate(
     require_transformers("fp4kit generate")
     checkpoint = open_checkpoint(model, revision, dtype=None if dtype is None else options.dtype_named(dtype))
 
-    from fp4kit.models.hf import architecture, generation, loading
+    from fp4kit.models.hf import answers, architecture, loading, prompts
 
     skeleton = architecture.skeleton(checkpoint, trust_remote_code)
-    tokenizer = generation.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
-    tokens = generation.encode(tokenizer, prompt, system, not raw)
-    limit = generation.room_after(tokens, skeleton, max_new_tokens)
-    with generation.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
+    tokenizer = prompts.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
+    tokens = prompts.encode(tokenizer, prompt, system, not raw)
+    limit = prompts.room_after(tokens, skeleton, max_new_tokens)
+    with loading.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
         loaded = loading.load(checkpoint, model, target, activations, trust_remote_code, advance)
     torch.manual_seed(torch.seed() if seed is None else seed)
     show = (lambda text: None) if as_json else _show
-    reply = generation.answer(loaded, tokenizer, tokens, limit, temperature, show)
+    reply = answers.answer(loaded, tokenizer, tokens, limit, temperature, show)
 
     name = describe(target)["device"]
     if as_json:

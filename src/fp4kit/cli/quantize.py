@@ -18,10 +18,10 @@ from fp4kit.cli.progress import counting
 from fp4kit.cli.summary import show
 from fp4kit.environment import find_device
 from fp4kit.models import texts
-from fp4kit.models.files import require_transformers
 from fp4kit.models.quantize import quantize_layers
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.texts.windows import MAX_TOKENS
+from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
 Examples:
@@ -96,7 +96,7 @@ def quantize(
     staging.check_target(out, overwrite, checkpoint.files)
     recipe, destination = plan_for(checkpoint.config.get("model_type"))
 
-    from fp4kit.models.hf import generation, loading, streaming
+    from fp4kit.models.hf import loading, prompts, streaming
 
     job = streaming.Job(checkpoint, recipe, skip or (), trust_remote_code)
     facts: dict[str, Any] = {"not_quantisable": job.selection.refused, "calibration_tokens": 0}
@@ -105,12 +105,12 @@ def quantize(
     else:
         if job.skeleton.main_input_name != "input_ids":
             raise ValueError(f"{type(job.skeleton).__name__} takes {job.skeleton.main_input_name}, not text")
-        tokenizer = generation.load_tokenizer(checkpoint, job.skeleton.config, trust_remote_code)
+        tokenizer = prompts.load_tokenizer(checkpoint, job.skeleton.config, trust_remote_code)
         length = texts.window_for(job.skeleton, window)
         windows = texts.read_windows(calibration, tokenizer, tokens or TOKENS, length, field, LEAST_TOKENS)
-        generation.check_known(max(map(max, windows)), job.skeleton)
+        prompts.check_known(max(map(max, windows)), job.skeleton)
         facts["calibration_tokens"] = sum(map(len, windows))
-        with generation.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
+        with loading.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
             loaded = loading.load(checkpoint, model, torch.device("cpu"), None, trust_remote_code, advance)
         with counting("Calibrating", len(job.selection.layers)) as advance:
             quantize_layers(loaded, recipe, job.selection, texts.padded_batches(windows), target, advance)

@@ -11,8 +11,9 @@ from fp4kit.dispatch.packing import (
     quantize_into,
     to_portable,
 )
-from fp4kit.dispatch.platforms import Platform, SlowPathWarning, platform_of
+from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.dispatch.product import Explanation, explain, linear
+from fp4kit.dispatch.slow_paths import SlowPathWarning
 from fp4kit.dispatch.training import drop_clipped, fake_quantize
 
 __all__ = [

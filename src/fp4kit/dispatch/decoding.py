@@ -13,6 +13,7 @@ from torch import Tensor
 from fp4kit.dispatch.faults import first_fault
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.reference import decoding as reference
+from fp4kit.reference import relative_error
 from fp4kit.reference.decoding import Context, Heads
 
 CHECK_TOLERANCE = 2e-3
@@ -36,7 +37,7 @@ def _faults(platform: Platform) -> Iterator[str]:
 
     results = _one_of_each(decoding, platform.device, platform.card)
     for name, exact in _one_of_each(reference, torch.device("cpu")).items():
-        if not (error := float((results[name] - exact).norm() / exact.norm())) < CHECK_TOLERANCE:
+        if not (error := relative_error(results[name], exact)) < CHECK_TOLERANCE:
             yield f"{name} was off by {error:.1e}"
 
 

@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fp4kit.dispatch.faults import first_fault
-from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
+from fp4kit.dispatch.platforms import Platform, platform_of
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.dense import settings
 from fp4kit.kernels.dense.settings import Product
+from fp4kit.reference import relative_error
 
 # TMA moves 16 aligned bytes.
 ALIGNMENT = 16
@@ -52,7 +54,7 @@ def _faults(platform: Platform, card: Card) -> Iterator[str]:
     for tile in settings.TILES:
         out = torch.zeros_like(c)
         DenseLauncher(tile, Product(a.dtype, m, n, k, False, False, True), card)(a, b, c, 0.125, -2, out)
-        if not (error := float((out.cpu() - exact).norm() / exact.norm())) < CHECK_TOLERANCE:
+        if not (error := relative_error(out, exact)) < CHECK_TOLERANCE:
             yield f"{tile} was off by {error:.1e}"
 
 

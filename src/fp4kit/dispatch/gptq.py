@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fp4kit.dispatch.faults import first_fault
-from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
+from fp4kit.dispatch.platforms import Platform, platform_of
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.formats import FORMATS, Format
 from fp4kit.reference import gptq as reference
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
-import warnings
 from dataclasses import dataclass
 from types import ModuleType
 
 import torch
 
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.scaled.settings import UNITS
 from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
@@ -19,10 +19,6 @@ from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
 TESTED_ARCHITECTURE = "sm_90"
 TESTED_TRITON = "3.6."
 FRAGMENT_ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90")
-
-
-class SlowPathWarning(UserWarning):
-    """A call could not use the fastest kernels, or the tuning file. Each cause is reported once."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,13 +48,6 @@ class Platform:
 
 
 _platforms: dict[torch.device, Platform] = {}
-_warned: set[str] = set()
-
-
-def warn_once(message: str) -> None:
-    if message not in _warned:
-        _warned.add(message)
-        warnings.warn(f"fp4kit: {message}", SlowPathWarning, stacklevel=2)
 
 
 def platform_of(device: torch.device) -> Platform:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fp4kit.dispatch import simd, tuned
-from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
+from fp4kit.dispatch.platforms import Platform, platform_of
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels import cpu, reach
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment import routes as fragment_routes

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from fp4kit.dispatch.faults import first_fault
-from fp4kit.dispatch.platforms import Platform, warn_once
+from fp4kit.dispatch.platforms import Platform
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels.card import Card
 from fp4kit.reference import experts as reference
+from fp4kit.reference import relative_error
 from fp4kit.reference.experts import GATINGS, Gating, Routing
 
 CHECK_TOLERANCE = 1e-3
@@ -59,5 +61,5 @@ def _faults(steps: Steps, device: torch.device) -> Iterator[str]:
         (y, order), (exact, exact_order) = results
         if order != exact_order:
             yield f"{tokens} tokens were sorted wrongly"
-        if not (error := float((y - exact).norm() / exact.norm())) < CHECK_TOLERANCE:
+        if not (error := relative_error(y, exact)) < CHECK_TOLERANCE:
             yield f"{tokens} tokens were off by {error:.1e}"

@@ -18,6 +18,7 @@ from fp4kit.kernels.request import Request, Route
 from fp4kit.kernels.scaled import settings as scaled_settings
 from fp4kit.layouts import AITER
 from fp4kit.packed import Packed, Reach
+from fp4kit.reference import relative_error
 from fp4kit.treatment import UNTREATED, Treatment
 
 # Ragged in both directions, and long enough for every pipeline to wrap round.
@@ -103,7 +104,7 @@ def _fault_with(format: Format, platform: Platform) -> str | None:
         y = torch.empty((request.m, N), dtype=x.dtype, device=platform.device)
         route.run(x.to(y.device), None, packing.in_layout(w, request.layout, platform), None, y)
         exact = reference.linear(x, weight, request.treatment)
-        error = float((y.cpu() - exact).norm() / exact.norm())
+        error = relative_error(y, exact)
         # A code plus its correction is rounded too.
         if not error < TOLERANCES[x.dtype] * (1.5 if format.has_corrections else 1):
             return (

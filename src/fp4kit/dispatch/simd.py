@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fp4kit import reference
 from fp4kit.dispatch.faults import describe_failure, first_fault
-from fp4kit.dispatch.platforms import Platform, warn_once
+from fp4kit.dispatch.platforms import Platform
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.formats import Format
 from fp4kit.kernels import cpu
 from fp4kit.kernels.simd import settings, teams  # noqa: F401 (teams must hear of every fork)
@@ -20,6 +21,7 @@ from fp4kit.kernels.simd.settings import Settings
 from fp4kit.kernels.simd.units import Unit
 from fp4kit.layouts import PORTABLE, Layout
 from fp4kit.packed import Packed
+from fp4kit.reference import relative_error
 
 # Between them, M's rows need every tile of every kernel. N and K are ragged, and span more than a panel.
 M, N, K = 47, 37, 544
@@ -60,7 +62,7 @@ def _errors(chosen: Settings, format: Format) -> Iterator[str]:
     # A kernel that declines is safe, though its result tells nothing.
     if launcher_for(chosen)(x, None, Packed(format, PORTABLE, (N, k), codes, scales, one), None, y):
         exact = x.double() @ reference.dequantize(codes, scales, format, one).double().T
-        if not (error := float((y - exact).norm() / exact.norm())) < TOLERANCE:
+        if not (error := relative_error(y, exact)) < TOLERANCE:
             yield f"{format} was off by {error:.1e}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from fp4kit.dispatch import tuning_file
-from fp4kit.dispatch.platforms import warn_once
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import Problem, Settings

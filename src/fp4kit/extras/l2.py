@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4kit import checks, dispatch
 from fp4kit.environment import find_device
 from fp4kit.kernels.l2.ledger import Ledger
-from fp4kit.kernels.l2.window import Window, cover, extent
+from fp4kit.kernels.l2.window import Window, cover, extent, share_of
 from fp4kit.wrapper import PackedTensor
 
 # As cudaMalloc's, which is enough for any kernel.
@@ -59,7 +59,7 @@ def _parts(tensor: Tensor) -> list[Tensor]:
 
 
 def _share(window: Window, parts: list[Tensor]) -> float:
-    return sum(window.share_of(part) * part.nbytes for part in parts) / (
+    return sum(share_of(part, window) * part.nbytes for part in parts) / (
         sum(part.nbytes for part in parts) or 1
     )
 

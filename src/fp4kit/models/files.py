@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 
-from fp4kit import checks, optional
+from fp4kit import checks
 from fp4kit.checkpoints import dialects, open_checkpoint
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.formats import DTYPES_BY_NAME
+from fp4kit.models.recipe import check_activations
 from fp4kit.models.sharding import is_sharded
 from fp4kit.models.structure import is_from_transformers
-from fp4kit.treatment import ACTIVATIONS
-
-AS_STORED = "checkpoint"
+from fp4kit.optional import require_transformers
 
 
 def load_model(
@@ -98,14 +97,3 @@ def save_model(
     from fp4kit.models.hf import saving
 
     saving.save(model, destination, tokenizer)
-
-
-def check_activations(activations: object) -> None:
-    if activations not in (None, AS_STORED, *ACTIVATIONS):
-        names = ", ".join(map(repr, (AS_STORED, *ACTIVATIONS)))
-        raise ValueError(f"activations, if given, must be one of {names}, got {activations!r}")
-
-
-def require_transformers(purpose: str) -> None:
-    for package in ("transformers", "accelerate"):
-        optional.require(package, "transformers", purpose)

@@ -12,6 +12,10 @@ from fp4kit import checks, dispatch, reference
 from fp4kit.formats import FORMATS, format_named
 from fp4kit.ops.quantize import quantize
 from fp4kit.tensor import FP4Tensor
+from fp4kit.treatment import ACTIVATIONS, Treatment
+
+# For `activations` on loading: each layer's are as its checkpoint says.
+AS_STORED = "checkpoint"
 
 
 @dataclass(frozen=True)
@@ -28,10 +32,8 @@ class Recipe:
             checks.activations(self.activations, 0)
 
     @property
-    def multiple(self) -> int:
-        """What a layer's K must be a multiple of."""
-        blocks = (FORMATS[name].block_size for name in (self.format, self.activations) if name in FORMATS)
-        return max(self.rotation or 0, *blocks)
+    def treatment(self) -> Treatment:
+        return Treatment(self.activations, self.rotation)
 
     @property
     def has_global_scale(self) -> bool:
@@ -48,3 +50,9 @@ class Recipe:
         return quantize(
             weight, self.format, scale_rule=self.scale_rule, global_scale=global_scale, rotation=self.rotation
         )
+
+
+def check_activations(activations: object) -> None:
+    if activations not in (None, AS_STORED, *ACTIVATIONS):
+        names = ", ".join(map(repr, (AS_STORED, *ACTIVATIONS)))
+        raise ValueError(f"activations, if given, must be one of {names}, got {activations!r}")

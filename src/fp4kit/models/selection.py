@@ -180,7 +180,8 @@ def _why_not_weight(weight: torch.Tensor, k: int, recipe: Recipe) -> str | None:
         return f"its weight is {weight.dtype}"
     if not weight.numel():
         return "it is empty"
-    return f"K = {k} is not a multiple of {recipe.multiple}" if k % recipe.multiple else None
+    multiple = recipe.treatment.column_multiple(recipe.format)
+    return f"K = {k} is not a multiple of {multiple}" if k % multiple else None
 
 
 def _other_product(name: str, module: Module) -> str | None:

@@ -49,10 +49,10 @@ class Sharded(torch.nn.Module):
 
     def __init__(self, mesh: Any) -> None:
         super().__init__()
-        self.share, self.mesh = share_in(mesh), mesh
+        self._share, self._mesh = share_in(mesh), mesh
 
     def extra_repr(self) -> str:
-        return f"rank={self.share.rank}, ranks={self.share.ranks}"
+        return f"rank={self._share.rank}, ranks={self._share.ranks}"
 
 
 class ColumnParallelLinear(Sharded):
@@ -67,12 +67,12 @@ class ColumnParallelLinear(Sharded):
     def __init__(self, layer: torch.nn.Linear, mesh: Any, *, gather_output: bool = False) -> None:
         super().__init__(mesh)
         check_layer(layer, "layer")
-        if (n := layer.out_features) % self.share.ranks:
-            raise slicing.refusal("layer", f"{n} outputs", self.share.ranks, slicing.divisors(n))
-        self.local, self.gather_output = _rows_of(layer, self.share), gather_output
+        if (n := layer.out_features) % self._share.ranks:
+            raise slicing.refusal("layer", f"{n} outputs", self._share.ranks, slicing.divisors(n))
+        self.local, self.gather_output = _rows_of(layer, self._share), gather_output
 
     def forward(self, input: Tensor) -> Tensor:
-        group = self.mesh.get_group()
+        group = self._mesh.get_group()
         output = self.local(Shared.apply(input, group))
         return Gathered.apply(output, group) if self.gather_output else output
 
@@ -82,10 +82,10 @@ class OneHead(Sharded):
 
     def __init__(self, layer: torch.nn.Linear, mesh: Any, heads: int) -> None:
         super().__init__(mesh)
-        self.local = _rows_of(layer, Share(self.share.rank * heads // self.share.ranks, heads))
+        self.local = _rows_of(layer, Share(self._share.rank * heads // self._share.ranks, heads))
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.local(Shared.apply(input, self.mesh.get_group()))
+        return self.local(Shared.apply(input, self._mesh.get_group()))
 
 
 class RowParallelLinear(Sharded):
@@ -101,17 +101,17 @@ class RowParallelLinear(Sharded):
         super().__init__(mesh)
         check_layer(layer, "layer")
         k, multiple = layer.in_features, slicing.column_multiple(layer)
-        if k % (multiple * self.share.ranks):
+        if k % (multiple * self._share.ranks):
             what = f"{k} inputs in blocks of {multiple}"
-            raise slicing.refusal("layer", what, self.share.ranks, slicing.divisors(k // multiple))
-        self.local = with_tensors(layer, {"weight": part_of(layer.weight, 1, self.share)})
-        self.local.in_features = k // self.share.ranks
+            raise slicing.refusal("layer", what, self._share.ranks, slicing.divisors(k // multiple))
+        self.local = with_tensors(layer, {"weight": part_of(layer.weight, 1, self._share)})
+        self.local.in_features = k // self._share.ranks
         # It is added once, after the sum.
         self.bias, self.local.bias = self.local.bias, None
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(compute_dtype(input))
-        total = Summed.apply(self._part(x), self.mesh.get_group())
+        total = Summed.apply(self._part(x), self._mesh.get_group())
         return (total if self.bias is None else total + self.bias).to(x.dtype)
 
     def _part(self, x: Tensor) -> Tensor:
@@ -130,7 +130,7 @@ class RowParallelLinear(Sharded):
     def _row_scales(self, rows: Tensor, activations: str | None) -> Tensor:
         """From the whole row's peak. A maximum may lose a NaN, so that travels as infinity."""
         peaks = rows.abs().amax(-1).float().nan_to_num(nan=torch.inf, posinf=torch.inf)
-        peaks = collectives.largest(peaks, self.mesh.get_group())
+        peaks = collectives.largest(peaks, self._mesh.get_group())
         scales = reference.global_scale_for(peaks, "fp8" if activations == "fp8" else "absmax")
         return scales.where(peaks.isfinite(), torch.nan)
 
@@ -141,11 +141,11 @@ class ParallelExperts(Sharded):
     def __init__(self, experts: Experts, mesh: Any) -> None:
         super().__init__(mesh)
         tensors = (*experts.named_parameters(), *experts.named_buffers())
-        parts = {name: part_of(each, 0, self.share) for name, each in tensors if each.dim()}
+        parts = {name: part_of(each, 0, self._share) for name, each in tensors if each.dim()}
         self.local = with_tensors(experts, parts)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        group, first = self.mesh.get_group(), self.share.rank * len(self.local.down_proj)
+        group, first = self._mesh.get_group(), self._share.rank * len(self.local.down_proj)
         x, weights = Shared.apply(hidden_states, group), Shared.apply(top_k_weights, group)
         part = self.local._mix(x, top_k_index - first, weights, torch.float32)
         return Summed.apply(part, group).to(hidden_states.dtype)
@@ -157,12 +157,12 @@ class ParallelEmbedding(Sharded):
     def __init__(self, embedding: torch.nn.Embedding, mesh: Any) -> None:
         super().__init__(mesh)
         self.weight = torch.nn.Parameter(
-            part_of(embedding.weight, 0, self.share), embedding.weight.requires_grad
+            part_of(embedding.weight, 0, self._share), embedding.weight.requires_grad
         )
 
     def forward(self, input: Tensor) -> Tensor:
-        (rank, ranks), size = self.share, len(self.weight)
+        (rank, ranks), size = self._share, len(self.weight)
         # A token beyond the vocabulary is left to the first or the last rank, which refuses it.
         is_own = (input // size).clamp(0, ranks - 1) == rank
         rows = F.embedding((input - rank * size).where(is_own, 0), self.weight)
-        return Summed.apply(rows.where(is_own[..., None], 0), self.mesh.get_group())
+        return Summed.apply(rows.where(is_own[..., None], 0), self._mesh.get_group())

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit.formats import FORMATS
 from fp4kit.tensor import FP4Tensor
+from fp4kit.treatment import Treatment
 
 
 class Share(NamedTuple):
@@ -47,12 +47,11 @@ def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
     return copy.deepcopy(module, memo)
 
 
-def column_multiple(layer: torch.nn.Linear) -> int:
+def column_multiple(layer: Any) -> int:
     """No block, of the weight or of x, and no rotation may straddle two ranks."""
     if not isinstance(weight := layer.weight, FP4Tensor):
         return 1
-    blocks = (FORMATS[name].block_size for name in (weight.format, layer.activations) if name in FORMATS)  # type: ignore[index]
-    return max(weight.rotation or 1, *blocks)
+    return Treatment(layer.activations, weight.rotation).column_multiple(weight.format)
 
 
 def divisors(count: int) -> list[int]:

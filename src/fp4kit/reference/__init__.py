@@ -1,6 +1,6 @@
 """The specification: quantise and multiply in plain torch, on the portable layout."""
 
-from fp4kit.reference.linear import linear, prepare
+from fp4kit.reference.linear import linear, prepare, relative_error
 from fp4kit.reference.quantize import (
     corrections,
     dequantize,
@@ -20,5 +20,6 @@ __all__ = [
     "linear",
     "prepare",
     "quantize",
+    "relative_error",
     "rotate",
 ]

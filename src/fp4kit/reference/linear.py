@@ -11,6 +11,13 @@ from fp4kit.reference.rotation import rotate
 from fp4kit.treatment import UNTREATED, Treatment
 
 
+def relative_error(result: Tensor, exact: Tensor) -> float:
+    """In the L2 norm. It is NaN if the result has one, so compare it with `<`."""
+    return float(
+        (result.to(exact.device, torch.float64) - exact).norm() / exact.double().norm().clamp(min=1e-300)
+    )
+
+
 def _round_to_fp4(x: Tensor, format: Format, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
     rule = format.activation_rule
     global_scale = None

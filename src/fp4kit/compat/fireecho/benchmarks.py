@@ -13,6 +13,7 @@ from fp4kit.compat.fireecho.gemm import mxfp4_gemm, nvfp4_gemm
 from fp4kit.compat.fireecho.weights import quantize_to_mxfp4, quantize_to_nvfp4
 from fp4kit.environment import describe, find_device
 from fp4kit.ops import linear
+from fp4kit.reference import relative_error
 
 # A call, and the bytes of its weight.
 Contender = tuple[Callable[[], Tensor], int]
@@ -94,7 +95,7 @@ def _show(contenders: Mapping[str, Contender], a: Tensor, b: Tensor, warmup: int
     print(f"M, N, K = {m}, {n}, {k} on {describe(a.device)['device']}")
     print(f"{'':22}{'ms':>10}{'TFLOP/s':>10}{'weight MB':>11}{'error':>10}")
     for name, (call, weight_bytes) in contenders.items():
-        error = measure.relative_error(call()[rows], exact)
+        error = relative_error(call()[rows], exact)
         # A CPU has nothing left to warm up, and is timed for a fixed while.
         for _ in range(warmup if a.is_cuda else 0):
             call()

@@ -11,8 +11,9 @@ from fp4kit import reference
 from fp4kit.dispatch import simd
 from fp4kit.dispatch.grouped import plans, self_check
 from fp4kit.dispatch.grouped.plans import Plan
-from fp4kit.dispatch.platforms import Platform, platform_of, warn_once
+from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.dispatch.product import Explanation
+from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels import reach
 from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
 from fp4kit.packed import Packed, Reach

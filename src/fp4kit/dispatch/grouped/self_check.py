@@ -14,6 +14,7 @@ from fp4kit.dispatch.self_check import TOLERANCES
 from fp4kit.formats import MXFP4, NVFP4
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
+from fp4kit.reference import relative_error
 
 # The dtype, the offsets and x's rows. Each has an idle expert and a tail, and they take different kernels.
 PRODUCTS = {MXFP4: (torch.float16, [1, 1, 3], 4), NVFP4: (torch.bfloat16, [70, 70, 90], 96)}
@@ -62,5 +63,5 @@ def _errors(family: str, platform: Platform) -> Iterator[str]:
             exact = weights.new_zeros(result.shape)
             for matrix, first, end in zip(matrices, (0, *ends), ends, strict=False):
                 exact[first:end] = rows[first:end].double() @ matrix
-            if not (error := float((result.cpu() - exact).norm() / exact.norm())) < SLACK * TOLERANCES[dtype]:
+            if not (error := relative_error(result, exact)) < SLACK * TOLERANCES[dtype]:
                 yield f"{format} ({name}) was off by {error:.1e}"

@@ -27,17 +27,18 @@ class Window:
     def pinned_bytes(self) -> int:
         return round(self.nbytes * self.hit_ratio) if self.policy == "persisting" else 0
 
-    def share_of(self, tensor: Tensor) -> float:
-        """How much of the tensor gets the policy."""
-        start, stop = extent(tensor)
-        inside = min(stop, self.address + self.nbytes) - max(start, self.address)
-        return self.hit_ratio * inside / (stop - start) if inside > 0 else 0.0
-
 
 def extent(tensor: Tensor) -> tuple[int, int]:
     """The addresses from its first byte to past its last, with any gaps."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * (tensor.numel() > 0)
+
+
+def share_of(tensor: Tensor, window: Window) -> float:
+    """How much of the tensor gets the window's policy."""
+    start, stop = extent(tensor)
+    inside = min(stop, window.address + window.nbytes) - max(start, window.address)
+    return window.hit_ratio * inside / (stop - start) if inside > 0 else 0.0
 
 
 def cover(extents: Iterable[tuple[int, int]], most_bytes: int) -> tuple[int, int]:

@@ -20,7 +20,6 @@ from fp4kit.models.calibration.relay import Call, Reached, Result, moved, replac
 from fp4kit.models.recipe import Recipe
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.tensor import FP4Tensor
-from fp4kit.treatment import Treatment
 
 
 class Calibrated(NamedTuple):
@@ -44,7 +43,7 @@ Watcher = Callable[[Any, Tensor], Tensor | None]
 class Block:
     def __init__(self, module: Module, recipe: Recipe, device: torch.device) -> None:
         self._module, self._recipe, self._device = module, recipe, device
-        self._treatment = Treatment(recipe.activations, recipe.rotation)
+        self._treatment = recipe.treatment
         # Many CPUs have no fast 16-bit product.
         self._dtype = torch.float32 if device.type == "cpu" else None
         tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}

@@ -17,7 +17,6 @@ from fp4kit.models.calibration.moments import Moments, as_multiplied
 from fp4kit.models.recipe import Recipe
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.tensor import FP4Tensor
-from fp4kit.treatment import Treatment
 
 # An expert's tokens go through it this many at a time.
 ROWS = 2048
@@ -53,7 +52,7 @@ class _Stack:
         """From its inputs in both models. Returns what its weights have become."""
         recipe, expert = self._recipe, len(self._matrices)
         weight = self._weights[expert]
-        moments = Moments(weight.shape[1], Treatment(recipe.activations, recipe.rotation), weight.device)
+        moments = Moments(weight.shape[1], recipe.treatment, weight.device)
         for x, x0 in inputs:
             moments.add(x, x0)
         if obstacle := moments.obstacle():
@@ -95,7 +94,7 @@ def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe:
     """`tensors` are the module's parameters, where the work is to be done."""
     weights = [stacks.matrices(module, tensors[projection]) for projection in PROJECTIONS]
     first, second = (_Stack(each, recipe) for each in weights)
-    treatment, biases = Treatment(recipe.activations, recipe.rotation), tensors.get("gate_up_proj_bias")
+    treatment, biases = recipe.treatment, tensors.get("gate_up_proj_bias")
 
     def gated(x: Tensor, weight: Tensor, expert: int) -> Tensor:
         return module._apply_gate(

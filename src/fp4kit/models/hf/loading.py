@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from fp4kit import checks, nn
@@ -16,10 +18,10 @@ from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.formats import FORMATS
 from fp4kit.models import stacks
-from fp4kit.models.files import AS_STORED
 from fp4kit.models.hf import architecture, experts
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.hf.quantizer import Plan, mark
+from fp4kit.models.recipe import AS_STORED
 from fp4kit.models.structure import owner_of
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.nn.rotated import RotatedLinear
@@ -42,6 +44,18 @@ class _Unread:
         tensor = self.entry.read()
         self.advance()
         return tensor.dequantize() if isinstance(tensor, FP4Tensor) and not self.stays_packed else tensor
+
+
+@contextlib.contextmanager
+def without_progress_bars() -> Iterator[None]:
+    """For a caller that draws its own."""
+    was_enabled = transformers.logging.is_progress_bar_enabled()
+    transformers.logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            transformers.logging.enable_progress_bar()
 
 
 def load(

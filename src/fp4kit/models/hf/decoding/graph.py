@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fp4kit.checkpoints.errors import in_a_line
-from fp4kit.dispatch.platforms import has_cuda_bindings, warn_once
+from fp4kit.dispatch.platforms import has_cuda_bindings
+from fp4kit.dispatch.slow_paths import warn_once
 
 Step = Callable[[Tensor], Tensor]
 
