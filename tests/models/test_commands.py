@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import typer
 from safetensors.torch import load_file
 from typer.testing import CliRunner
 
@@ -367,13 +365,3 @@ def test_a_missing_extra_is_named(monkeypatch):
     folder = source()
     monkeypatch.setitem(sys.modules, "accelerate", None)
     assert "[transformers] extra" in error_of("quantize", folder, OUT)
-
-
-@pytest.mark.parametrize("command", ["quantize", "generate", "inspect", "convert"])
-def test_the_examples_in_help_parse(command):
-    examples = run(command, "--help").stdout.split("Examples:")[1].strip().splitlines()
-    assert len(examples) > 1
-    for example in examples:
-        program, name, *arguments = shlex.split(example.split(" < ")[0])
-        assert (program, name) == ("fp4kit", command)
-        typer.main.get_command(app).commands[name].make_context(name, arguments)

@@ -8,16 +8,25 @@ from pathlib import Path
 
 from tests.ranks import CHECKS
 
-TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
+TORCHRUN = "-m", "torch.distributed.run", "--local-addr=127.0.0.1"
 RENDEZVOUS = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--rdzv-conf=is_host=1"
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
 
 def test_two_ranks_agree_with_one_process(device, tmp_path):
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     result = subprocess.run(
-        [sys.executable, *TORCHRUN, *RENDEZVOUS, "-m", "tests.ranks", tmp_path, device.type],
+        [
+            sys.executable,
+            *TORCHRUN,
+            "--nproc-per-node=2",
+            *RENDEZVOUS,
+            "-m",
+            "tests.ranks",
+            tmp_path,
+            device.type,
+        ],
         cwd=Path(__file__).parents[2],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        env={**os.environ, **LOOPBACK},
         capture_output=True,
         text=True,
         timeout=400,
