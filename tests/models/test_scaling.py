@@ -19,6 +19,12 @@ pytestmark = pytest.mark.usefixtures("clean_memory")
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scaling.py"
 
 
+@pytest.fixture(autouse=True)
+def without_redrawing(monkeypatch):
+    """The progress bar goes by the clock."""
+    monkeypatch.setattr("fp4kit.cli.progress.REDRAW_SECONDS", float("inf"))
+
+
 def assert_proportional(job_of_size, step):
     """Each `step` more adds as many calls as the last. The first run takes the imports."""
     calls = []
