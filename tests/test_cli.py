@@ -131,6 +131,11 @@ def test_files_are_replaced_only_when_asked(tmp_path):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fp4kit-bench.png", "out.json"]
 
 
+def test_a_chart_names_its_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "[plot] extra" in run(*SMALL, "--plot", status=2).stderr
+
+
 def test_a_real_files_matrices():
     hostile = "[bold]a[/x]\x1b[2J"
     tensors = {
