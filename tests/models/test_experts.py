@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import fp4kit
 from fp4kit import CheckpointError, FP4Tensor
+from fp4kit.models import stacks
+from fp4kit.models.evaluation import evaluate
 from fp4kit.nn import Experts
 from tests import tiny
 from tests.drafts import CT, MO, golden_answers, golden_folder
@@ -358,6 +360,23 @@ def test_calibration_lowers_the_experts_error_on_other_text(device, kind, format
     assert errors_of_experts(calibrated, original, text(2)) < 0.8 * errors_of_experts(
         plain, original, text(2)
     )
+
+
+@pytest.mark.filterwarnings("ignore:fp4kit. experts quantised without")
+def test_more_experts_than_torchs_grouped_product_takes(device, monkeypatch):
+    if device.type == "cpu":
+        # Only a GPU's has a limit.
+        monkeypatch.setattr(stacks, "TORCH_MAX_GROUPS", 3)
+        monkeypatch.setattr(
+            torch.nn.functional, "grouped_mm", lambda *_, **__: pytest.fail("too many groups")
+        )
+    original = tiny.mixture("qwen3_moe", num_experts=stacks.TORCH_MAX_GROUPS + 1, num_hidden_layers=1)
+    original.config._experts_implementation, tokens = "grouped_mm", tiny.TOKENS.to(device)
+    model = fp4kit.quantize_model(copy.deepcopy(original.to(device)), calibration=[tokens])
+    report = evaluate(model, original, [{"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}])
+    assert 0.01 < {layer.name: layer.error for layer in report.layers}[LAYER] < 0.3
+    assert original.get_submodule(LAYER).config is original.config
+    assert original.config._experts_implementation == "grouped_mm"
 
 
 def test_a_handful_of_tokens_does_no_harm():

@@ -42,6 +42,11 @@ class Report:
     layers: list[LayerLoss]
 
 
+def _logits(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    with stacks.within_torchs_limit(model):
+        return model(**inputs, use_cache=False).logits.flatten(0, 1)
+
+
 def _sums(logits: Tensor, reference_logits: Tensor, following: Tensor) -> Tensor:
     """Both models' surprise at the tokens that follow, the KL, and the agreements."""
     own, other = (each.to(logits.device).float().log_softmax(-1) for each in (logits, reference_logits))
@@ -122,8 +127,8 @@ def evaluate(
         real = inputs["attention_mask"].bool()
         following = F.pad(inputs["input_ids"].masked_fill(~real, -1)[:, 1:], (0, 1), value=-1)[real]
         with layers.watching(real) if by_layer else contextlib.nullcontext():
-            expected = reference(**inputs, use_cache=False).logits.flatten(0, 1)
-        logits = model(**inputs, use_cache=False).logits.flatten(0, 1)
+            expected = _logits(reference, inputs)
+        logits = _logits(model, inputs)
         for rows, targets in zip(
             real.flatten().nonzero()[:, 0].split(ROWS), following.split(ROWS), strict=True
         ):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from fp4kit.nn.experts import PROJECTIONS, OwnGating
 from fp4kit.reference.experts import GATINGS, Gating, gate
 
 _PARAMETERS = {name + ending for name in PROJECTIONS for ending in ("", "_bias")}
+# The most that torch's grouped product takes on a GPU. transformers runs dense experts by it.
+TORCH_MAX_GROUPS = 1023
 
 
 def is_stack(module: object) -> bool:
@@ -29,6 +33,19 @@ def matrices(module: Any, stored: Tensor) -> Tensor:
 def is_interleaved(module: Any) -> bool:
     gating = getattr(module, "_gating", None)
     return gating.is_interleaved if isinstance(gating, Gating) else not module.is_concatenated
+
+
+@contextlib.contextmanager
+def within_torchs_limit(model: torch.nn.Module) -> Iterator[None]:
+    """Meanwhile, a stack with too many experts for torch's grouped product loops over them."""
+    modules: list[Any] = list(filter(is_stack, model.modules()))
+    with contextlib.ExitStack() as undo:
+        for module in modules:
+            if len(module.down_proj) > TORCH_MAX_GROUPS:
+                undo.callback(setattr, module, "config", module.config)
+                module.config = copy.deepcopy(module.config)
+                module.config._experts_implementation = "eager"
+        yield
 
 
 def obstacle(module: Any) -> str | None:

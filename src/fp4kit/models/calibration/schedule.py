@@ -86,7 +86,7 @@ def calibrate(
     blocks = list(dict.fromkeys(blocks_of(model, global_scales)))
     relay, outcome = Relay(model, blocks, heads_of(model) - set(blocks)), Outcome()
     pairs = [(Runner(batch), Runner(batch)) for batch in batches]
-    with _evaluating(model):
+    with _evaluating(model), stacks.within_torchs_limit(model):
         while relay.waiting:
             relay.advance(runner for pair in pairs for runner in pair if runner.call is None)
             if not (pairs := [pair for pair in pairs if pair[0].block is pair[1].block is not None]):
