@@ -220,6 +220,14 @@ def dirty_memory(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def shared_gpu():
+    """Every worker would keep its largest test's memory, and together they would fill the card."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 29:
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
 def cache_folder(tmp_path_factory, monkeypatch):
     """No test sees the user's tuning file, or another test's."""
     folder = tmp_path_factory.getbasetemp() / f"cache-{uuid.uuid4().hex}"

@@ -251,5 +251,3 @@ def test_more_than_2_to_the_31_elements(tma_gpu, clean_memory):
     y = matmul(a, b, beta=1, c=a)
     assert_result(y[-70:], a[-70:], b, 1, 1, a[-70:])
     assert not y[:-70].any()
-    del a, y
-    torch.cuda.empty_cache()

@@ -154,5 +154,3 @@ def test_more_than_2_to_the_32_corrections(fragment_gpu, clean_memory):
     for m in (1, 100):
         x = rows(m, 2048, BF16, fragment_gpu)
         assert_product(residual_linear(x, w)[:, -40:], x, values_of(tail), rounds_weights=True)
-    del w
-    torch.cuda.empty_cache()

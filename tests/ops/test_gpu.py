@@ -151,8 +151,7 @@ def test_a_device_that_is_not_the_current_one(format):
 def roomy_gpu(gpu):
     if torch.cuda.get_device_properties(gpu).total_memory < 32e9:
         pytest.skip("needs 32 GB")
-    yield gpu
-    torch.cuda.empty_cache()
+    return gpu
 
 
 @pytest.mark.xdist_group("large")

@@ -79,5 +79,3 @@ def test_more_than_2_to_the_31_elements(fragment_gpu):
         y = fp4kit.fake_quantize(each, "mxfp4", scale_rule="floor")
         y.backward(y.detach())
     assert_same(x.grad[-40:], tail.grad)
-    del x
-    torch.cuda.empty_cache()
