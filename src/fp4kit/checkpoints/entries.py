@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4kit.checkpoints import companions
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.headers import Stored
+from fp4kit.checkpoints.sources import Folder
 from fp4kit.formats import FORMATS
 from fp4kit.treatment import ROTATIONS
 
@@ -28,6 +30,10 @@ class Scheme:
     # The sizes of the block Hadamard rotations that must be run before and after the product.
     input_rotation: int | None = None
     output_rotation: int | None = None
+
+    @property
+    def is_rotated(self) -> bool:
+        return bool(self.input_rotation or self.output_rotation)
 
     @property
     def fused_rotation(self) -> int | None:
@@ -80,7 +86,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    source: Folder
     # None, if nothing in it is quantised.
     dialect: str | None
     entries: dict[str, Entry]
@@ -91,3 +97,10 @@ class Checkpoint:
     dtype: torch.dtype
     # Whether its KV-cache scales are FP8's, one for each tensor.
     has_fp8_cache: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
+
+    def copy_companions(self, target: Path) -> None:
+        companions.copy(self.folder, self.source.companions(self.files), target)

@@ -16,7 +16,12 @@ class CheckpointError(ValueError):
 
     def __str__(self) -> str:
         place = "" if self.file is None else f"{self.file}: "
-        return place + ("" if self.tensor is None else f"{self.tensor} ") + self.cause
+        return escaped(place + ("" if self.tensor is None else f"{self.tensor} ") + self.cause)
+
+
+def escaped(text: str) -> str:
+    """Text from a file, with no escape sequence left for a terminal to act on."""
+    return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
 def in_a_line(error: BaseException, limit: int = 300) -> str:

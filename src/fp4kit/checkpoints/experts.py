@@ -178,6 +178,11 @@ def _input_scales(experts: list[list[Entry]]) -> Tensor | None:
     return scales if len(scales.unique()) > 1 else scales[0]
 
 
+def is_expert(layer: str) -> bool:
+    """Whether the name is that of one expert's projection."""
+    return _MEMBER.fullmatch(f"{layer}.weight") is not None and "experts." in layer
+
+
 def is_stack(entry: Entry) -> bool:
     return len(entry.shape) == 3 and entry.name.rpartition(".")[2] in STACKS
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints import dialects, documents, kv_cache, shards, sources
-from fp4kit.checkpoints.dialects import Dialect, Pool, gguf, modelopt
+from fp4kit.checkpoints import companions, dialects, documents, kv_cache, shards, sources
+from fp4kit.checkpoints.dialects import Dialect, Pool, gguf
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Checkpoint, Entry
 from fp4kit.checkpoints.errors import CheckpointError
@@ -38,7 +37,7 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
         path: a folder, a safetensors or GGUF file, or a name on the Hugging Face Hub.
     """
     tensors = {}
-    for entry in open_checkpoint(path).entries.values():
+    for entry in open_checkpoint(path, tensors_only=True).entries.values():
         if entry.scheme and entry.scheme.has_unfused_rotations:
             raise entry.error("has a Hadamard transform that an FP4Tensor cannot carry; load_model runs it")
         tensors[entry.name] = entry.read()
@@ -53,11 +52,13 @@ def open_checkpoint(
     *,
     dtype: torch.dtype | None = None,
     headers_only: bool = False,
+    tensors_only: bool = False,
     dense_only: bool = False,
 ) -> Checkpoint:
     """Checks all that the configs and headers can show. Weights are read only when an entry is asked to.
 
     With `headers_only` nothing else is read or downloaded, and the entries must stay unread.
+    With `tensors_only` the caller does not take them for the whole model, so an adapter may lie beside them.
     """
     place = sources.locate(source, revision)
     folder, present = place.folder, place.names()
@@ -69,9 +70,15 @@ def open_checkpoint(
         place.fetch(names)
         headers = {name: gguf.read_header(folder / name) for name in names}
         return _assembled(
-            folder, gguf.GGUF(nothing), headers, {}, nothing, dtype or torch.bfloat16, headers_only
+            place, gguf.GGUF(nothing), headers, {}, nothing, dtype or torch.bfloat16, headers_only
         )
 
+    if companions.ADAPTER_CONFIG in present and not (headers_only or tensors_only):
+        cause = (
+            "is a PEFT adapter's, which transformers would apply and fp4kit would not; "
+            "merge the adapter into the model, or move it to a folder of its own"
+        )
+        raise CheckpointError(cause, folder / companions.ADAPTER_CONFIG)
     config = Section.read(folder / documents.CONFIG)
     statement = _statement(config)
     if dense_only and statement:
@@ -80,14 +87,14 @@ def open_checkpoint(
             f"says that the model is already quantised ({method}); start from the original", statement.file
         )
     dialect = dialects.stated(statement) if statement else None
-    names, index = place.select()
+    names, index = place.select(config)
     if not headers_only:
         place.fetch(names)
     headers = {name: place.peek(name) for name in names}
     dialect = dialect or dialects.inferred(
         [key for each in headers.values() for key in each.tensors], statement
     )
-    checkpoint = _assembled(folder, dialect, headers, index, config, dtype, headers_only)
+    checkpoint = _assembled(place, dialect, headers, index, config, dtype, headers_only)
     for entry in checkpoint.entries.values():
         if dense_only and entry.is_quantised:
             raise entry.error(f"is already quantised ({entry.storage}); start from the original")
@@ -102,8 +109,10 @@ def _statement(config: Section) -> Section:
                 is_vague = statement.values.get("quant_method") == "modelopt" and not (
                     {"quant_algo", "quantization"} & set(statement.values)
                 )
-                return (is_vague and Section.read(config.file.with_name(modelopt.OWN_CONFIG))) or statement
-    return Section.read(config.file.with_name(modelopt.OWN_CONFIG))
+                return (
+                    is_vague and Section.read(config.file.with_name(companions.MODELOPT_CONFIG))
+                ) or statement
+    return Section.read(config.file.with_name(companions.MODELOPT_CONFIG))
 
 
 def without_quantisation(config: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +132,7 @@ def _own_dtype(config: Section, tensors: Iterable[Stored]) -> torch.dtype:
 
 
 def _assembled(
-    folder: Path,
+    source: sources.Folder,
     dialect: Dialect,
     headers: dict[str, Header],
     index: dict[str, str],
@@ -131,7 +140,7 @@ def _assembled(
     dtype: torch.dtype | None,
     headers_only: bool,
 ) -> Checkpoint:
-    metadata = [header.metadata for header in headers.values()]
+    folder, metadata = source.folder, [header.metadata for header in headers.values()]
     tensors = shards.merge(headers, index, folder)
     pool = Pool(tensors, dtype or _own_dtype(config, tensors.values()), config, metadata)
     files = [folder / name for name in headers]
@@ -145,7 +154,7 @@ def _assembled(
     positions = {file: position for position, file in enumerate(files)}
     entries.sort(key=lambda entry: (positions[entry.file or files[0]], entry.name))
     return Checkpoint(
-        folder,
+        source,
         dialect.name if weights else None,
         {entry.name: entry for entry in entries},
         files,

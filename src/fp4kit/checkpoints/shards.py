@@ -12,6 +12,8 @@ from fp4kit.checkpoints.headers import Header, Stored
 
 SINGLE = "model.safetensors"
 INDEX = f"{SINGLE}.index.json"
+# In config.json, it tells transformers to read another file.
+WEIGHTS_KEY = "transformers_weights"
 _NUMBERED = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.\w+)")
 
 
@@ -50,8 +52,13 @@ def read_index(folder: Path) -> dict[str, str]:
     return weight_map.values
 
 
-def select(folder: Path, present: set[str]) -> tuple[list[str], dict[str, str]]:
+def select(config: Section, present: set[str]) -> tuple[list[str], dict[str, str]]:
     """The model's files among those `present`, and the index that chose them, if one did."""
+    folder = config.file.parent
+    if (named := config.get(WEIGHTS_KEY, str, INDEX)) != INDEX:
+        if named not in present or not named.endswith(".safetensors"):
+            raise config.refusal(WEIGHTS_KEY, f"must be {INDEX}, or a safetensors file in the folder")
+        return [named], {}
     index = read_index(folder)
     listed = sorted(set(index.values()))
     # Saving a model as one file over a sharded one can leave the old index behind.
@@ -61,6 +68,9 @@ def select(folder: Path, present: set[str]) -> tuple[list[str], dict[str, str]]:
                 raise CheckpointError(
                     f"is missing: {INDEX} puts it in this shard, which is absent", folder / name, tensor
                 )
+        if SINGLE in present and SINGLE not in listed:
+            cause = f"holds both {SINGLE}, which transformers reads, and the shards in {INDEX}; remove one"
+            raise CheckpointError(cause, folder)
         return listed, index
     if SINGLE in present:
         return [SINGLE], {}

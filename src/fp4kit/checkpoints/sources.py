@@ -6,12 +6,12 @@ import contextlib
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 from fp4kit import optional
-from fp4kit.checkpoints import companions, documents, shards
+from fp4kit.checkpoints import companions, documents, shards, staging
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.errors import CheckpointError, in_a_line
 from fp4kit.checkpoints.headers import Header, Reader, Stored
@@ -31,8 +31,19 @@ class Folder:
         visible = {name for name in os.listdir(self.folder) if not name.startswith(".")}
         return visible | {name for name in below if os.path.lexists(self.folder / name)}
 
-    def select(self) -> tuple[list[str], dict[str, str]]:
-        return ([self.only], {}) if self.only else shards.select(self.folder, self.names())
+    def select(self, config: Section) -> tuple[list[str], dict[str, str]]:
+        return ([self.only], {}) if self.only else shards.select(config, self.names())
+
+    def all_names(self) -> Collection[str]:
+        return companions.files_below(self.folder)
+
+    def companions(self, weights: Collection[Path] = ()) -> list[str]:
+        """The files beside `weights` that belong to the model. Those on the hub are fetched."""
+        own = set(weights)
+        names = [name for name in companions.candidates(self.all_names()) if self.folder / name not in own]
+        self.fetch([name for name in names if name.endswith(f"/{documents.CONFIG}")])
+        self.fetch(names := companions.without_copies(names, self.folder))
+        return names
 
     def fetch(self, names: list[str]) -> None:
         """Makes these files present in `folder`."""
@@ -53,7 +64,8 @@ class Repository(Folder):
         # The package does not import this by itself.
         from huggingface_hub.utils import disable_progress_bars
 
-        small = [documents.CONFIG, shards.INDEX, "hf_quant_config.json", *companions.PATTERNS]
+        small = [documents.CONFIG, shards.INDEX, companions.MODELOPT_CONFIG, companions.GENERATION_CONFIG]
+        small += [*companions.VOCABULARY, *companions.TOKENIZER, *companions.PROCESSOR, "*.py"]
         with self._asking(), disable_progress_bars():
             super().__init__(Path(self.hub.snapshot_download(name, revision=revision, allow_patterns=small)))
 
@@ -71,6 +83,9 @@ class Repository(Folder):
             if not any(name.endswith((".safetensors", ".gguf")) for name in cached):
                 raise
             return cached
+
+    def all_names(self) -> Collection[str]:
+        return {*self.names(), *super().all_names()}
 
     def fetch(self, names: list[str]) -> None:
         if absent := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
@@ -120,6 +135,9 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folde
     if revision is not None:
         raise CheckpointError(f"is on disk, and only a hub model has revisions, got {revision!r}", path)
     if path.is_dir():
+        if (path / staging.PARTIAL).exists() and not (path / documents.CONFIG).exists():
+            cause = "is being written, or its writer was killed; the next write to it restores its checkpoint"
+            raise CheckpointError(cause, path)
         return Folder(path)
     documents.check_content(path)
     if path.name in (documents.CONFIG, shards.INDEX):

@@ -1,36 +1,61 @@
-"""Builds a checkpoint out of sight, and puts it in place only when it is whole."""
+"""Builds a checkpoint out of sight, and puts it in place only when it is whole.
+
+Replacing one takes many renames, so a hidden folder records how far they have got:
+
+    new/      the new checkpoint, while it is written
+    old/      the old checkpoint's files, on their way out
+    aside/    other files that are in the way, which are kept
+    ready/    `new`, renamed once the way is clear
+
+After a kill, the next write finishes the renames if `ready` exists, and otherwise undoes them.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import shutil
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
 
-from fp4kit.checkpoints import companions, documents, shards
-from fp4kit.checkpoints.dialects import modelopt
-from fp4kit.checkpoints.errors import CheckpointError
+from fp4kit.checkpoints import companions, documents, manifest
+from fp4kit.checkpoints.errors import CheckpointError, some_of
 
 PARTIAL = ".fp4kit-partial"
-# An older checkpoint's files, which a loader would take for part of the new one.
-_STALE = (
-    *(documents.CONFIG, modelopt.OWN_CONFIG, companions.GENERATION_CONFIG),
-    *(shards.SINGLE, shards.INDEX, "model-?????-of-?????.safetensors"),
-)
+
+Move = tuple[Path, Path]
+
+
+def resolved(path: Path) -> Path:
+    """Where a write would land. `a/../b` is `b` even while `a` does not exist."""
+    return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def reachable(path: Path) -> Path:
+    """A path that leads to what was written to `path`: that one itself, if it does."""
+    return path if path.exists() else resolved(path)
+
+
+def holds(path: Path, files: Sequence[Path]) -> bool:
+    """Whether any of the files is in the folder, or is a link into it."""
+    target = resolved(path)
+    folders = (folder for file in files for folder in (file.parent, file.resolve().parent))
+    return target.is_dir() and any(map(target.samefile, folders))
 
 
 def check_target(path: Path, overwrite: bool, sources: Sequence[Path] = ()) -> None:
     """Called before the work as well, so that a refusal does not waste it."""
-    if not path.is_dir():
-        if os.path.lexists(path):
+    if not (target := resolved(path)).is_dir():
+        if os.path.lexists(target):
             raise CheckpointError("exists, and is not a folder", path)
         return
-    if any(path.samefile(folder) for file in sources for folder in (file.parent, file.resolve().parent)):
+    if holds(path, sources):
         raise CheckpointError("holds the source, which is never written over; choose another folder", path)
-    if not overwrite and set(os.listdir(path)) - {PARTIAL}:
+    if not overwrite and set(os.listdir(target)) - {PARTIAL}:
         cause = (
             "exists and is not empty; pass overwrite=True, or --overwrite, to replace the checkpoint in it"
         )
@@ -41,52 +66,120 @@ def check_target(path: Path, overwrite: bool, sources: Sequence[Path] = ()) -> N
 def staged(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yields an empty folder. Whatever stops the writing, `path` holds either what it held or all of that."""
     check_target(path, overwrite)
-    path = path.absolute()
+    target = resolved(path)
     # Renames need one file system, and a folder that exists may be a mount point.
-    work = path / PARTIAL if path.is_dir() else path.with_name(f".{path.name[:200]}{PARTIAL}")
+    work = target / PARTIAL if target.is_dir() else target.with_name(f".{target.name[:200]}{PARTIAL}")
     work.mkdir(parents=True, exist_ok=True)
+    if any(each.is_symlink() for each in (work, *work.iterdir())):
+        raise CheckpointError("is or holds a link, so fp4kit did not make it; remove it", work)
     lock = filelock.FileLock(work / "lock")
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout as error:
         raise CheckpointError("is being written by another process", path) from error
-    new, old = work / "new", work / "old"
     try:
-        for folder in (new, old):
-            # A run that was killed leaves these behind.
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir()
+        _settle(target, work)
+        check_target(path, overwrite)
+        (new := work / "new").mkdir()
         yield new
         for file in (*new.rglob("*"), new):
             _sync(file)
         check_target(path, overwrite)
-        if path.is_dir():
-            _exchange(path, new, old)
+        if target.is_dir():
+            _replace(target, work)
         else:
-            new.rename(path)
-        _sync(path.parent)
+            new.rename(target)
+        _sync(target.parent)
     finally:
-        for folder in (new, old):
-            shutil.rmtree(folder, ignore_errors=True)
-        lock.release()
+        try:
+            _settle(target, work)
+        finally:
+            lock.release()
         shutil.rmtree(work, ignore_errors=True)
 
 
-def _exchange(path: Path, new: Path, old: Path) -> None:
-    """Other files in `path` stay. config.json leaves first and arrives last, so no mixture ever has one."""
-    arriving = sorted(os.listdir(new), key=lambda name: name == documents.CONFIG)
-    stale = (*_STALE, *(companions.TOKENIZER if companions.find(new, companions.TOKENIZER) else ()))
-    names = {*arriving, *(name.parts[0] for name in companions.find(path, stale))}
-    leaving = sorted(
-        (name for name in names if os.path.lexists(path / name)), key=lambda name: name != documents.CONFIG
-    )
-    moves = [(path / name, old / name) for name in leaving] + [(new / name, path / name) for name in arriving]
-    with contextlib.ExitStack() as undoing:
-        for origin, target in moves:
-            origin.rename(target)
-            undoing.callback(target.rename, origin)
-        undoing.pop_all()
-    _sync(path)
+def _replace(target: Path, work: Path) -> None:
+    """config.json leaves first and arrives last, so no mixture of old and new ever has one."""
+    old, aside = _leaving(target, work / "new")
+    with contextlib.ExitStack() as undo:
+
+        def move(origin: Path, destination: Path) -> None:
+            _move(origin, destination)
+            undo.callback(destination.rename, origin)
+
+        for name in sorted(old, key=lambda name: name != documents.CONFIG):
+            move(target / name, work / "old" / name)
+        for name in aside:
+            move(target / name, work / "aside" / name)
+        move(work / "new", work / "ready")
+        _sync(work)
+        for origin, destination in (arrivals := _arrivals(target, work)):
+            move(origin, destination)
+        undo.pop_all()
+    _sync(target)
+    for folder in {(target / name).parent for name in old} - {target}:
+        with contextlib.suppress(OSError):
+            os.removedirs(folder)
+    if aside:
+        message = (
+            f"moved {some_of(aside)} to {arrivals[0][1]}, so that they do not mix with the new checkpoint"
+        )
+        warnings.warn(f"fp4kit: {message}", stacklevel=2)
+
+
+def _leaving(target: Path, new: Path) -> tuple[set[str], list[str]]:
+    """The files to delete, and others to set aside: those in the way, and those that a loader would read."""
+    old = manifest.owned(target)
+    clashing = {name for name in _names(new) if os.path.lexists(target / name)} - old
+    old |= {name for name in clashing if manifest.digest(target / name) == manifest.digest(new / name)}
+    for name in clashing - old:
+        # A model card of the user's own stays.
+        if name.endswith(".md"):
+            (new / name).unlink()
+            clashing.remove(name)
+    # A tokenizer in a folder with no checkpoint yet was put there for this one.
+    is_stale = documents.CONFIG in old or companions.find(new, companions.TOKENIZER)
+    read = (*companions.ADAPTER, *((*companions.TOKENIZER, *companions.PROCESSOR) if is_stale else ()))
+    return old, sorted({*clashing, *(name.as_posix() for name in companions.find(target, read))} - old)
+
+
+def _arrivals(target: Path, work: Path) -> list[Move]:
+    moves = _merging(work / "ready", target)
+    if _names(aside := work / "aside"):
+        free = (
+            name for count in itertools.count(1) if not os.path.lexists(name := target / f"replaced-{count}")
+        )
+        moves.insert(0, (aside, next(free)))
+    return moves
+
+
+def _settle(target: Path, work: Path) -> None:
+    """Finishes or undoes any renames that were begun, and then empties `work`. It needs no free space."""
+    if (work / "ready").exists():
+        moves = _arrivals(target, work)
+    else:
+        moves = _merging(work / "aside", target) + _merging(work / "old", target)
+    for move in moves:
+        _move(*move)
+    # `old` goes before `ready`, or a kill in between would bring it back.
+    for name in ("old", "aside", "new", "ready"):
+        if (work / name).exists():
+            shutil.rmtree(work / name)
+
+
+def _names(folder: Path) -> list[str]:
+    files = (file for file in folder.rglob("*") if file.is_symlink() or not file.is_dir())
+    return [file.relative_to(folder).as_posix() for file in files]
+
+
+def _merging(origin: Path, target: Path) -> list[Move]:
+    names = sorted(_names(origin), key=lambda name: name == documents.CONFIG)
+    return [(origin / name, target / name) for name in names]
+
+
+def _move(origin: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    origin.rename(destination)
 
 
 def _sync(path: Path) -> None:

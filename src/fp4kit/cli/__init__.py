@@ -10,11 +10,12 @@ import typer
 from fp4kit._version import __version__
 from fp4kit.cli import convert, eval, generate, inspect, quantize
 from fp4kit.cli.bench import bench
-from fp4kit.cli.command import Command
+from fp4kit.cli.command import Command, Group
 from fp4kit.cli.info import info
 from fp4kit.cli.tune import tune
 
 app = typer.Typer(
+    cls=Group,
     help="MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch.",
     no_args_is_help=True,
     add_completion=False,

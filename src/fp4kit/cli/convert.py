@@ -39,4 +39,4 @@ def convert(
     kind = dialects.writable(dialect, checkpoint.config.get("model_type"))
     with counting("Converting", len(checkpoint.entries)) as advance:
         conversion.convert(checkpoint, Destination(out, kind, overwrite, limit, advance))
-    show(summarise(open_checkpoint(out, headers_only=True)), as_json)
+    show(summarise(open_checkpoint(staging.reachable(out), headers_only=True)), as_json)

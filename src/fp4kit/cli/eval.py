@@ -12,7 +12,8 @@ from rich import filesize
 from rich.console import Console
 
 from fp4kit import files
-from fp4kit.checkpoints import Checkpoint, companions, open_checkpoint
+from fp4kit.checkpoints import Checkpoint, open_checkpoint
+from fp4kit.checkpoints.summary import summarise
 from fp4kit.cli import charts, options, outputs
 from fp4kit.cli.progress import counting
 from fp4kit.cli.records import strict_json
@@ -21,6 +22,7 @@ from fp4kit.environment import describe, find_device
 from fp4kit.models import texts
 from fp4kit.models.evaluation import Report, evaluate
 from fp4kit.models.recipe import check_activations
+from fp4kit.nn.state import FP4Module
 from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
@@ -74,7 +76,7 @@ def eval(
 
     skeleton, other = (architecture.skeleton(each, trust_remote_code) for each in (quantised, original))
     _check_comparable(skeleton, other)
-    holder = original if companions.find(original.folder, companions.VOCABULARY) else quantised
+    holder = original if prompts.has_tokenizer(original) else quantised
     tokenizer = prompts.load_tokenizer(holder, other.config, trust_remote_code)
     windows = texts.read_windows(text, tokenizer, tokens, texts.window_for(skeleton, window), field)
     prompts.check_known(max(map(max, windows)), skeleton)
@@ -90,8 +92,14 @@ def eval(
     with counting("Comparing", len(batches)) as advance:
         report = evaluate(loaded, compared, batches, advance, by_layer=bool(worst or as_json or plot))
 
+    dtype_name = str(quantised.dtype).removeprefix("torch.")
+    measured = sorted(
+        {each.activations or dtype_name for each in loaded.modules() if isinstance(each, FP4Module)}
+    )
+    stated = summarise(quantised)["activations"]
     if as_json:
-        setting = {"dtype": str(quantised.dtype).removeprefix("torch."), "activations": activations}
+        setting: dict[str, Any] = {"dtype": dtype_name, "activations": activations}
+        setting |= {"measured_activations": measured or [dtype_name], "checkpoint_activations": stated}
         given = {
             "model": model,
             "reference": reference,
@@ -101,7 +109,10 @@ def eval(
         }
         print(strict_json({**given, **describe(target), **dataclasses.asdict(report)}), end="")
     else:
-        _show(report, worst)
+        _show(report, worst, ", ".join(measured) or dtype_name, dtype_name)
+    if stated and activations is None:
+        meant = f"the checkpoint asks for {', '.join(stated)}, which --activations checkpoint measures"
+        note(f"This is with {dtype_name} activations; {meant}")
     if plot is not None:
         files.write(plot, charts.layer_errors(report, model, outputs.chart_type(plot)), overwrite)
         note(f"Chart written to {plot}")
@@ -129,8 +140,9 @@ def _placing(
     return (device, None) if size <= room else ("auto", {device.index: room, "cpu": 2 * size})
 
 
-def _show(report: Report, worst: int) -> None:
+def _show(report: Report, worst: int, activations: str, dtype: str) -> None:
     rows = [
+        ("activations", activations, dtype, ""),
         (
             "perplexity",
             f"{report.perplexity:.3f}",

@@ -64,6 +64,8 @@ def generate(
 
     skeleton = architecture.skeleton(checkpoint, trust_remote_code)
     tokenizer = prompts.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
+    prompts.check_special_tokens(checkpoint)
+    prompts.check_length(tokenizer, prompt, skeleton)
     tokens = prompts.encode(tokenizer, prompt, system, not raw)
     limit = prompts.room_after(tokens, skeleton, max_new_tokens)
     with loading.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:

@@ -99,6 +99,9 @@ def quantize(
     from fp4kit.models.hf import loading, prompts, streaming
 
     job = streaming.Job(checkpoint, recipe, skip or (), trust_remote_code)
+    for glob, meant in job.selection.idle_globs.items():
+        if meant:
+            raise ValueError(job.selection.describe_idle(glob))
     facts: dict[str, Any] = {"not_quantisable": job.selection.refused, "calibration_tokens": 0}
     if calibration is None:
         entries = job.rounded(target)
@@ -117,4 +120,4 @@ def quantize(
         entries = job.taken_from(loaded)
     with counting("Writing" if calibration else "Quantising", len(checkpoint.entries)) as advance:
         job.write(entries, dataclasses.replace(destination, advance=advance))
-    show(summarise(open_checkpoint(out, headers_only=True)) | facts, as_json)
+    show(summarise(open_checkpoint(staging.reachable(out), headers_only=True)) | facts, as_json)

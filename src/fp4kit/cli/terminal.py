@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fp4kit.checkpoints.errors import escaped
+
 
 def printable(text: str) -> Text:
     """Text from outside, with no markup or escape sequence left active."""
-    return Text(
-        "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
-    )
+    return Text(escaped(text))
 
 
 def note(text: str) -> None:

@@ -82,7 +82,7 @@ def save_model(
     """
     model = getattr(model, "_orig_mod", model)
     kind_of_dialect = dialects.writable(dialect, getattr(getattr(model, "config", None), "model_type", None))
-    destination = Destination(Path(os.path.expanduser(path)), kind_of_dialect, overwrite)
+    destination = Destination(Path(path), kind_of_dialect, overwrite)
     if getattr(model, "peft_config", None):
         raise ValueError(
             "the model has PEFT adapters; save those with save_pretrained, and the base without them"

@@ -10,16 +10,19 @@ import torch
 
 from fp4kit import checks, nn
 from fp4kit.checkpoints import CheckpointError
-from fp4kit.models import stacks
+from fp4kit.models import fused_sets, stacks
 from fp4kit.models.calibration import Outcome, batches, calibrate, key_of
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.selection import Selection, by_reason, select
 from fp4kit.models.sharding import is_sharded
 from fp4kit.models.structure import is_from_transformers, weight_names
+from fp4kit.nn import save_guard
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.nn.state import FP4Module
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+# Where no engine serves the module, a layer this many times smaller than its set keeps its own scale.
+MAX_SPREAD = 256
 
 
 def quantize_model(
@@ -34,8 +37,9 @@ def quantize_model(
 ) -> Model:
     """Turns the model's Linear layers and experts into those of `fp4kit.nn`, in place, and returns it.
 
-    The output head and routers are left alone, and in MXFP4 so is gpt-oss's attention. So is any layer that
-    cannot be quantised, with a warning that names it. If a weight is not finite, the model is left as it was.
+    The output head, routers and PEFT's adapters are left alone, and in MXFP4 so is gpt-oss's attention.
+    So is any layer that cannot be quantised, with a warning that names it. If a weight is not finite, the
+    model is left as it was.
 
     Args:
         model: any module, on any devices.
@@ -75,11 +79,9 @@ def quantize_layers(
     data = None if calibration is None else batches.read(calibration, uncompiled)
     selection.report(stacklevel=3)
 
-    global_scales: dict[Any, float | None] = {layers[name]: None for name in selection.experts}
-    for names in selection.groups:
-        weights = [layers[name].weight for name in names]
-        scale = recipe.shared_scale(weights) if recipe.has_global_scale else None
-        global_scales |= {layers[name]: scale for name in names}
+    global_scales: dict[Any, float | None] = dict.fromkeys(layers.values())
+    if recipe.has_global_scale:
+        global_scales |= _shared_scales(model, selection.groups, recipe)
     outcome = Outcome()
     if data is not None and layers:
         outcome = calibrate(uncompiled, global_scales, recipe, data, device, advance)
@@ -89,10 +91,42 @@ def quantize_layers(
         _adopt(group, recipe, outcome, has_data=data is not None)
     for name in selection.experts:
         _adopt_experts(layers[name], recipe, outcome, has_data=data is not None)
-    if layers and is_from_transformers(model):
-        from fp4kit.models.hf import quantizer
+    if layers:
+        _refuse_save_pretrained(model)
 
-        quantizer.mark(model)
+
+def _shared_scales(model: torch.nn.Module, groups: list[list[str]], recipe: Recipe) -> dict[Any, float]:
+    """Each Linear's global scale. A set that an earlier call began keeps the scale that it has."""
+    modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+    earlier: dict[object, list[Any]] = {}
+    for name, layer in modules.items():
+        if isinstance(layer, nn.Linear) and layer.weight.format == "nvfp4" and not layer.weight.is_meta:
+            earlier.setdefault(fused_sets.bond_of(name, modules), []).append(layer.weight)
+    is_servable = any(map(is_from_transformers, modules.values()))
+    scales = {}
+    for names in groups:
+        peaks = {modules[name]: recipe.peak(modules[name].weight) for name in names}
+        top, begun = max(peaks.values()), earlier.get(fused_sets.bond_of(names[0], modules), ())
+        shared = fused_sets.joined_scale(begun, top) or recipe.scale_for(top)
+        for layer, peak in peaks.items():
+            is_dwarfed = not is_servable and 0 < peak < top / MAX_SPREAD
+            scales[layer] = recipe.scale_for(peak) if is_dwarfed else shared
+    return scales
+
+
+def _refuse_save_pretrained(model: torch.nn.Module) -> None:
+    """It would write a checkpoint that reloads with random weights. PEFT's saves only the adapters."""
+    for module in model.modules():
+        if not hasattr(type(module), "save_pretrained") or type(module).__module__.startswith("peft."):
+            continue
+        if not any(isinstance(each, FP4Module) for each in module.modules()):
+            continue
+        if is_from_transformers(module):
+            from fp4kit.models.hf import quantizer
+
+            quantizer.mark(module)
+        else:
+            vars(module)["save_pretrained"] = save_guard.refuse
 
 
 def _check_unquantised(model: torch.nn.Module, has_work: bool) -> None:

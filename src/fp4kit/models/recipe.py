@@ -41,7 +41,12 @@ class Recipe:
 
     def shared_scale(self, weights: Iterable[Tensor]) -> float:
         """The global scale that these would get as one matrix. It looks at one of them at a time."""
-        peak = max(0.0 if weight.is_meta else dispatch.peak(weight, self.rotation) for weight in weights)
+        return self.scale_for(max(map(self.peak, weights)))
+
+    def peak(self, weight: Tensor) -> float:
+        return 0.0 if weight.is_meta else dispatch.peak(weight, self.rotation)
+
+    def scale_for(self, peak: float) -> float:
         return reference.global_scale_for(
             torch.tensor(peak, dtype=torch.float32, device="cpu"), self.scale_rule
         ).item()

@@ -11,29 +11,15 @@ from glob import has_magic
 import torch
 from torch.nn import Module
 
+from fp4kit.checkpoints import fused
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.formats import DTYPES
-from fp4kit.models import stacks
+from fp4kit.models import fused_sets, stacks
 from fp4kit.models.recipe import Recipe
-from fp4kit.models.structure import owner_of, tensors_of, ties, weight_of
+from fp4kit.models.structure import owner_of, tensors_of, ties, unwrapped, weight_of
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.nn.state import FP4Module
 
-# Siblings that serving engines join into one matrix, which has room for one global scale.
-FUSED = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("query", "key", "value"),
-    ("q", "k", "v"),
-    ("wq", "wk", "wv"),
-    ("gate", "up"),
-    ("w1", "w3"),
-    ("wi_0", "wi_1"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-_JOINED_AS = {name: names[0] for names in FUSED for name in names}
 TASK_HEADS = ("score", "classifier", "qa_outputs")
 
 
@@ -53,7 +39,10 @@ class Selection:
     experts: list[str]
     # The layers that cannot be quantised, each with the reason.
     refused: dict[str, str]
-    idle_globs: list[str]
+    # The globs in `skip` that match nothing, each with one that was probably meant, or None.
+    idle_globs: dict[str, str | None]
+    # A warning that a fused set would be only partly in this format.
+    mixed_sets: str | None
 
     @property
     def layers(self) -> list[str]:
@@ -62,13 +51,17 @@ class Selection:
     def describe_refused(self) -> str:
         return by_reason(self.refused)
 
+    def describe_idle(self, glob: str) -> str:
+        hint = f"; did you mean {meant!r}?" if (meant := self.idle_globs[glob]) else ""
+        return f"skip pattern {glob!r} matches no module's full name{hint}"
+
     def report(self, stacklevel: int) -> None:
-        notes = [f"skip pattern {glob!r} matches no module's full name" for glob in self.idle_globs]
+        notes = list(map(self.describe_idle, self.idle_globs))
         if self.refused:
             notes.append(f"left unquantised: {self.describe_refused()}")
         elif not self.layers:
             notes.append("the model has no torch.nn.Linear left to quantise")
-        for note in notes:
+        for note in notes + ([self.mixed_sets] if self.mixed_sets else []):
             warnings.warn(f"fp4kit: {note}", stacklevel=stacklevel + 1)
 
 
@@ -81,7 +74,8 @@ def select(
     """`obstacle` may give a further reason why a layer cannot be quantised."""
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped, idle_globs = _skipped(modules, skip)
-    spared, tied = heads_of(model) | _beyond_gpt_oss(model, recipe), ties(tensors_of(model))
+    spared = heads_of(model) | _adapters_of(model) | _beyond_gpt_oss(model, recipe)
+    tied = ties(tensors_of(model))
     chosen: dict[str, None] = {}
     experts: list[str] = []
     refused: dict[str, str] = {}
@@ -106,10 +100,16 @@ def select(
         if dense := [twin for twin in tied[weight_of(name)] if twin not in weights]:
             del chosen[name]
             refused[name] = f"tied to {dense[0]}, which stays dense"
-    return Selection(_groups(chosen, tied), experts, refused, idle_globs)
+    formats = {
+        unwrapped(name): recipe.format if name in chosen else getattr(module.weight, "format", None)
+        for name, module in modules.items()
+        if isinstance(module, torch.nn.Linear)
+    }
+    groups = fused_sets.groups(chosen, modules, tied)
+    return Selection(groups, experts, refused, idle_globs, fused.mixed_warning(formats))
 
 
-def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str], list[str]]:
+def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str], dict[str, str | None]]:
     """A glob that matches a module takes in all below it."""
     globs = [skip] if isinstance(skip, str) else list(skip) if isinstance(skip, Iterable) else [skip]
     if not all(isinstance(glob, str) for glob in globs):
@@ -120,7 +120,12 @@ def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str],
     for name in modules:
         if owner_of(name) in skipped:
             skipped.add(name)
-    return skipped, [glob for glob, names in matches.items() if not names]
+    return skipped, {glob: _meant(glob, modules) for glob, names in matches.items() if not names}
+
+
+def _meant(glob: str, modules: dict[str, Module]) -> str | None:
+    """Other libraries match a name's ending, or any part of it."""
+    return next((each for each in (f"*.{glob}", f"*{glob}*") if _matching(each, modules)), None)
 
 
 def _matching(glob: str, modules: dict[str, Module]) -> set[str]:
@@ -137,7 +142,21 @@ def heads_of(model: Module) -> set[Module]:
             heads.add(module)
         if callable(find := getattr(type(module), "get_output_embeddings", None)):
             heads |= {find(module), *(getattr(module, head, None) for head in TASK_HEADS)}
-    return {head for head in heads if isinstance(head, torch.nn.Linear)}
+    # PEFT may have wrapped one.
+    layers = (getattr(head, "base_layer", getattr(head, "original_module", head)) for head in heads)
+    return {layer for layer in layers if isinstance(layer, torch.nn.Linear)}
+
+
+def _adapters_of(model: Module) -> set[Module]:
+    """PEFT's own layers, which must stay trainable."""
+    holders = [
+        getattr(module, name, None)
+        for module in model.modules()
+        for name in ("prompt_encoder", *getattr(type(module), "adapter_layer_names", ()))
+    ]
+    return {
+        layer for holder in holders if isinstance(holder, torch.nn.ModuleDict) for layer in holder.modules()
+    }
 
 
 def _beyond_gpt_oss(model: Module, recipe: Recipe) -> set[Module]:
@@ -149,7 +168,7 @@ def _beyond_gpt_oss(model: Module, recipe: Recipe) -> set[Module]:
 
 def _is_router(name: str, modules: dict[str, Module]) -> bool:
     """A small error there sends a token to other experts."""
-    *_, parent, leaf = ("", *name.split("."))
+    *_, parent, leaf = ("", *(name := unwrapped(name)).split("."))
     if leaf == "gate":
         return not any(hasattr(modules[owner_of(name)], partner) for partner in ("up", "up_proj"))
     return "router" in (parent, leaf) or leaf == "shared_expert_gate"
@@ -164,6 +183,8 @@ def _why_not(layer: torch.nn.Linear, recipe: Recipe) -> str | None:
 def _why_not_experts(name: str, module: Module, recipe: Recipe, tied: dict[str, list[str]]) -> str | None:
     if reason := stacks.obstacle(module):
         return reason
+    if name != unwrapped(name):
+        return "a PEFT adapter adds to their weights"
     for projection in PROJECTIONS:
         weight, twins = getattr(module, projection), tied[f"{name}.{projection}".lstrip(".")]
         if len(twins) > 1:
@@ -188,20 +209,6 @@ def _other_product(name: str, module: Module) -> str | None:
     """Layers that a user might have expected to shrink."""
     if type(module).__name__ == "Conv1D":
         return "Conv1D is not a Linear"
-    if name.endswith("experts") and any(weight.dim() == 3 for weight in module.parameters(recurse=False)):
+    if stacks.holds_experts(name, module):
         return f"{type(module).__name__} holds its experts in a way of its own"
     return None
-
-
-def _groups(chosen: dict[str, None], tied: dict[str, list[str]]) -> list[list[str]]:
-    """Fused siblings belong together, and so do layers with one weight."""
-    group_of = {name: [name] for name in chosen}
-    firsts: dict[tuple[str, ...], str] = {}
-    for name in chosen:
-        parent, _, leaf = name.rpartition(".")
-        for bond in ((parent, _JOINED_AS.get(leaf, leaf)), (tied[weight_of(name)][0],)):
-            group, other = group_of[firsts.setdefault(bond, name)], group_of[name]
-            if group is not other:
-                group += other
-                group_of.update(dict.fromkeys(other, group))
-    return list({id(group): group for group in group_of.values()}.values())

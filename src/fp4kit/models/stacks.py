@@ -25,6 +25,14 @@ def is_stack(module: object) -> bool:
     return hasattr(module, "is_concatenated") and not isinstance(module, nn.Experts)
 
 
+def holds_experts(name: str, module: torch.nn.Module) -> bool:
+    """Whether it has a layer's experts in stacks, in that way or any other."""
+    is_named_so = name.endswith("experts") and any(
+        each.dim() == 3 for each in module.parameters(recurse=False)
+    )
+    return is_named_so or is_stack(module)
+
+
 def matrices(module: Any, stored: Tensor) -> Tensor:
     """From the module's own order to [E, N, K], or back."""
     return stored.mT if module.is_transposed else stored

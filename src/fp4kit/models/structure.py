@@ -43,6 +43,11 @@ def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
     return ("weight",) if isinstance(layer, torch.nn.Linear) else PROJECTIONS
 
 
+def unwrapped(layer: str) -> str:
+    """A layer's name as it was before PEFT put an adapter round it."""
+    return ".".join(piece for piece in layer.split(".") if piece not in ("base_layer", "original_module"))
+
+
 def owner_of(tensor: str) -> str:
     return tensor.rpartition(".")[0]
 

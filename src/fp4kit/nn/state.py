@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fp4kit import checks
 from fp4kit.formats import FORMATS
+from fp4kit.nn import save_guard
 from fp4kit.tensor import FP4Tensor
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class FP4Module(torch.nn.Module):
         """Turns a dense module into this class in place, so that its hooks and all references to it hold."""
         for weight in weights.values() if activations is not None else ():
             checks.activations(activations, weight.shape[-1])
+        save_guard.install()
         module.__class__, module.activations = cls, activations
         for (name, weight), scale in zip(weights.items(), input_scales, strict=True):
             is_parameter = isinstance(weight, torch.nn.Parameter)
@@ -52,6 +54,10 @@ class FP4Module(torch.nn.Module):
         if hasattr(module, "_old_forward"):
             module._old_forward = cls.forward.__get__(module)
         return module
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        save_guard.install()
+        super().__setstate__(state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """An input scale moves with the module but is never narrowed: fp16 would flush it to zero."""

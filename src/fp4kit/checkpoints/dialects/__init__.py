@@ -13,7 +13,18 @@ from fp4kit.checkpoints.dialects.torchao import TorchAO
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.errors import CheckpointError
 
-__all__ = ["WRITABLE", "Dialect", "GptOss", "Pool", "WritableDialect", "inferred", "stated", "writable"]
+__all__ = [
+    "WRITABLE",
+    "CompressedTensors",
+    "Dialect",
+    "GptOss",
+    "ModelOpt",
+    "Pool",
+    "WritableDialect",
+    "inferred",
+    "stated",
+    "writable",
+]
 
 _BY_METHOD: dict[str, type[Dialect]] = {
     "compressed-tensors": CompressedTensors,

@@ -69,11 +69,14 @@ class Contents:
     has_fp8_cache: bool = False
     # transformers renames some layers as it loads them, and then matches the config against the new names.
     other_names: Mapping[str, str] = field(default_factory=dict)
+    # The modules among `left_alone` that hold all of a layer's experts.
+    dense_experts: Collection[str] = ()
 
     def spelt(self, layers: Collection[str]) -> list[str]:
-        return list(
-            dict.fromkeys(name for layer in layers for name in (layer, self.other_names.get(layer, layer)))
-        )
+        """Under each name that a reader may have for them. A text model may be loaded without its towers."""
+        names = [name for layer in layers for name in (layer, self.other_names.get(layer, layer))]
+        names += [name.replace("model.language_model.", "model.", 1) for name in names]
+        return list(dict.fromkeys(names))
 
     def grouped(self) -> dict[tuple[str, str | None], list[str]]:
         """The layers of each format and kind of activations."""
@@ -105,8 +108,21 @@ class WritableDialect(Dialect):
 
     @classmethod
     @abc.abstractmethod
-    def spell(cls, entry: Entry, has_fp8_cache: bool) -> dict[str, Tensor]:
-        """Reads an entry, and gives the tensors that stand for it in a file."""
+    def spell(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
+        """The tensors that stand in a file for an entry, which has been read as `tensor`."""
+
+    @classmethod
+    def can_state(cls, format: str, activations: str | None) -> bool:
+        try:
+            cls.describe(Contents({"layer": Scheme(format, activations)}, ()))
+        except CheckpointError:
+            return False
+        return True
+
+    @classmethod
+    def stop(cls, quantization_config: dict[str, Any], misreadings: Mapping[str, str]) -> Mapping[str, str]:
+        """Edits the config so that readers raise where they would go wrong. Returns those it cannot stop."""
+        return misreadings
 
     @classmethod
     def inexpressible(cls, what: str, layer: str, advice: str = "") -> CheckpointError:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fp4kit.checkpoints.dialects import transforms
@@ -10,6 +13,8 @@ from fp4kit.checkpoints.dialects.layered import Spelling, WritableLayeredDialect
 from fp4kit.checkpoints.dialects.targets import Targets
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
+from fp4kit.checkpoints.experts import is_expert
+from fp4kit.checkpoints.readers import TRANSFORMERS, VLLM
 from fp4kit.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
 
 PACKINGS = {f"{name}-pack-quantized": name for name in FORMATS}
@@ -109,7 +114,7 @@ class CompressedTensors(WritableLayeredDialect):
                 raise cls.inexpressible(f"{activations} activations", layers[0])
             groups[f"group_{len(groups)}"] = {
                 "format": f"{format}-pack-quantized",
-                "targets": ["Linear"] if len(grouped) == 1 else contents.spelt(layers),
+                "targets": ["Linear"] if len(grouped) == 1 else _targets(contents, layers),
                 "weights": {**_WEIGHTS[format], "dynamic": False},
                 "input_activations": _ACTIVATIONS[activations],
                 "output_activations": None,
@@ -122,12 +127,29 @@ class CompressedTensors(WritableLayeredDialect):
             "format": packings.pop() if len(packings) == 1 else MIXED,
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": contents.spelt(contents.left_alone),
+            # vLLM looks dense experts up one by one, however the file holds them.
+            "ignore": contents.spelt(contents.left_alone)
+            + [rf"re:{re.escape(name)}\..*" for name in contents.spelt(contents.dense_experts)],
             "kv_cache_scheme": cache if contents.has_fp8_cache else None,
             "sparsity_config": {},
             "transform_config": transform_config,
         }
         return Description(config, {}, matrices)
+
+    @classmethod
+    def stop(cls, quantization_config: dict[str, Any], misreadings: Mapping[str, str]) -> Mapping[str, str]:
+        """Adds a key where only that reader forbids unknown ones. Its error quotes the key."""
+        config = quantization_config
+        sections = {TRANSFORMERS: config["config_groups"]["group_0"], VLLM: config["transform_config"]}
+        for reader, mistake in misreadings.items():
+            sections[reader][f"{reader} would {mistake}; use fp4kit.load_model"] = True
+        return {}
+
+
+def _targets(contents: Contents, layers: list[str]) -> list[str]:
+    """A group's layers by name. transformers finds the experts' group by a regex that mentions them."""
+    first_expert = itertools.islice(filter(is_expert, layers), 1)
+    return [*contents.spelt(layers), *(f"re:{re.escape(layer)}$" for layer in first_expert)]
 
 
 def _activations(group: Group, weight_format: str) -> str | None:

@@ -60,13 +60,13 @@ class GptOss(WritableDialect):
             if scheme != Scheme(MXFP4.name):
                 what = f"{scheme.activations} activations" if scheme.activations else "a Hadamard rotation"
                 raise cls.inexpressible(what, layer, _ADVICE)
-        dense_experts = [layer for layer in contents.left_alone if layer.endswith(".experts")]
-        config = {"quant_method": MXFP4.name, "modules_to_not_convert": [*_NEVER_CONVERTED, *dense_experts]}
+        unconverted = [*_NEVER_CONVERTED, *contents.dense_experts]
+        config = {"quant_method": MXFP4.name, "modules_to_not_convert": unconverted}
         return Description(config, {}, {})
 
     @classmethod
-    def spell(cls, entry: Entry, has_fp8_cache: bool) -> dict[str, Tensor]:
-        if not isinstance(tensor := entry.read(), FP4Tensor):
+    def spell(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
+        if not isinstance(tensor, FP4Tensor):
             return {entry.name: tensor.contiguous()}
         blocks = tensor.codes.unflatten(-1, (-1, MXFP4.block_size // 2))
         return {f"{entry.name}_blocks": blocks, f"{entry.name}_scales": tensor.scales}

@@ -100,8 +100,8 @@ class WritableLayeredDialect(LayeredDialect, WritableDialect):
         return arranged
 
     @classmethod
-    def spell(cls, entry: Entry, has_fp8_cache: bool) -> dict[str, Tensor]:
-        tensor, spelling = entry.read(), cls.spelling
+    def spell(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
+        spelling = cls.spelling
         if has_fp8_cache and (owner := kv_cache.scale_of(entry.name)):
             return {cls.cache_scale.format(*owner): tensor.float().reshape(spelling.scalar_shape)}
         if not isinstance(tensor, FP4Tensor):

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from fp4kit._version import __version__
+from fp4kit.checkpoints.companions import MODELOPT_CONFIG
 from fp4kit.checkpoints.dialects.base import Contents, Description
 from fp4kit.checkpoints.dialects.layered import Spelling, WritableLayeredDialect
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Scheme
 from fp4kit.formats import FORMATS
 
-OWN_CONFIG = "hf_quant_config.json"
 MIXED = "MIXED_PRECISION"
 _STATIC_FP8 = "static float8 (tensor)"
 # Each with its format and its activations.
@@ -74,7 +74,7 @@ class ModelOpt(WritableLayeredDialect):
     @classmethod
     def describe(cls, contents: Contents) -> Description:
         for layer, scheme in contents.schemes.items():
-            if scheme.input_rotation or scheme.output_rotation:
+            if scheme.is_rotated:
                 raise cls.inexpressible("a Hadamard rotation", layer)
         names = {scheme: algorithm for algorithm, scheme in _WRITTEN.items()}
         groups: dict[str, Any] = {}
@@ -106,7 +106,7 @@ class ModelOpt(WritableLayeredDialect):
             "kv_cache_quant_algo": "FP8" if contents.has_fp8_cache else None,
             "exclude_modules": left_alone,
         }
-        return Description(config, {OWN_CONFIG: {"producer": producer, "quantization": own}}, {})
+        return Description(config, {MODELOPT_CONFIG: {"producer": producer, "quantization": own}}, {})
 
 
 def _group(format: str, activations: str | None, targets: list[str]) -> dict[str, Any]:

@@ -11,6 +11,10 @@ import torch
 import transformers
 
 from fp4kit.models.generating import generate
+from fp4kit.models.hf import logs
+
+# Below this, sampling takes the likeliest token anyway, and the logits may overflow.
+LEAST_TEMPERATURE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class _Streamer(transformers.TextStreamer):
         self.show(text)
 
 
+@logs.held()
 def answer(
     model: Any,
     tokenizer: Any,
@@ -50,12 +55,21 @@ def answer(
     show: Callable[[str], None],
 ) -> Reply:
     """A `temperature` of None keeps the model's own way of sampling, and 0 takes the likeliest token."""
-    options: dict[str, Any] = {"input_ids": prompt.to(model.device), "max_length": None, "num_beams": 1}
+    options: dict[str, Any] = {
+        "input_ids": prompt.to(model.device),
+        "max_length": None,
+        "tokenizer": tokenizer,
+    }
+    options |= {"num_beams": 1, "num_return_sequences": 1}
     options["attention_mask"] = torch.ones_like(options["input_ids"])
     if model.generation_config.pad_token_id is None:
         options["pad_token_id"] = tokenizer.pad_token_id or tokenizer.eos_token_id
     if temperature is not None:
-        options |= {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+        options |= {"do_sample": True, "temperature": temperature}
+    elif model.generation_config.do_sample:
+        temperature = model.generation_config.temperature
+    if temperature is not None and temperature < LEAST_TEMPERATURE:
+        options |= {"do_sample": False, "temperature": 1.0}
     if model.device.type == "cuda":
         # The kernels for the prompt and for one token compile here, and not on the clock.
         with torch.random.fork_rng([model.device]):

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import re
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,25 +16,15 @@ import transformers
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, companions, documents
 from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.errors import in_a_line
 from fp4kit.checkpoints.reading import STATEMENT_KEYS
+from fp4kit.models.hf.logs import blaming
 
 # Building even an empty layer takes a millisecond.
 MAX_LAYERS = 10_000
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|layers|depth")
+MODULES_PER_TENSOR, SPARE_MODULES = 10, 20_000
 # For a config that names no class of transformers' own, in order of preference.
 _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoModelForSeq2SeqLM", "AutoModel")
-
-
-@contextlib.contextmanager
-def blaming(file: Path, what: str) -> Iterator[None]:
-    """A wrong value in a config fails deep inside transformers, as any kind of exception."""
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        cause = f"transformers {transformers.__version__} cannot {what}: {in_a_line(error)}"
-        raise CheckpointError(cause, file) from error
 
 
 def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -43,9 +36,7 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         )
     if not stated:
         raise CheckpointError("is missing or empty, and a model cannot be built without it", stated.file)
-    for section in (stated, stated.child("text_config")):
-        if section.get("num_hidden_layers", int, 0) > MAX_LAYERS:
-            raise section.refusal("num_hidden_layers", f"must be at most {MAX_LAYERS}")
+    _check_depth(stated)
     own_code = stated.child("auto_map").values
     is_known = stated.get("model_type", str) in transformers.CONFIG_MAPPING
     if own_code and not is_known and not trust_remote_code:
@@ -54,7 +45,7 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     if not own_code and not is_known:
         raise stated.refusal("model_type", f"must be one that transformers {transformers.__version__} knows")
 
-    with blaming(stated.file, "build a model from it"), torch.device("meta"):
+    with blaming(stated.file, "build a model from it"), torch.device("meta"), _in_proportion(checkpoint):
         if own_code and trust_remote_code:
             config = _own_config(checkpoint.folder)
             if name := next((name for name in _AUTO_CLASSES if name in own_code), None):
@@ -62,6 +53,42 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         else:
             config = _plain_config(stated.values)
         return _model_class(config, stated)(config)
+
+
+def built_in(config: dict[str, Any]) -> Any:
+    """transformers' own model for a config, on the meta device."""
+    stated = Section(config, Path(documents.CONFIG))
+    with blaming(stated.file, "build a model from it"), torch.device("meta"):
+        return _model_class(plain := _plain_config(config), stated)(plain)
+
+
+def _check_depth(config: Section) -> None:
+    """Some configs list their layers as they are read, so this comes first."""
+    waiting = [config]
+    while waiting:
+        section = waiting.pop()
+        for key, value in section.values.items():
+            if isinstance(value, dict):
+                waiting.append(section.child(key))
+            elif isinstance(value, int) and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
+                raise section.refusal(key, f"must be at most {MAX_LAYERS}")
+
+
+@contextlib.contextmanager
+def _in_proportion(checkpoint: Checkpoint) -> Iterator[None]:
+    """Stops building a model that has far more modules than the checkpoint could fill, whatever key asks."""
+    limit = MODULES_PER_TENSOR * len(checkpoint.entries) + SPARE_MODULES
+    counter, thread = itertools.count(), threading.current_thread()
+
+    def count(*_: object) -> None:
+        if threading.current_thread() is thread and next(counter) > limit:
+            cause = (
+                f"asks for over {limit} modules, and there are {len(checkpoint.entries)} tensors to fill them"
+            )
+            raise CheckpointError(cause, checkpoint.folder / documents.CONFIG)
+
+    with torch.nn.modules.module.register_module_module_registration_hook(count):
+        yield
 
 
 def _own_config(folder: Path) -> Any:

@@ -51,7 +51,7 @@ def with_stacks(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
                 expanded.append(layer)
     if expanded:
         cause = "as they are not all FP4 of one kind"
-        warnings.warn(f"fp4kit: expanded to {checkpoint.dtype}, {cause}: {some_of(expanded)}", stacklevel=4)
+        warnings.warn(f"fp4kit: expanded to {checkpoint.dtype}, {cause}: {some_of(expanded)}", stacklevel=5)
     return dataclasses.replace(checkpoint, entries=entries)
 
 

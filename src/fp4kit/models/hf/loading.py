@@ -14,11 +14,11 @@ import transformers
 from torch import Tensor
 
 from fp4kit import checks, nn
-from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
+from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, portable
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.formats import FORMATS
 from fp4kit.models import stacks
-from fp4kit.models.hf import architecture, experts
+from fp4kit.models.hf import architecture, experts, logs, origin
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.hf.quantizer import Plan, mark
 from fp4kit.models.recipe import AS_STORED
@@ -58,6 +58,7 @@ def without_progress_bars() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
+@logs.held()
 def load(
     checkpoint: Checkpoint,
     name: str,
@@ -109,12 +110,14 @@ def load(
     for owner in dict.fromkeys(owner_of(target) for target in packed if target not in linears):
         both = [treatments[f"{owner}.{projection}"] for projection in PROJECTIONS]
         _adopt_experts(model.get_submodule(owner), stacks.gating_of(placement.modules[owner]), both)
+    if activations != AS_STORED:
+        _keep_stored_activations(model, packed)
     _settle_ties(model, placement, linears)
     if packed:
         mark(model)
     vars(model.config).pop("quantization_config", None)
     model.name_or_path = model.config.name_or_path = name
-    model._fp4kit_origin = checkpoint.folder.absolute()
+    origin.remember(model, checkpoint.source)
     return model
 
 
@@ -140,7 +143,7 @@ def _packed(checkpoint: Checkpoint, placement: Placement) -> dict[str, Entry]:
         message = (
             f"fp4kit: expanded to {checkpoint.dtype}, as no plain Linear holds them: {some_of(expanded)}"
         )
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
     return packed
 
 
@@ -192,6 +195,15 @@ def _adopt(layer: Any, entry: Entry, activations: str | None, input_scale: Tenso
     if kind is RotatedLinear:
         layer.input_rotation = None if entry.scheme.fused_rotation else entry.scheme.input_rotation
         layer.output_rotation = entry.scheme.output_rotation
+
+
+def _keep_stored_activations(model: Any, packed: dict[str, Entry]) -> None:
+    """The layers do not run as the checkpoint says, but `save_model` must be able to say it again."""
+    for target, entry in packed.items():
+        if kind := portable.activations_of(entry):
+            owner, _, leaf = target.rpartition(".")
+            stored = vars(model.get_submodule(owner)).setdefault("_stored_activations", {})
+            stored[leaf] = kind, entry.read_input_scale() if kind == "nvfp4" else None
 
 
 def _settle_ties(model: Any, placement: Placement, packed: dict[str, Entry]) -> None:

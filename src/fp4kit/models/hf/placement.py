@@ -20,7 +20,6 @@ from fp4kit import nn
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, kv_cache, shards
 from fp4kit.checkpoints.errors import some_of
 from fp4kit.checkpoints.experts import SPELLINGS, STACKS, Style
-from fp4kit.checkpoints.writing import Layers
 from fp4kit.models import stacks
 from fp4kit.models.structure import owner_of, tensors_of, ties
 
@@ -79,6 +78,22 @@ class Placement:
         ).target_patterns
         return Place(key, (target, *(target.replace(first, other) for other in others)), False)
 
+    def renames_alike(self, name: str, ending: str) -> bool:
+        """Whether a part of a weight, named with this ending, would go to the same module as the weight."""
+        wanted, prefix = self.places[name].targets[0] + ending, self.model.base_model_prefix
+        rules = self._renamings, self._converters
+        renamed, _ = rename_source_key(name + ending, *rules, prefix, {wanted: True})
+        return wanted in (renamed, name + ending)
+
+    def missing(self) -> list[str]:
+        """The model's tensors that nothing fills."""
+        optional = self.model._keys_to_ignore_on_load_missing or ()
+        return [
+            name
+            for name, twins in self.ties.items()
+            if self.filled.isdisjoint(twins) and not any(re.search(pattern, name) for pattern in optional)
+        ]
+
     def is_linear_weight(self, target: str) -> bool:
         return target.endswith(".weight") and isinstance(self.modules[owner_of(target)], torch.nn.Linear)
 
@@ -90,29 +105,13 @@ class Placement:
         place = self._place(f"{layer}.down_proj")
         return owner_of(place.targets[0]) if place and self.is_stack(place.targets[0]) else None
 
-    def _style(self) -> Style:
+    def style(self) -> Style:
         """The spelling that transformers reads, if it reads either."""
         for name, module in self.modules.items():
             if stacks.is_stack(module) or isinstance(module, nn.Experts):
                 known = [each for each in SPELLINGS if self._find(f"{name}.0.{each[0]}.weight")]
                 return Style((known or SPELLINGS)[0], stacks.is_interleaved(module))
         return Style()
-
-    def layers(self) -> Layers:
-        owners = {
-            owner_of(name): owner_of(place.targets[0])
-            for name, place in self.places.items()
-            if place.is_whole and name.endswith(".weight")
-        }
-        embeddings = {
-            layer for layer, name in owners.items() if isinstance(self.modules[name], torch.nn.Embedding)
-        }
-        whole = {place.targets[0] for place in self.places.values() if place.is_whole}
-        unlisted = [
-            owner_of(name) for name in self.tensors if name not in whole and self.is_linear_weight(name)
-        ]
-        other_names = {layer: name for layer, name in owners.items() if layer != name}
-        return Layers(other_names, embeddings, unlisted, self._style())
 
     def check(self, checkpoint: Checkpoint) -> None:
         """transformers would fill what is missing with random numbers, and drop what it does not know."""
@@ -144,11 +143,9 @@ class Placement:
             )
 
     def _check_complete(self, checkpoint: Checkpoint) -> None:
-        optional = self.model._keys_to_ignore_on_load_missing or ()
-        for name, twins in self.ties.items():
-            if self.filled.isdisjoint(twins) and not any(re.search(pattern, name) for pattern in optional):
-                file = checkpoint.files[0] if len(checkpoint.files) == 1 else checkpoint.folder / shards.INDEX
-                raise CheckpointError(f"is missing, and {type(self.model).__name__} needs it", file, name)
+        for name in self.missing():
+            file = checkpoint.files[0] if len(checkpoint.files) == 1 else checkpoint.folder / shards.INDEX
+            raise CheckpointError(f"is missing, and {type(self.model).__name__} needs it", file, name)
 
     def _check_fit(self, entry: Entry, target: str) -> None:
         tensor = self.tensors[target]
@@ -162,13 +159,15 @@ class Placement:
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and not is_float:
             raise entry.error(f"must have a floating-point dtype, got {entry.storage.upper()}")
 
+    def is_expected(self, stray: str) -> bool:
+        """Whether transformers knows of the tensor and passes over it, as it does a draft layer's."""
+        patterns = (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
+        return any(re.search(each, key) for each in patterns for key in (stray, self.strays[stray]))
+
     def _check_strays(self, checkpoint: Checkpoint) -> None:
-        expected = (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
         unused = []
         for name, renamed in self.strays.items():
-            if kv_cache.belongs(name) or any(
-                re.search(each, key) for each in expected for key in (name, renamed)
-            ):
+            if kv_cache.belongs(name) or self.is_expected(name):
                 continue
             entry, pieces = checkpoint.entries[name], renamed.split(".")
             owners = (self.modules.get(".".join(pieces[:end])) for end in range(1, len(pieces)))
@@ -179,5 +178,5 @@ class Placement:
             unused.append(name)
         if unused:
             warnings.warn(
-                f"fp4kit: {type(self.model).__name__} has no use for {some_of(unused)}", stacklevel=4
+                f"fp4kit: {type(self.model).__name__} has no use for {some_of(unused)}", stacklevel=6
             )

@@ -67,7 +67,7 @@ class Quantizer(HfQuantizer):
 
 
 def mark(model: Any) -> None:
-    """Otherwise `save_pretrained` would write a checkpoint that reloads with random weights."""
+    """Tells transformers and PEFT that the model is quantised, and that `save_pretrained` must refuse it."""
     model.hf_quantizer = Quantizer(Plan(), pre_quantized=False)
     model.quantization_method = METHOD
     # transformers refuses `half()` and `float()` under this flag, and an FP4 weight survives any cast.

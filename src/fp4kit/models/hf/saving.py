@@ -5,8 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import json
-import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,11 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from fp4kit import nn
-from fp4kit.checkpoints import CheckpointError, Entry, Scheme, companions, reading, sources, staging, writing
+from fp4kit.checkpoints import CheckpointError, Entry, Scheme, companions, reading, staging, writing
+from fp4kit.checkpoints.dialects import WritableDialect
 from fp4kit.checkpoints.writing import Destination
+from fp4kit.models.hf import readers
+from fp4kit.models.hf.origin import Origin
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.structure import owner_of, tensors_of, ties
 from fp4kit.tensor import FP4Tensor
@@ -35,15 +36,20 @@ def save(model: Any, destination: Destination, tokenizer: Any) -> None:
     holders = {
         name: placement.modules[owner_of(place.targets[0])] for name, place in placement.places.items()
     }
-    entries = [_entry(name, tensor, holders.get(name)) for name, tensor in reverted.items()]
+    entry = functools.partial(_entry, destination.dialect)
+    entries = [entry(name, tensor, holders.get(name)) for name, tensor in reverted.items()]
     for name, module in experts.items():
         layer = name if reverted is others else _original_name(model, name)
         entries += [
-            _entry(f"{layer}.{leaf}", each.detach(), module) for leaf, each in module.named_parameters()
+            entry(f"{layer}.{leaf}", each.detach(), module) for leaf, each in module.named_parameters()
         ]
-    config = _config(model)
-    add_companions = functools.partial(_add_companions, model, config, tokenizer)
-    writing.write(destination, entries, config, placement.layers(), add_companions)
+    origin, config = Origin(model), _config(model)
+    cache_scales = origin.cache_scales()
+    entries += origin.unused(config) + cache_scales
+    origin.check_target(destination.path, entries)
+    layers = readers.layers_of(model, entries, config)
+    add_companions = functools.partial(_add_companions, model, origin, tokenizer)
+    writing.write(destination, entries, config, layers, add_companions, bool(cache_scales))
 
 
 def _distinct_tensors(model: Any) -> dict[str, Tensor]:
@@ -82,15 +88,19 @@ def _original_name(model: Any, module: str) -> str:
     return owner_of(key)
 
 
-def _entry(name: str, tensor: Tensor, layer: Any) -> Entry:
+def _entry(dialect: type[WritableDialect], name: str, tensor: Tensor, layer: Any) -> Entry:
     # A copy, because safetensors refuses tensors that share memory.
     read = functools.partial(tensor.to, "cpu", copy=True)
     shape = tuple(tensor.shape)
     if not isinstance(tensor, FP4Tensor):
         return Entry(name, None, shape, str(tensor.dtype), tensor.nbytes, read)
 
-    scale_name = nn.Experts._input_scales.get(name.rpartition(".")[2], "input_scale")
+    leaf = name.rpartition(".")[2]
+    scale_name = nn.Experts._input_scales.get(leaf, "input_scale")
     activations, input_scale = getattr(layer, "activations", None), getattr(layer, scale_name, None)
+    kind, stored_scale = getattr(layer, "_stored_activations", {}).get(leaf, (None, None))
+    if input_scale is None and activations in (None, kind) and dialect.can_state(tensor.format, kind):
+        activations, input_scale = kind, stored_scale
     if activations == "nvfp4" and input_scale is None:
         cause = "has nvfp4 activations but no input_scale, and every dialect needs one"
         raise CheckpointError(cause, tensor=owner_of(name))
@@ -109,12 +119,9 @@ def _config(model: Any) -> dict[str, Any]:
     return reading.without_quantisation(json.loads(config.to_json_string()))
 
 
-def _add_companions(model: Any, config: dict[str, Any], tokenizer: Any, folder: Path) -> None:
-    if origin := _origin(model, is_needed=tokenizer is None or "auto_map" in config):
-        replaced = (companions.GENERATION_CONFIG, *(() if tokenizer is None else companions.TOKENIZER))
-        companions.copy(
-            origin, [each for each in companions.needed_by(config, origin) if each not in replaced], folder
-        )
+def _add_companions(model: Any, origin: Origin, tokenizer: Any, folder: Path) -> None:
+    replaced = (companions.GENERATION_CONFIG, *(() if tokenizer is None else companions.TOKENIZER))
+    origin.copy_companions(folder, replaced)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     if model.can_generate():
@@ -122,18 +129,3 @@ def _add_companions(model: Any, config: dict[str, Any], tokenizer: Any, folder: 
         model.generation_config.to_json_file(
             folder / companions.GENERATION_CONFIG, keys_to_pop=["compile_config"]
         )
-
-
-def _origin(model: Any, is_needed: bool) -> Path | None:
-    """The folder that the model was loaded from. The hub is asked only if its files are needed."""
-    name = model.config.name_or_path
-    for folder in (getattr(model, "_fp4kit_origin", None), name):
-        if folder and os.path.isdir(folder):
-            return Path(folder)
-    if not name or not is_needed:
-        return None
-    try:
-        return sources.locate(name, getattr(model.config, "_commit_hash", None)).folder
-    except CheckpointError as error:
-        warnings.warn(f"fp4kit: the model's tokenizer and other files were not copied: {error}", stacklevel=6)
-        return None

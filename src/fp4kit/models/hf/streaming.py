@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from fp4kit import checks
-from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, Scheme, companions, writing
+from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, Scheme, writing
 from fp4kit.checkpoints.experts import Style, is_stack, separated
 from fp4kit.checkpoints.writing import Destination
 from fp4kit.models import stacks
-from fp4kit.models.hf import architecture
+from fp4kit.models.hf import architecture, readers
 from fp4kit.models.hf.experts import separate_experts, with_stacks
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.recipe import Recipe
@@ -97,10 +97,9 @@ class Job:
 
     def write(self, quantised: dict[str, Entry], destination: Destination) -> None:
         source = self._checkpoint
-        patterns = companions.needed_by(source.config, source.folder)
-        add_companions = functools.partial(companions.copy, source.folder, patterns)
         entries = list((source.entries | quantised).values())
-        writing.write(destination, entries, source.config, self._placement.layers(), add_companions)
+        layers = readers.layers_of(self.skeleton, entries, source.config)
+        writing.write(destination, entries, source.config, layers, source.copy_companions)
 
 
 def _transposed(stack: Entry) -> Entry:

@@ -18,6 +18,8 @@ from fp4kit.models.texts.documents import Document
 # Far more than any ordinary text has, so one piece of plain text is nearly always enough.
 CHARACTERS_PER_TOKEN = 16
 MAX_PIECE = 4_000_000
+# A tokenizer takes up to a kilobyte for each character that it is given at once.
+MAX_TOKENISED = 1 << 19
 BATCH_TOKENS = 2048
 WINDOW = 512
 # Half of what calibration takes, which leaves room for the padding.
@@ -42,7 +44,7 @@ def read_windows(
     opening = _opening(tokenizer)
     with source.opened(path) as text:
         for document in documents.read(text, field, piece):
-            for body in _encoded(document, tokenizer, piece, path):
+            for body in _encoded(document, tokenizer, min(piece, MAX_TOKENISED), path):
                 start = len(opening) if body[: len(opening)] == opening else 0
                 for first in range(start, len(body), window - len(opening)):
                     windows.append((opening + body[first : first + window])[: min(window, tokens - count)])
