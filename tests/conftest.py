@@ -37,6 +37,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 CPU = torch.device("cpu")
+# With this variable set, the GPU's kernels check themselves, which shows up any false alarm.
+IS_TESTED = not os.environ.get("FP4KIT_TEST_SELF_CHECKS")
+if not IS_TESTED:
+    platforms.TESTED_TRITON = "none"
 ALLOCATORS = torch.empty, torch.Tensor.new_empty
 BACKENDS = [
     "cpu",
@@ -70,6 +74,7 @@ class Backend:
 
 
 def pytest_configure(config):
+    config.addinivalue_line("filterwarnings", "error:fp4kit. the .* failed its check")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
@@ -101,8 +106,15 @@ def emulate_fp4_units(architecture, device, monkeypatch):
     monkeypatch.setitem(UNITS, architecture, replace(units, converts=None, options={}, tiles=tiles))
     card = replace(CARDS[architecture], name="emulated")
     monkeypatch.setitem(
-        platforms._platforms, device, platforms.Platform(device, "scaled", "under test", card)
+        platforms._platforms, device, platforms.Platform(device, "scaled", "under test", card, IS_TESTED)
     )
+
+
+def untested(name, monkeypatch):
+    """A back end's device, on which no kernel has been checked yet."""
+    device = use_backend(name, monkeypatch).device
+    monkeypatch.setitem(platforms._platforms, device, replace(platforms.platform_of(device), is_tested=False))
+    return device
 
 
 def with_changes(choose, **changes):
@@ -126,7 +138,7 @@ def use_backend(name, monkeypatch):
             emulate_fp4_units(architecture, CPU, monkeypatch)
             return Backend(name, CPU)
         kind = FragmentLayoutPlatform if name == "interpreter-fragment" else platforms.Platform
-        monkeypatch.setitem(platforms._platforms, CPU, kind(CPU, "general", "under test", INTERPRETER))
+        monkeypatch.setitem(platforms._platforms, CPU, kind(CPU, "general", "under test", INTERPRETER, True))
         return Backend(name, CPU)
 
     if not HAS_GPU or INTERPRETING:
@@ -135,7 +147,7 @@ def use_backend(name, monkeypatch):
     if (architecture := name.removeprefix("gpu-")) in UNITS:
         emulate_fp4_units(architecture, device, monkeypatch)
     elif name == "gpu-general":
-        platform = platforms.Platform(device, "general", "under test", Card.of(device))
+        platform = platforms.Platform(device, "general", "under test", Card.of(device), IS_TESTED)
         monkeypatch.setitem(platforms._platforms, device, platform)
     elif platforms.platform_of(device).family != "fragment":
         pytest.skip(platforms.platform_of(device).reason)

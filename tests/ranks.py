@@ -92,6 +92,23 @@ def check_logits_and_gradients(mesh):
         assert relative_error(ours, theirs.double()) < 1e-4, kind
 
 
+def check_gradients_of_what_several_ranks_hold(mesh):
+    changes = LLAMA | {"num_key_value_heads": 1, "attention_bias": True}
+    whole = fp4kit.quantize_model(tiny.model("qwen3", torch.float32, **changes)).requires_grad_(False)
+    model = fp4kit.shard_model(copy.deepcopy(whole), mesh)
+    found = []
+    for each in (model, whole.to(mesh.device_type)):
+        attention = each.model.layers[0].self_attn
+        values = getattr(attention.v_proj, "local", attention.v_proj)
+        held = [
+            own.requires_grad_() for own in (attention.q_norm.weight, attention.k_norm.weight, values.bias)
+        ]
+        each(input_ids=tiny.TOKENS.to(each.device)).logits.square().sum().backward()
+        found.append([own.grad for own in held])
+    for ours, theirs in zip(*found, strict=True):
+        assert relative_error(ours, theirs.double()) < 1e-4
+
+
 def check_a_loaded_model_generates_and_keeps_only_its_slice(mesh):
     folder = Path(sys.argv[1], f"model-{mesh.get_local_rank()}")
     fp4kit.save_model(fp4kit.quantize_model(tiny.model(dtype=torch.float16, **LLAMA)), folder)

@@ -1,4 +1,4 @@
-"""Which family a card gets, and how it steps down. The cards are described, not present."""
+"""Which family a card gets, and which kernel a product. The cards are described, not present."""
 
 import re
 
@@ -6,84 +6,53 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit.dispatch import platforms, product, self_check
+from fp4kit.dispatch import platforms, product
 from fp4kit.formats import FORMATS
-from fp4kit.kernels import cpu
 from fp4kit.kernels.request import Request
 from fp4kit.packed import Reach
 from fp4kit.treatment import Treatment
-from tests.conftest import use_backend
 from tests.kernels.compiler import CARDS
 
 CUDA = torch.device("cuda", 0)
 
 
-@pytest.fixture
-def checked(monkeypatch):
-    """The families that were asked to check themselves. Those in `.broken` fail."""
-
-    class Log(list):
-        broken = ()
-
-    def find_fault(platform):
-        log.append(platform.family)
-        return "it was off by 1" if platform.family in log.broken else None
-
-    log = Log()
-    monkeypatch.setattr(self_check, "find_fault", find_fault)
-    return log
-
-
 @pytest.mark.parametrize(
-    ("architecture", "triton", "family", "checks"),
+    ("architecture", "triton", "family", "is_tested"),
     [
-        ("sm_90", "3.6.0", "fragment", []),
-        ("sm_90", "3.8.0", "fragment", ["fragment"]),
-        ("sm_86", "3.6.0", "fragment", ["fragment"]),
-        ("sm_100", "3.6.0", "scaled", ["scaled"]),
-        ("sm_120", "3.6.0", "scaled", ["scaled"]),
-        ("gfx950", "3.6.0", "scaled", ["scaled"]),
-        ("gfx942", "3.6.0", "general", ["general"]),
+        ("sm_90", "3.6.0", "fragment", True),
+        ("sm_90", "3.8.0", "fragment", False),
+        ("sm_86", "3.6.0", "fragment", False),
+        ("sm_100", "3.6.0", "scaled", False),
+        ("sm_120", "3.6.0", "scaled", False),
+        ("gfx950", "3.6.0", "scaled", False),
+        ("gfx942", "3.6.0", "general", False),
     ],
 )
-def test_untested_pairs_check_themselves(checked, architecture, triton, family, checks):
+def test_only_one_pair_is_trusted(monkeypatch, architecture, triton, family, is_tested):
+    monkeypatch.setattr(platforms, "TESTED_TRITON", "3.6.")
     platform = platforms.choose_platform(CUDA, CARDS[architecture], triton)
-    assert (platform.family, checked) == (family, checks)
+    assert (platform.family, platform.is_tested) == (family, is_tested)
     layouts = {"sm_100": "blocked", "sm_120": "blocked", "gfx950": "aiter", "gfx942": "portable"}
     assert platform.layout.name == layouts.get(architecture, "fragment")
 
 
-def test_fp4_units_that_fail_their_check_are_left_alone(checked):
-    checked.broken = ["scaled"]
-    with pytest.warns(fp4kit.SlowPathWarning, match="the scaled kernels failed their check on MI355X"):
-        platform = platforms.choose_platform(CUDA, CARDS["gfx950"], "3.6.0")
-    assert (platform.family, platform.layout.name) == ("general", "portable")
+@pytest.mark.parametrize("architecture", CARDS)
+def test_a_variable_forces_the_portable_kernels(monkeypatch, architecture):
+    monkeypatch.setenv("FP4KIT_PORTABLE", "1")
+    explanation = explained(architecture, "nvfp4", 16, None)
+    assert (explanation.backend, explanation.reason) == ("general", "FP4KIT_PORTABLE is set")
 
 
-@pytest.mark.parametrize(("broken", "family"), [(["fragment"], "general"), (["fragment", "general"], "cpu")])
-def test_a_failed_check_steps_down_with_a_warning(checked, broken, family):
-    checked.broken = broken
-    with pytest.warns(
-        fp4kit.SlowPathWarning, match="failed their check on A100 with Triton 3.9.0: it was off by 1"
-    ):
-        platform = platforms.choose_platform(CUDA, CARDS["sm_80"], "3.9.0")
-    assert (platform.family, platform.layout.name) == (family, "portable")
-    assert "off by 1" in platform.reason
-
-
-@pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
-def test_the_self_check_finds_faults_and_leaves_the_random_state_alone(monkeypatch):
-    def fault_with(kernel):
-        monkeypatch.setattr(cpu, "linear", kernel)
-        return self_check.find_fault(platforms.Platform(torch.device("cpu"), "cpu", "under test"))
-
-    use_backend("cpu-torch", monkeypatch)
-    state, right = torch.get_rng_state(), cpu.linear
-    assert fault_with(right) is None
-    assert "was off by" in fault_with(lambda x, *rest: right(x * 1.01, *rest))
-    assert "was off by nan" in fault_with(lambda *args: None)
-    assert fault_with(lambda *args: 1 / 0) == "ZeroDivisionError: division by zero"
-    assert torch.equal(torch.get_rng_state(), state)
+def test_the_variable_holds_on_a_cpu_and_is_checked(monkeypatch):
+    monkeypatch.setattr(platforms, "_platforms", {})
+    monkeypatch.setenv("FP4KIT_PORTABLE", "yes")
+    with pytest.raises(ValueError, match="FP4KIT_PORTABLE must be 0 or 1, got 'yes'"):
+        fp4kit.quantize(torch.ones(4, 32))
+    monkeypatch.setenv("FP4KIT_PORTABLE", "1")
+    x, w = torch.ones(2, 32), fp4kit.quantize(torch.ones(4, 32), "mxfp4")
+    with pytest.warns(fp4kit.SlowPathWarning, match="FP4KIT_PORTABLE is set"):
+        assert fp4kit.explain(x, w).kernel == "torch tiles"
+    assert fp4kit.linear(x, w).unique().tolist() == [32]
 
 
 @pytest.mark.parametrize(
@@ -149,5 +118,5 @@ def explained(architecture, format, m, rounding, *, k=4096, rotation=None, stati
     ],
     ids=str,
 )
-def test_where_x_is_rounded_and_which_units_multiply(checked, product, changes, kernel):
+def test_where_x_is_rounded_and_which_units_multiply(product, changes, kernel):
     assert re.search(kernel, explained(*product, **changes).kernel)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,6 +16,8 @@ from fp4kit.formats import Format
 from fp4kit.layouts import Layout
 
 PARTS = ("codes", "scales", "global_scale", "row_exponents", "corrections")
+# Every layout stores this many rows of a matrix together.
+BAND_ROWS = 256
 
 
 class Reach(enum.IntEnum):
@@ -66,6 +71,46 @@ class Packed:
     @property
     def device(self) -> torch.device:
         return self.codes.device
+
+    def with_parts(self, change: Callable[[Tensor], Tensor]) -> Packed:
+        """The same, with each tensor replaced. `change` gets them in falling order of size."""
+        result = dataclasses.replace(self)
+        for name, part in sorted(self.tensors.items(), key=lambda item: -item[1].nbytes):
+            setattr(result, name, change(part))
+        return result
+
+    def band(self, matrix: int, first: int, stop: int) -> Packed:
+        """A view of one matrix's rows, from a multiple of `BAND_ROWS` to another or to the end."""
+        matrices, _, k = as_matrices(self.shape)
+        shape = stop - first, k
+
+        def stored(shape: tuple[int, ...]) -> tuple[tuple[int, ...], ...]:
+            return *self.layout.storage_shapes(shape, self.format), self.layout.corrections.padded(shape)
+
+        def cut(part: Any, above: tuple[int, ...], own: tuple[int, ...]) -> Any:
+            return (
+                None
+                if part is None
+                else part.view(matrices, -1)[matrix, math.prod(above) :][: math.prod(own)].view(own)
+            )
+
+        codes, scales, corrections = map(
+            cut, (self.codes, self.scales, self.corrections), stored((first, k)), stored(shape)
+        )
+        global_scale = row_scales(self.global_scale, self.shape)
+        global_scale = None if global_scale is None else global_scale[matrix, first:stop, None].contiguous()
+        return Packed(
+            self.format,
+            self.layout,
+            shape,
+            codes,
+            scales,
+            global_scale,
+            None,
+            self.reach,
+            self.rotation,
+            corrections,
+        )
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp4kit import checks, dispatch
 from fp4kit.formats import format_named
-from fp4kit.wrapper import PackedTensor, marked
+from fp4kit.wrapper import PackedTensor, unpickled
 
 PICKLE_VERSION = 1
 
@@ -75,7 +75,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> FP4Tensor:
         rotation=state["rotation"],
         dtype=state["dtype"],
     )
-    return marked(tensor, state["requires_grad"], state["is_parameter"])
+    return unpickled(tensor, state)
 
 
 torch.serialization.add_safe_globals([_unpickle])

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4kit import checks, dispatch
 from fp4kit.formats import STORED_FORMATS
-from fp4kit.layouts import LAYOUTS
+from fp4kit.layouts import LAYOUTS, PORTABLE
 from fp4kit.packed import PARTS, Packed, Reach
 
 # The constants that go with the inner tensors: dtype, format, layout, shape, reach and rotation.
@@ -95,9 +95,11 @@ class PackedTensor(Tensor):
 
     def _pickled_state(self) -> dict[str, Any]:
         """With the parts in the portable layout."""
+        portable, scale = self._portable(), self.global_scale
         return {
-            **self._portable().tensors,
-            "global_scale": self.global_scale,
+            **portable.tensors,
+            # Between processes, either all the parts are shared or none is.
+            "global_scale": scale if scale is None or portable is self._packed else scale.clone(),
             "dtype": self.dtype,
             "requires_grad": self.requires_grad,
             "is_parameter": isinstance(self, torch.nn.Parameter),
@@ -178,6 +180,15 @@ def unsupported(kind: type[PackedTensor], operation: str) -> NotImplementedError
         f"{kind.__name__} does not support {operation}. It can be the weight of F.linear, and has detach, "
         "clone, to and copy_; for anything else, call .dequantize() first"
     )
+
+
+def unpickled(tensor: PackedTensor, state: dict[str, Any]) -> Any:
+    """Finishes a tensor that `from_packed` has made of a pickled state."""
+    packed, scale = tensor._packed, state["global_scale"]
+    # `from_packed` copies it, and codes in shared memory must not change without it.
+    if scale is not None and packed.layout is PORTABLE and scale.device == packed.device:
+        packed.global_scale = scale
+    return marked(tensor, state["requires_grad"], state["is_parameter"])
 
 
 def marked(tensor: PackedTensor, requires_grad: bool, is_parameter: bool) -> Any:

@@ -167,7 +167,7 @@ each_call = pytest.mark.parametrize(("make", "gemm"), CALLS.values(), ids=CALLS)
 @each_call
 def test_a_product_compiles_and_repacks_nothing(device, clean_memory, monkeypatch, make, gemm):
     w, fast = make(torch.randn(128, 48, device=device)), compiled(gemm, device)
-    for name in ("in_layout", "_sealed"):
+    for name in ("in_layout", "sealed"):
         monkeypatch.delattr(packing, name)
     for m in (3, 20):
         x = torch.randn(m, 128, device=device, dtype=BF16)

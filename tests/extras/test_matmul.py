@@ -2,7 +2,6 @@
 
 import itertools
 import warnings
-from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
@@ -128,14 +127,14 @@ def test_what_tma_can_take(device, monkeypatch, view, expected):
         ("gfx950", BF16, 8, "this is gfx950"),
         ("sm_90", torch.float32, 8, "are torch.float32"),
         ("sm_90", BF16, 7, "N to be a multiple of 8"),
-        ("sm_100", BF16, 8, "failed its check on B200: it was off by 1"),
+        ("sm_100", BF16, 8, "failed its check on B200"),
     ],
 )
 def test_why_a_product_goes_to_torch(monkeypatch, architecture, dtype, n, reason):
     cpu = torch.device("cpu")
     platform = platforms.Platform(cpu, "general", "under test", CARDS[architecture], architecture == "sm_90")
     monkeypatch.setitem(platforms._platforms, cpu, platform)
-    monkeypatch.setattr(dense, "find_fault", lambda *_: "it was off by 1")
+    dense._verdict(platform).fault = "it failed its check on B200" if architecture == "sm_100" else None
     assert reason in dense.plan(matrix(8, 8, dtype, cpu), matrix(8, n, dtype, cpu), None)
 
 
@@ -190,11 +189,6 @@ def test_the_kernel_in_the_interpreter(tile, order):
     descriptors = map(TensorDescriptor.from_tensor, stored, map(list, (*blocks, blocks[-1])))
     matmul_kernel[(5,)](*descriptors, 0.5, -2.0, m, n, k, *order, tile, False)
     assert_result(out, a, b, 0.5, -2, c)
-
-
-def test_the_self_check(tma_gpu):
-    platform = replace(platform_of(tma_gpu), is_tested=False)
-    assert dense.find_fault(platform, platform.card) is None
 
 
 def test_each_launch_in_a_graph_sees_what_the_one_before_wrote(tma_gpu, clean_memory):

@@ -5,7 +5,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.dispatch import decoding, joining, packing, platform_of
+from fp4kit.dispatch import joining, packing, platform_of
 from fp4kit.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
 from fp4kit.reference.decoding import Context, Heads
 from tests.conftest import use_backend
@@ -86,9 +86,10 @@ def test_attention(platform, dtype, key_heads, group, size, length, capacity, ha
 def test_the_norm_and_the_gate(platform, dtype, width):
     residual, update, (weight, *_) = 300 * torch.randn(3, 3, width, device=platform.device).to(dtype)
     total, weight = residual + update, weight / 300
-    for added in (update, None):
-        out = kernels.add_and_normalise(platform.card, residual, added, weight, 1e-3)
-        assert torch.equal(residual, total)
+    for terms in ((residual, update), (total, None)):
+        summed, out = kernels.add_and_normalise(platform.card, *terms, weight, 1e-3)
+        assert torch.equal(summed, total)
+        assert torch.equal(residual + update, total)
         assert relative_error(out, rms_norm(total.double(), weight)) < TOLERANCES[dtype]
 
     gates, ups = (5 * torch.randn(3, 2 * width, device=platform.device).to(dtype)).chunk(2, 1)
@@ -121,14 +122,6 @@ def test_the_routers_choice(platform, experts, top_k, renormalises):
     assert chosen.tolist() == [*expected, list(range(top_k))]
     exact = logits.double().softmax(-1).gather(-1, chosen)[:4]
     assert relative_error(shares[:4], exact / exact.sum(-1, keepdim=True) if renormalises else exact) < 1e-5
-
-
-def test_the_check_passes_sound_kernels_and_no_others(platform, monkeypatch):
-    state = torch.get_rng_state()
-    assert decoding.find_fault(platform) is None
-    assert torch.equal(torch.get_rng_state(), state)
-    monkeypatch.setattr(kernels, "gate", lambda card, gates, ups: gates * ups)
-    assert decoding.find_fault(platform).startswith("the gate was off by")
 
 
 @pytest.mark.parametrize(

@@ -159,3 +159,16 @@ def test_gradients_and_autocast(gpu, linear):
     )
     assert (bias.grad == 70).all()
     assert relative_error(x.grad, values_of(w).double().sum(0).expand(70, 64)) < 4e-3
+
+
+def test_fp16_is_right_where_torch_picks_the_output_type_by_the_bias(gpu, linear, monkeypatch):
+    """As its CUTLASS kernels do in 2.11, which run on Ada, and on Hopper before CUDA 12.9."""
+
+    def scaled_mm(*operands, out, out_dtype, real=torch._scaled_mm, **options):
+        dtype = BF16 if operands[4] is None else operands[4].dtype
+        real(*operands, out=out.view(dtype), out_dtype=dtype, **options)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    w, x = weight(199, 96, "mxfp4", gpu), rows(70, 96, FP16, gpu)
+    y = linear(x, w, None, "fp8")
+    assert_product(y, rounded_activations(x, "fp8"), values_of(w), on_fp8_units=True)

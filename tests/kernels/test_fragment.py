@@ -139,3 +139,17 @@ def test_special_tiles_on_a_full_card(fragment_gpu, tile):
         first = rounded_product(settings, x, w)
         assert_product(first, rounded, values)
         assert torch.equal(rounded_product(settings, x, w), first)
+
+
+def test_stream_k_never_waits_for_a_block_that_is_not_resident(fragment_gpu):
+    """More blocks than the card holds stand for a process that is allowed only part of it."""
+    if not (card := Card.of(fragment_gpu)).is_hopper:
+        pytest.skip("needs Hopper")
+    tile = next(tile for tile in pipeline.PLAIN_TILES if tile.resident == 1)
+    w, x = weight(1024, 8192, "nvfp4", fragment_gpu), rows(100, 8192, torch.bfloat16, fragment_gpu)
+    for blocks in (card.multiprocessors, card.multiprocessors + 1):
+        settings = PipelineSettings(tile, blocks, card.share_of_shared_memory(1), tile.blocks(100, 1024))
+        launcher = settings.launcher(Problem(w._packed.format, x.dtype, 100, *w.shape), card)
+        launcher(x, None, w._packed, None, y := x.new_empty(100, 1024))
+        assert_product(y, x, values_of(w))
+        assert (launcher._unsplit is not None) == (blocks > card.multiprocessors)

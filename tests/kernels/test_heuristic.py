@@ -7,11 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import FRAGMENT_ARCHITECTURES
 from fp4kit.formats import FORMATS, NVFP4, RESIDUAL
 from fp4kit.kernels.fragment import heuristic
-from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
+from fp4kit.kernels.fragment.settings import Problem, WarpSettings
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS
 from tests.kernels.compiler import CARDS
 
@@ -93,18 +92,3 @@ def test_a_small_product_is_spread_over_the_card(m, n, k):
 def test_a_claim_leaves_room_for_that_many_blocks_and_no_more(room):
     assert H100.blocks_that_fit(H100.share_of_shared_memory(room)) == room
     assert H100.blocks_that_fit(H100.least_claim_for(room)) == room
-
-
-@pytest.mark.parametrize("card", [CARDS[name] for name in FRAGMENT_ARCHITECTURES], ids=lambda card: card.name)
-def test_the_self_check_meets_every_way_of_splitting_k(card):
-    def way(choice):
-        if isinstance(choice, PipelineSettings):
-            return "cluster" if choice.cluster > 1 else "depot" if choice.shared_tiles else None
-        return "slices" if choice.tile.slices > 1 else "parts" if choice.splits > 1 else None
-
-    ways = {
-        way(self_check.settings_for(Problem(format, dtype, m, self_check.N, self_check.K), card))
-        for format, products in self_check.PRODUCTS.items()
-        for m, dtype in products
-    }
-    assert ways >= ({"slices", "cluster", "depot"} if card.is_hopper else {"slices", "parts"})

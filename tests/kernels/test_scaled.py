@@ -1,5 +1,8 @@
 """The scaled family's source, run as each architecture would run it. None of them is here."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +10,7 @@ from hypothesis import strategies as st
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.dispatch import platform_of, self_check
+from fp4kit.dispatch import platform_of, platforms
 from fp4kit.formats import FORMATS
 from fp4kit.kernels.request import Request
 from fp4kit.kernels.scaled import settings
@@ -93,22 +96,23 @@ def test_the_stored_layout_serves_the_general_kernel_too(fp4_units, format):
     assert_product(fp4kit.linear(x, w), x, values_of(w))
 
 
-def test_the_self_check_passes_and_finds_a_wrong_convert(fp4_units, monkeypatch):
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_the_self_check_finds_a_wrong_convert(fp4_units, monkeypatch, is_sound):
     from fp4kit.kernels import convert
 
-    if fp4_units.is_interpreted:
-        for name, size in {"N": 40, "K": 288, "TALLEST": 40}.items():
-            monkeypatch.setattr(self_check, name, size)
-        monkeypatch.setattr(self_check, "PRODUCTS", {FORMATS["mxfp4"]: ((30, BF16),)})
-    platform, encode = platform_of(fp4_units.device), convert.encode
-    assert self_check.find_fault(platform) is None
+    device, encode = fp4_units.device, convert.encode
+    w, x = weight(40, 288, "mxfp4", device), rows(40, 288, BF16, device)
+    monkeypatch.setitem(platforms._platforms, device, replace(platform_of(device), is_tested=False))
 
     def with_nibbles_swapped(*arguments):
         codes, *scales = encode(*arguments)
         return codes << 4 | codes >> 4, *scales
 
-    monkeypatch.setattr(convert, "encode", with_nibbles_swapped)
-    assert "was off by" in self_check.find_fault(platform)
+    monkeypatch.setattr(convert, "encode", encode if is_sound else with_nibbles_swapped)
+    with nullcontext() if is_sound else pytest.warns(fp4kit.SlowPathWarning, match="scaled GEMM failed"):
+        y = fp4kit.linear(x, w, activations="mxfp4")
+    assert_product(y, rounded_activations(x, "mxfp4"), values_of(w))
+    assert fp4kit.explain(x, w, activations="mxfp4").backend == ("scaled" if is_sound else "general")
 
 
 @given(tiles_m=st.integers(1, 20), tiles_n=st.integers(1, 20), splits=st.integers(1, 5))

@@ -13,6 +13,7 @@ from fp4kit.dispatch import gptq as dispatch_gptq
 from fp4kit.dispatch import platform_of
 from fp4kit.formats import FORMATS
 from fp4kit.models.calibration import batches, block, gptq
+from fp4kit.reference.gptq import best_block
 from tests import tiny
 from tests.conftest import use_backend
 from tests.models.test_save import assert_same_weights
@@ -71,7 +72,7 @@ def textbook(weight, hessian, format, global_scale):
 @pytest.mark.parametrize("where", ["cpu", "interpreter-portable", "gpu-fragment"])
 def test_the_solver_against_the_textbook(where, format, monkeypatch):
     device = use_backend(where, monkeypatch).device
-    assert dispatch_gptq._has_kernel(platform_of(device)) == (where != "cpu")
+    assert (dispatch_gptq._best_block_on(platform_of(device)) is best_block) == (where == "cpu")
     spec, x, weight = FORMATS[format], correlated(300, 96).double(), torch.randn(5, 96).double()
     hessian, pull = x.T @ x / 300 + 0.5 * torch.eye(96), 0.05 * torch.randn(96, 5).double()
     scale = 2.0**-8 if format == "nvfp4" else 1.0
@@ -80,16 +81,6 @@ def test_the_solver_against_the_textbook(where, format, monkeypatch):
     ours = FP4Tensor.from_packed(codes, scales, format).dequantize(torch.float32).cpu() * scale
     expected = textbook(weight + torch.linalg.solve(hessian, pull).T, hessian, spec, scale)
     torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-6)
-
-
-@pytest.mark.parametrize("where", ["interpreter-portable", "gpu-fragment"])
-def test_the_check_passes_a_sound_kernel_and_no_other(where, monkeypatch):
-    platform = platform_of(use_backend(where, monkeypatch).device)
-    assert dispatch_gptq.find_fault(platform) is None
-    kernel = pytest.importorskip("fp4kit.kernels.gptq")
-    sound = kernel.best_block
-    monkeypatch.setattr(kernel, "best_block", lambda x, factor, *rest: sound(x, factor.diag().diag(), *rest))
-    assert "results agreed" in dispatch_gptq.find_fault(platform)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import fp4kit
 from fp4kit import SlowPathWarning
 from tests import tiny
 from tests.conftest import use_backend
+from tests.graphs import captured
 from tests.oracles import relative_error
 
 transformers = tiny.transformers
@@ -284,3 +285,16 @@ def test_threads_take_turns(fragment_gpu):
 def test_only_a_model_that_generates_is_taken():
     with pytest.raises(TypeError, match="got Linear"):
         fp4kit.generate(torch.nn.Linear(2, 2), tiny.TOKENS)
+
+
+@pytest.mark.usefixtures("clean_memory")
+def test_weights_that_a_graph_of_the_users_holds_are_not_moved(fragment_gpu):
+    model = fp4kit.quantize_model(tiny.model().to(fragment_gpu))
+    layer, x = model.model.layers[0].mlp.up_proj, torch.randn(2, 64, device=fragment_gpu).bfloat16()
+    graph, _ = captured(lambda: layer(x))
+    address, tokens = layer.weight.data_ptr(), run(model)[0]
+    assert layer.weight.data_ptr() == address
+    del graph
+    gc.collect()
+    assert run(model)[0].shape == tokens.shape
+    assert layer.weight.data_ptr() != address

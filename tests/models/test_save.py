@@ -35,6 +35,16 @@ def by_compressed_tensors(folder, kind):
     return model
 
 
+def without_stop(folder):
+    """Takes out the key that makes transformers raise."""
+    config = stated_in(folder)
+    group = config["quantization_config"]["config_groups"]["group_0"]
+    (key,) = (key for key in group if key.startswith("transformers would"))
+    del group[key]
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def assert_same_weights(model, other):
     ours, theirs = (dict(each.named_parameters()) for each in (model, other))
     assert ours.keys() == theirs.keys()
@@ -132,10 +142,12 @@ def test_a_rotation_is_stated_as_llm_compressor_states_it(tmp_path):
     model = fp4kit.quantize_model(tiny.model(), "mxfp4", rotation=32)
     fp4kit.save_model(model, tmp_path)
     assert_same_weights(model, fp4kit.load_model(tmp_path))
-    theirs = by_compressed_tensors(tmp_path, type(model))
+    with pytest.raises(ValueError, match="transformers would skip the Hadamard rotation"):
+        by_compressed_tensors(tmp_path, type(model))
+    theirs = by_compressed_tensors(without_stop(tmp_path), type(model))
     tiny.logits(theirs)
 
-    # transformers leaves the transform out, so compressed-tensors is asked for the half that must be run.
+    # compressed-tensors is asked for the half of the transform that must be run.
     from compressed_tensors.transform import TransformConfig, apply_transform_config
 
     stated = stated_in(tmp_path)["quantization_config"]["transform_config"]
@@ -249,7 +261,7 @@ def test_overwriting_replaces_the_checkpoint_and_nothing_else(tmp_path):
         fp4kit.save_model(model, tmp_path / "notes.txt", overwrite=True)
     assert contents(tmp_path) == before
 
-    fp4kit.save_model(model, tmp_path, overwrite=True)
+    fp4kit.save_model(model, tmp_path, tokenizer=tiny.tokenizer(), overwrite=True)
     gone = {"hf_quant_config.json", "model-00001-of-00002.safetensors", "model.safetensors.index.json"}
     assert contents(tmp_path).keys() == before.keys() - gone
     # Over the very files that it came from.

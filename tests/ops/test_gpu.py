@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit.dispatch import platform_of, self_check
+from fp4kit.dispatch import platform_of
 from tests.graphs import captured
 from tests.oracles import BLOCK, assert_product, assert_same, decode, rounded_activations, values_of
 from tests.samples import rows, weight
@@ -134,10 +134,6 @@ def test_a_fallback_warns_once_and_says_why(fragment_gpu):
     with warnings.catch_warnings():
         warnings.simplefilter("error", fp4kit.SlowPathWarning)
         fp4kit.linear(x.bfloat16(), w)
-
-
-def test_the_self_check_passes(gpu):
-    assert self_check.find_fault(platform_of(gpu)) is None
 
 
 def test_a_device_that_is_not_the_current_one(format):

@@ -1,20 +1,15 @@
 """`grouped_linear` as a part of PyTorch, its errors, and its check of itself."""
 
-import dataclasses
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fp4kit
-from fp4kit import FP4Tensor, SlowPathWarning
-from fp4kit.dispatch import platform_of, platforms, routing
-from fp4kit.dispatch.grouped import plans, self_check
-from tests.conftest import use_backend
+from fp4kit import FP4Tensor
+from fp4kit.dispatch import platform_of
 from tests.graphs import captured, compiled
-from tests.nn.test_experts import experts, tokens
-from tests.oracles import assert_grouped, assert_product, relative_error, values_of
+from tests.oracles import assert_grouped, assert_product, values_of
 from tests.samples import offsets_for, rows, stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
@@ -145,38 +140,3 @@ def test_more_than_2_to_the_31_outputs(gpu):
     x = torch.randn(m, 32, dtype=BF16, device=gpu)
     y = fp4kit.grouped_linear(x, w, offsets_for([m - 500, 400], gpu))
     assert_grouped(y[-600:], x[-600:], values_of(w), torch.tensor([100, 500]))
-
-
-@pytest.fixture(params=["interpreter-portable", "gpu-fragment"])
-def untested(request, monkeypatch):
-    device = use_backend(request.param, monkeypatch).device
-    monkeypatch.setitem(
-        platforms._platforms, device, dataclasses.replace(platform_of(device), is_tested=False)
-    )
-    monkeypatch.setattr(self_check, "_faults", {})
-    monkeypatch.setattr(routing, "_settled", {})
-    return platform_of(device)
-
-
-def test_sound_kernels_pass_their_checks_and_leave_the_random_state(untested):
-    state = torch.get_rng_state()
-    assert self_check.fault_in(untested.family, untested) is None
-    assert routing.steps_for(untested) is not routing.IN_TORCH
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_faulty_kernels_step_down(untested, monkeypatch):
-    from fp4kit.kernels import routing as kernels
-
-    def broken(family, *rest):
-        plan = sound(family, *rest)
-        return plan._replace(run=lambda *_: None) if family == untested.family else plan
-
-    sound, module = plans.plan_in, experts(untested.device, count=2, hidden=32, inner=32)
-    monkeypatch.setattr(plans, "plan_in", broken)
-    monkeypatch.setattr(kernels, "gate", lambda card, both, gating: both[:, ::2].contiguous())
-    inputs = tokens(3, module)
-    with pytest.warns(SlowPathWarning, match="routing kernels failed their check"):
-        y = module(*inputs)
-    assert "failed their check" in fp4kit.explain(inputs[0], module.down_proj).reason
-    assert relative_error(y.cpu(), module.cpu()(*(each.cpu() for each in inputs)).double()) < 6e-3

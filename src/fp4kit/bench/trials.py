@@ -14,7 +14,7 @@ from torch import Tensor
 from fp4kit.bench import timing
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, exact_product, operands, with_copies
-from fp4kit.dispatch.faults import describe_failure
+from fp4kit.dispatch.self_check import describe_failure
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.settings import Problem, Settings
 from fp4kit.ops import quantize

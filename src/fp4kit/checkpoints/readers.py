@@ -6,12 +6,24 @@ Each mistake is worded to follow "would". `models/hf/readers.py` finds those tha
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from fp4kit.checkpoints import fused
 from fp4kit.checkpoints.entries import Scheme
 from fp4kit.checkpoints.experts import is_expert
 
 TRANSFORMERS, VLLM = "transformers", "vLLM"
+
+
+def by_architecture(config: Mapping[str, Any], dialect: str, has_dense_experts: bool) -> dict[str, str]:
+    """vLLM does not look for missing tensors in a quantised model, so these of its loaders go wrong."""
+    if dialect == "gpt-oss" and has_dense_experts:
+        return {VLLM: "take the dense experts for MXFP4"}
+    if dialect == "compressed-tensors" and config.get("model_type") == "gpt_oss":
+        return {VLLM: "pass over gpt-oss's experts"}
+    if config.get("architectures") == ["Glm4MoeForCausalLM"] and config.get("tie_word_embeddings"):
+        return {VLLM: "leave the tied head empty"}
+    return {}
 
 
 def misreadings(schemes: Mapping[str, Scheme], global_scales: Mapping[str, float]) -> dict[str, str]:

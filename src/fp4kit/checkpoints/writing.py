@@ -68,6 +68,7 @@ def write(
         batches = _batches(destination, entries, dict(description.tensors), has_fp8_cache, global_scales)
         _write_shards(folder, batches, destination.path)
         misreadings = readers.misreadings(contents.schemes, global_scales)
+        misreadings |= readers.by_architecture(config, dialect.name, bool(contents.dense_experts))
         if mistake := layers.misreading(dialect.name, entries):
             misreadings.setdefault(readers.TRANSFORMERS, mistake)
         _warn_of_readers(dialect.stop(description.quantization_config, misreadings), contents)

@@ -22,8 +22,12 @@ def info(device: Device = None) -> None:
         facts["device"] += f" ({card.architecture}, {card.multiprocessors} multiprocessors)"
     facts["family"] = platform.family
     facts["why"] = platform.reason
-    if target.type == "cpu":
+    if target.type == "cpu" and not platform.is_forced:
         facts["why"] = "torch sees no GPU; " * (not torch.cuda.is_available()) + simd.available()[1]
+    if card and not platform.is_tested:
+        facts["checks"] = (
+            "this GPU and Triton have not been tested, so each kernel checks itself on first use"
+        )
     facts["layout"] = platform.layout.name
     if card and platform.family == "fragment":
         facts["tuned"] = (

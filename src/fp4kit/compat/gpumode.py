@@ -11,6 +11,7 @@ from fp4kit import checks, dispatch
 from fp4kit.compat import layouts
 from fp4kit.formats import MXFP4
 from fp4kit.layouts import AITER
+from fp4kit.ops.registry import resolved
 from fp4kit.packed import Packed
 
 __all__ = ["custom_kernel", "generate_input"]
@@ -52,7 +53,7 @@ def custom_kernel(data: Sequence[Tensor]) -> Tensor:
     codes = _in_place(b_shuffle, "B_shuffle", torch.float4_e2m1fn_x2, code_shape, a)
     scales = _in_place(b_scale_sh, "B_scale_sh", MXFP4.scale_dtype, scale_shape, a)
     return dispatch.linear(
-        a.detach(), Packed(MXFP4, AITER, shape, codes, scales, None), None, "mxfp4", None, a.dtype
+        resolved(a.detach()), Packed(MXFP4, AITER, shape, codes, scales, None), None, "mxfp4", None, a.dtype
     )
 
 

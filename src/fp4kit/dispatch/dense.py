@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4kit.dispatch.faults import first_fault
+from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.dispatch.slow_paths import warn_once
+from fp4kit.dispatch.trials import Noise, Trial
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.dense import settings
 from fp4kit.kernels.dense.settings import Product
-from fp4kit.reference import relative_error
 
 # TMA moves 16 aligned bytes.
 ALIGNMENT = 16
 VECTOR = ALIGNMENT // 2
-CHECK_TOLERANCE = 2e-3
 
 
 def _has_tma_rows(matrix: Tensor, is_transposed: bool = False) -> bool:
@@ -28,45 +28,33 @@ def _has_tma_rows(matrix: Tensor, is_transposed: bool = False) -> bool:
     return step == 1 and is_aligned and pitch >= matrix.shape[0 if is_transposed else 1]
 
 
+def _verdict(platform: Platform) -> self_check.Verdict:
+    return self_check.verdict_on(platform, "TMA kernel")
+
+
+def _stand_ins(
+    noise: Noise, a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, out: Tensor
+) -> tuple[Any, ...]:
+    return noise(a), noise(b), noise(c), len(b) ** -0.5, -2.0, noise(out)
+
+
 @functools.lru_cache(maxsize=4096)
 def _launcher(platform: Platform, card: Card, product: Product) -> Callable[..., None]:
-    from fp4kit.kernels.dense.launcher import DenseLauncher
+    verdict, trial = _verdict(platform), Trial(_with_torch, _stand_ins, outputs=(5,), sampled=(0, 2, 5))
+    with verdict.watching():
+        from fp4kit.kernels.dense.launcher import DenseLauncher
 
-    return DenseLauncher(settings.choose(product.m, product.n, card), product, card)
-
-
-def find_fault(platform: Platform, card: Card) -> str | None:
-    return first_fault(_faults(platform, card), platform)
-
-
-def _faults(platform: Platform, card: Card) -> Iterator[str]:
-    """Runs each tile once, on a product that is ragged every way."""
-    from fp4kit.kernels.dense.launcher import DenseLauncher
-
-    m, n, k = 300, 520, 1000
-    generator = torch.Generator("cpu").manual_seed(0)
-    a, b, c = (
-        torch.randn(shape, generator=generator, device="cpu", dtype=torch.bfloat16)
-        for shape in ((m, k), (k, n), (m, n))
-    )
-    exact = 0.125 * a.double() @ b.double() - 2 * c.double()
-    a, b, c = (each.to(platform.device) for each in (a, b, c))
-    for tile in settings.TILES:
-        out = torch.zeros_like(c)
-        DenseLauncher(tile, Product(a.dtype, m, n, k, False, False, True), card)(a, b, c, 0.125, -2, out)
-        if not (error := relative_error(out, exact)) < CHECK_TOLERANCE:
-            yield f"{tile} was off by {error:.1e}"
+        launcher = DenseLauncher(settings.choose(product.m, product.n, card), product, card)
+        return self_check.checked(verdict, launcher, trial, shape=(product.n, product.k))
+    return _with_torch
 
 
-@functools.cache
 def _platform_obstacle(platform: Platform) -> str | None:
-    if (card := platform.card) is None:
+    if (card := platform.card) is None or platform.is_forced:
         return platform.reason
     if card.capability not in settings.TMA_CAPABILITIES:
         return f"the TMA kernel needs Hopper or a data-centre Blackwell, and this is {card.architecture}"
-    if not platform.is_tested and (fault := find_fault(platform, card)):
-        return f"the TMA kernel failed its check on {card.name}: {fault}"
-    return None
+    return _verdict(platform).fault
 
 
 def plan(a: Tensor, b: Tensor, c: Tensor | None) -> Product | str:

@@ -13,16 +13,22 @@ from fp4kit.dispatch.packing import fence
 from fp4kit.packed import Packed
 
 
-def adjoin(tensors: Sequence[Tensor]) -> Tensor:
-    """All their elements as one vector. Unless they lie in that order already, they become views of it."""
-    first, sizes = tensors[0], [tensor.numel() for tensor in tensors]
-    starts = itertools.accumulate(sizes, initial=first.storage_offset())
+def lie_together(tensors: Sequence[Tensor]) -> bool:
+    """Whether they lie end to end in one allocation, in this order."""
+    first = tensors[0]
+    starts = itertools.accumulate((tensor.numel() for tensor in tensors), initial=first.storage_offset())
     storage = first.untyped_storage().data_ptr()
-    if all(
+    return all(
         tensor.is_contiguous()
         and (tensor.untyped_storage().data_ptr(), tensor.storage_offset()) == (storage, at)
         for tensor, at in zip(tensors, starts, strict=False)
-    ):
+    )
+
+
+def adjoin(tensors: Sequence[Tensor]) -> Tensor:
+    """All their elements as one vector. Unless they lie together already, they become views of it."""
+    first, sizes = tensors[0], [tensor.numel() for tensor in tensors]
+    if lie_together(tensors):
         return first.detach().as_strided((sum(sizes),), (1,))
     # A weight that became an inference tensor could never be trained over again.
     with torch.inference_mode(first.is_inference()):

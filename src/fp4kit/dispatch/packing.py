@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Callable
 
@@ -10,8 +9,11 @@ import torch
 from torch import Tensor
 
 from fp4kit import checks, reference
+from fp4kit.dispatch import captures
+from fp4kit.dispatch.converters import converters_of
 from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.formats import Format
+from fp4kit.kernels import cpu
 from fp4kit.kernels.reach import survey
 from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
 from fp4kit.packed import Packed, Reach, as_matrices
@@ -30,9 +32,7 @@ def quantize(
     platform: Platform | None = None,
 ) -> Packed:
     platform = platform or platform_of(x.device)
-    return _sealed(
-        quantize_into(platform.layout, x, format, rule, global_scale, rotation, platform), platform
-    )
+    return sealed(quantize_into(platform.layout, x, format, rule, global_scale, rotation, platform), platform)
 
 
 def quantize_into(
@@ -47,26 +47,25 @@ def quantize_into(
     """Just the bytes and the global scale, with no sync."""
     shape = tuple(x.shape)
     matrices = x.reshape(as_matrices(shape))
-    written = PORTABLE if platform.family == "cpu" else layout
-    packed = Packed.empty(format, written, shape, global_scale, x.device, rotation)
+    packed = Packed.empty(format, layout, shape, global_scale, x.device, rotation)
     with platform.current():
         if format.has_global_scale and global_scale is None:
             if _has_data(packed):
-                peaks = platform.converters.matrix_peaks(matrices, rotation)
+                peaks = converters_of(platform).matrix_peaks(matrices, rotation)
             else:
                 peaks = x.new_zeros(len(matrices), dtype=torch.float32)
             per_matrix = (*shape[:-2], 1, 1) if len(shape) > 2 else ()
             packed.global_scale = reference.global_scale_for(peaks, rule).view(per_matrix)
         if _has_data(packed):
-            platform.converters.quantize(matrices, packed, rule)
-    return in_layout(packed, layout, platform)
+            converters_of(platform).quantize(matrices, packed, rule)
+    return packed
 
 
 def peak(matrix: Tensor, rotation: int | None) -> float:
     """The largest finite magnitude once rotated, from which `quantize` would take a global scale."""
     platform = platform_of(matrix.device)
     with platform.current():
-        return platform.converters.matrix_peaks(matrix.detach()[None], rotation).item()
+        return converters_of(platform).matrix_peaks(matrix.detach()[None], rotation).item()
 
 
 def from_portable(
@@ -82,7 +81,7 @@ def from_portable(
     codes, scales = codes.contiguous(), scales.contiguous()
     packed = Packed(format, PORTABLE, shape, codes, scales, global_scale, rotation=rotation)
     packed.corrections = None if corrections is None else corrections.contiguous()
-    return _sealed(in_layout(packed, platform.layout), platform)
+    return sealed(in_layout(packed, platform.layout), platform)
 
 
 def to_portable(packed: Packed) -> Packed:
@@ -99,14 +98,12 @@ def in_layout(packed: Packed, layout: Layout, platform: Platform | None = None) 
     if _has_data(packed):
         platform = platform or platform_of(packed.device)
         with platform.current():
-            platform.converters.repack(packed, out)
-        if packed.corrections is not None:
-            row_major = packed.layout.corrections.untile(packed.corrections, packed.shape)
-            out.corrections = layout.corrections.tile(row_major)
+            converters_of(platform).repack(packed, out)
+        cpu.repack_corrections(packed, out)
     return out
 
 
-def _sealed(packed: Packed, platform: Platform) -> Packed:
+def sealed(packed: Packed, platform: Platform) -> Packed:
     """Checks the global scale and finds the reach, for the price of one read from the device."""
     if not _has_data(packed):
         return packed
@@ -116,7 +113,7 @@ def _sealed(packed: Packed, platform: Platform) -> Packed:
     if packed.layout is not PORTABLE:
         with platform.current():
             packed.row_exponents, facts["reach"] = survey(
-                packed.format, *platform.converters.scale_ranges(packed)
+                packed.format, *converters_of(platform).scale_ranges(packed)
             )
     # A graph cannot wait for the answer. What is quantised in one is x, whose reach is not needed.
     if not facts or (packed.codes.is_cuda and torch.cuda.is_current_stream_capturing()):
@@ -148,10 +145,7 @@ def copy(packed: Packed, device: torch.device) -> Packed:
 
 def copy_by(clone: Callable[[Tensor], Tensor], packed: Packed) -> Packed:
     """A copy on the same device. `clone` gets the parts in falling order of size."""
-    result = dataclasses.replace(packed)
-    for name, part in sorted(packed.tensors.items(), key=lambda item: -item[1].nbytes):
-        setattr(result, name, clone(part))
-    fence(result)
+    fence(result := packed.with_parts(clone))
     return result
 
 
@@ -159,12 +153,18 @@ def copy_into(target: Packed, source: Packed) -> None:
     """Overwrites in place wherever shapes allow, so that a captured graph sees the new values."""
     if source.device != target.device:
         source = copy(source, target.device)
+    held = target.tensors
+    fits = {name: checks.broadcasts(part.shape, held[name].shape) for name, part in source.tensors.items()}
+    captures.check_copy(target, source, all(fits.values()))
+    if not all(fits.values()) and target.codes.is_cpu and target.codes.is_shared():
+        raise RuntimeError("a tensor in shared memory has no room for more global scales than it had")
     for name, part in source.tensors.items():
-        held = getattr(target, name)
-        if torch.broadcast_shapes(held.shape, part.shape) == held.shape:
-            held.copy_(part)
+        if fits[name]:
+            held[name].copy_(part)
         else:
             setattr(target, name, part.clone())
+    # Autograd saves the parts, and below a subclass's dispatch nothing counts their versions.
+    torch.autograd.graph.increment_version(held.values())
     target.reach = source.reach
     fence(target)
 
@@ -177,5 +177,7 @@ def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None))
     if _has_data(packed):
         platform = platform_of(packed.device)
         with platform.current():
-            platform.converters.dequantize(packed, out.view(matrices, n, stop - first), first)
+            if out.is_cuda and torch.cuda.is_current_stream_capturing():
+                captures.note(packed, Reach.UNKNOWN)
+            converters_of(platform).dequantize(packed, out.view(matrices, n, stop - first), first)
     return out

@@ -3,44 +3,41 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
+import os
 from dataclasses import dataclass
-from types import ModuleType
 
 import torch
 
-from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.scaled.settings import UNITS
 from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
 
-# The test suite has been run on this pair. Everywhere else a family first checks itself.
+# The test suite has been run on this pair. Everywhere else each kernel checks itself on first use.
 TESTED_ARCHITECTURE = "sm_90"
 TESTED_TRITON = "3.6."
 FRAGMENT_ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90")
+PORTABLE_VARIABLE = "FP4KIT_PORTABLE"
+FORCED_PORTABLE = f"{PORTABLE_VARIABLE} is set"
 
 
 @dataclass(frozen=True, eq=False)
 class Platform:
     device: torch.device
-    # The fastest family that works here: "fragment", "scaled", "general" or "cpu".
+    # The fastest family that suits it: "fragment", "scaled", "general" or "cpu".
     family: str
     reason: str
     card: Card | None = None
     # Whether the test suite has been run on this architecture with this Triton.
     is_tested: bool = False
+    # Whether the user has ruled out the kernels that are written for particular hardware.
+    is_forced: bool = False
 
     @property
     def layout(self) -> Layout:
         if self.family == "scaled" and self.card is not None:
             return UNITS[self.card.architecture].layout
         return FRAGMENT if self.family == "fragment" else PORTABLE
-
-    @functools.cached_property
-    def converters(self) -> ModuleType:
-        """The quantise and dequantise kernels. Both modules have the same functions."""
-        return importlib.import_module("fp4kit.kernels." + ("cpu" if self.family == "cpu" else "convert"))
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         """Triton launches on the current device, wherever its arguments are."""
@@ -57,7 +54,15 @@ def platform_of(device: torch.device) -> Platform:
     return platform
 
 
+def _wants_portable() -> bool:
+    if (value := os.environ.get(PORTABLE_VARIABLE, "")) not in ("", "0", "1"):
+        raise ValueError(f"{PORTABLE_VARIABLE} must be 0 or 1, got {value!r}")
+    return value == "1"
+
+
 def _detect(device: torch.device) -> Platform:
+    if device.type == "cpu" and _wants_portable():
+        return Platform(device, "cpu", FORCED_PORTABLE, is_forced=True)
     if device.type != "cuda":
         return Platform(
             device, "cpu", f"the tensors are on the {device.type} device, where torch does the work"
@@ -79,24 +84,16 @@ def has_cuda_bindings() -> bool:
 
 
 def choose_platform(device: torch.device, card: Card, triton_version: str) -> Platform:
-    """The fastest family that suits the card and passes its check."""
-    from fp4kit.dispatch.self_check import find_fault
-
-    if card.architecture in FRAGMENT_ARCHITECTURES:
-        families, reason = ["fragment", "general"], f"{card.architecture} has tuned kernels"
-    elif card.architecture in UNITS:
-        families = ["scaled", "general"]
-        reason = f"{card.architecture} has FP4 units, whose kernels passed their check here but are untuned"
+    """The fastest family that suits the card."""
+    architecture = card.architecture
+    is_tested = architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)
+    is_tested = is_tested and has_cuda_bindings()
+    if is_forced := _wants_portable():
+        family, reason = "general", FORCED_PORTABLE
+    elif architecture in FRAGMENT_ARCHITECTURES:
+        family, reason = "fragment", f"{architecture} has tuned kernels"
+    elif architecture in UNITS:
+        family, reason = "scaled", f"{architecture} has FP4 units, whose kernels are untuned"
     else:
-        families, reason = ["general"], f"{card.architecture} has no tuned kernels"
-    tested = card.architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)
-    tested = tested and has_cuda_bindings()
-    for family in families:
-        platform = Platform(device, family, reason, card, tested)
-        if tested or (fault := find_fault(platform)) is None:
-            return platform
-        reason = (
-            f"the {family} kernels failed their check on {card.name} with Triton {triton_version}: {fault}"
-        )
-        warn_once(reason)
-    return Platform(device, "cpu", reason, card)
+        family, reason = "general", f"{architecture} has no tuned kernels"
+    return Platform(device, family, reason, card, is_tested, is_forced)

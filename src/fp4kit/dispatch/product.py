@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit.dispatch import simd, tuned
+from fp4kit.dispatch import captures, gemm_trials, self_check, simd, tuned
+from fp4kit.dispatch.converters import converters_of
 from fp4kit.dispatch.platforms import Platform, platform_of
+from fp4kit.dispatch.self_check import Verdict
 from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels import cpu, reach
 from fp4kit.kernels.card import Card
@@ -21,7 +23,7 @@ from fp4kit.kernels.general import settings as general_settings
 from fp4kit.kernels.request import Request, Route, Run, after_conversion
 from fp4kit.kernels.scaled import settings as scaled_settings
 from fp4kit.layouts import FRAGMENT
-from fp4kit.packed import Packed
+from fp4kit.packed import Packed, Reach
 from fp4kit.treatment import UNTREATED, Treatment
 
 
@@ -43,6 +45,8 @@ class Plan(NamedTuple):
     is_fallback: bool
     # Whether `run` takes a contiguous x and output of any rank.
     takes_any_rank: bool
+    # The least that the weight must have, for these kernels.
+    reach: Reach = Reach.UNKNOWN
 
 
 def _obstacle(family: str, request: Request, card: Card) -> str | None:
@@ -62,13 +66,28 @@ def plan(platform: Platform, *fields: Any) -> Plan:
     if card and family in ("fragment", "scaled") and (obstacle := _obstacle(family, request, card)):
         family, reason = "general", obstacle
 
-    if family == "cpu" or card is None:
-        reason, description, run = simd.choose(
-            platform, request.format, request.layout, request.operand_dtype, request.m
-        )
-        product = Route(description, run) if run else Route("torch tiles", cpu.linear)
-        route = after_conversion(product, request, cpu)
-    elif family == "fragment":
+    while card and family != "cpu":
+        verdict = self_check.verdict_on(platform, f"{family} GEMM")
+        if verdict.fault is None:
+            with verdict.watching():
+                return _gpu_plan(family, reason, request, card, verdict)
+        family, reason = step_down(family), str(verdict.fault)
+
+    choice = simd.choose(platform, request.format, request.layout, request.operand_dtype, request.m)
+    product = Route(choice.description, choice.run) if choice.run else Route("torch tiles", cpu.linear)
+    description, run, _ = after_conversion(product, request, cpu)
+    is_fallback = platform.device.type not in ("cpu", "meta")
+    explanation = Explanation("cpu", description, reason if card else choice.reason)
+    return Plan(explanation, run, is_fallback, getattr(run, "takes_any_rank", False))
+
+
+def step_down(family: str) -> str:
+    """The family that takes over from one that has failed its check. It reads the same weights in place."""
+    return "cpu" if family == "general" else "general"
+
+
+def _gpu_plan(family: str, reason: str, request: Request, card: Card, verdict: Verdict) -> Plan:
+    if family == "fragment":
         settings = tuned.settings_for(Problem.of(request), card) if request.layout is FRAGMENT else None
         route = fragment_routes.choose(request, card, settings)
         if settings and str(settings) in route.description:
@@ -78,15 +97,23 @@ def plan(platform: Platform, *fields: Any) -> Plan:
 
         route = route_for(scaled_settings.choose(request, card), request, card)
     else:
+        from fp4kit.kernels import convert
         from fp4kit.kernels.general.linear import linear as general_linear
 
         tile = general_settings.choose(request.m, request.operand_dtype, card)
-        product = Route(str(tile), functools.partial(general_linear, tile))
-        route = after_conversion(product, request, platform.converters)
+        route = after_conversion(Route(str(tile), functools.partial(general_linear, tile)), request, convert)
 
-    is_fallback = family in ("general", "cpu") and platform.device.type not in ("cpu", "meta")
+    def plan_again(x: Any, input_scale: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor) -> None:
+        plan.cache_clear()
+        rows = x if isinstance(x, Packed) else x.reshape(request.m, request.k)
+        plan(verdict.platform, *request).run(rows, input_scale, w, bias, out.view(request.m, request.n))
+
+    trial = gemm_trials.for_linear(request)
+    run = self_check.checked(verdict, route.run, trial, plan_again, (request.n, request.k))
+    is_fallback = family == "general" and verdict.platform.device.type != "cpu"
+    needed = Reach.UNKNOWN if family == "general" else route.reach or reach.needed_for(request.operand_dtype)
     takes_any_rank = getattr(route.run, "takes_any_rank", False)
-    return Plan(Explanation(family, route.description, reason), route.run, is_fallback, takes_any_rank)
+    return Plan(Explanation(family, route.description, reason), run, is_fallback, takes_any_rank, needed)
 
 
 def _describe(
@@ -119,8 +146,8 @@ def linear(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """x [..., K] times the weight [N, K], transposed. They have been checked. Packed x gives a matrix."""
-    device = x.device
-    if w.codes.is_cuda and device.index != torch._C._cuda_getDevice():
+    device, is_cuda = x.device, w.codes.is_cuda
+    if is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return linear(x, w, bias, activations, input_scale, out_dtype)
 
@@ -131,12 +158,15 @@ def linear(
         return out.zero_() if bias is None else out.copy_(bias)
     if input_scale is not None and input_scale.dim():
         # One for each row, which only the converters take.
-        x, input_scale = platform_of(device).converters.prepare(x.reshape(m, k), treatment, input_scale)  # type: ignore[union-attr]
+        x, input_scale = converters_of(platform_of(device)).prepare(x.reshape(m, k), treatment, input_scale)  # type: ignore[union-attr]
         dtype, treatment = treatment.result_dtype(dtype), UNTREATED
 
     bias_dtype = None if bias is None else bias.dtype
     fields = w.format, w.layout, w.reach, m, n, k, dtype, out_dtype, bias_dtype, treatment, x_reach
-    explanation, run, is_fallback, takes_any_rank = plan(platform_of(device), *fields)
+    explanation, run, is_fallback, takes_any_rank, needed = plan(platform_of(device), *fields)
+    if is_cuda and torch._C._cuda_isCurrentStreamCapturing():
+        for each in (w, x) if isinstance(x, Packed) else (w,):
+            captures.note(each, needed)
     if is_fallback:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
     bias = None if bias is None else bias.contiguous()

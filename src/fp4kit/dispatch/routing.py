@@ -1,23 +1,19 @@
-"""Whether Triton's kernels or torch's do the work round the experts' products."""
+"""The kernels round the experts' products on a platform, each with its self-check."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp4kit.dispatch.faults import first_fault
+from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import Platform
-from fp4kit.dispatch.slow_paths import warn_once
-from fp4kit.kernels.card import Card
+from fp4kit.dispatch.trials import Noise, Trial
 from fp4kit.reference import experts as reference
-from fp4kit.reference import relative_error
-from fp4kit.reference.experts import GATINGS, Gating, Routing
-
-CHECK_TOLERANCE = 1e-3
+from fp4kit.reference.experts import Gating, Routing
 
 
 class Steps(NamedTuple):
@@ -26,40 +22,25 @@ class Steps(NamedTuple):
     combine: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
 
 
+def _for_combine(
+    noise: Noise, rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype
+) -> tuple[Any, ...]:
+    return noise(rows), noise.below(places, len(rows)), noise(weights), dtype
+
+
 IN_TORCH = Steps(reference.route, reference.gate, reference.combine)
-_settled: dict[Card, Steps] = {}
+TRIALS = {
+    "route": Trial(
+        reference.route, lambda noise, x, chosen, count: (noise(x), noise.below(chosen, count), count)
+    ),
+    # Wide enough to reach gpt-oss's clamps.
+    "gate": Trial(reference.gate, lambda noise, both, gating: (noise(both, 4), gating), sampled=(0,)),
+    "combine": Trial(reference.combine, _for_combine, sampled=(1, 2)),
+}
 
 
+@functools.cache
 def steps_for(platform: Platform) -> Steps:
-    if (card := platform.card) is None or platform.family == "cpu":
+    if platform.card is None or platform.family == "cpu":
         return IN_TORCH
-    if card not in _settled:
-        from fp4kit.kernels import routing
-
-        steps = Steps(*(functools.partial(getattr(routing, name), card) for name in Steps._fields))
-        if not platform.is_tested:
-            if platform.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return IN_TORCH
-            if fault := first_fault(_faults(steps, platform.device), platform):
-                warn_once(f"the routing kernels failed their check on {card.name}: {fault}")
-                steps = IN_TORCH
-        _settled[card] = steps
-    return _settled[card]
-
-
-def _faults(steps: Steps, device: torch.device) -> Iterator[str]:
-    """Each way of sorting, and each of gating."""
-    generator = torch.Generator("cpu").manual_seed(0)
-    for (tokens, top_k), gating in zip(((3, 2), (65, 8)), GATINGS.values(), strict=True):
-        x = 4 * torch.randn((tokens, 48), generator=generator, device="cpu", dtype=torch.float16)
-        chosen = torch.randint(5, (tokens, top_k), generator=generator, device="cpu")
-        results = []
-        for (route, gate, combine), where in ((steps, device), (IN_TORCH, x.device)):
-            rows, offsets, places = route(x.to(where), chosen.to(where), 5)
-            y = combine(gate(rows, gating), places, x[:, :top_k].contiguous().to(where), torch.float32)
-            results.append((y.cpu(), torch.cat((offsets, places.flatten())).tolist()))
-        (y, order), (exact, exact_order) = results
-        if order != exact_order:
-            yield f"{tokens} tokens were sorted wrongly"
-        if not (error := relative_error(y, exact)) < CHECK_TOLERANCE:
-            yield f"{tokens} tokens were off by {error:.1e}"
+    return Steps(**self_check.all_checked(platform, "fp4kit.kernels.routing", TRIALS, platform.card))

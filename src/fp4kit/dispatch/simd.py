@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fp4kit import reference
-from fp4kit.dispatch.faults import describe_failure, first_fault
 from fp4kit.dispatch.platforms import Platform
+from fp4kit.dispatch.self_check import Verdict, describe_failure
 from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.formats import Format
 from fp4kit.kernels import cpu
@@ -68,15 +67,17 @@ def _errors(chosen: Settings, format: Format) -> Iterator[str]:
 
 @functools.cache
 def _fault_in(chosen: Settings, format: Format, platform: Platform) -> str | None:
-    # `explain` may be called where tensors are fake.
-    with _disable_current_modes():
-        fault = first_fault(_errors(chosen, format), platform)
-    return fault and f"the {chosen} kernel failed its check on this CPU: {fault}"
+    verdict = Verdict(platform, f"{chosen} kernel")
+    verdict.check(lambda: next(_errors(chosen, format), None))
+    return verdict.fault
 
 
 def choose(platform: Platform, format: Format, layout: Layout, dtype: torch.dtype, rows: int) -> Choice:
     """For `rows` of x to each matrix. The kernel is compiled now, or read from the cache."""
     if platform.device.type != "cpu" or platform.card is not None:
+        return Choice(platform.reason)
+    if platform.is_forced:
+        warn_once(f"using the slower torch tiles, because {platform.reason}")
         return Choice(platform.reason)
     if format.has_corrections or layout is not PORTABLE:
         return Choice(f"the CPU's vector kernels do not read {format} in the {layout.name} layout")
@@ -84,7 +85,7 @@ def choose(platform: Platform, format: Format, layout: Layout, dtype: torch.dtyp
     for chosen in settings.candidates(units, dtype, rows):
         if (fault := _fault_in(chosen, format, platform)) is None:
             return Choice(reason, str(chosen), _with_fallback(chosen, platform))
-        warn_once(reason := fault)
+        reason = fault
     if not units:
         warn_once(f"using the slower torch tiles, because {reason}")
     return Choice(reason)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fp4kit.dispatch.converters import converters_of
 from fp4kit.dispatch.platforms import platform_of
 from fp4kit.formats import Format
 from fp4kit.packed import as_matrices, row_scales
@@ -20,7 +21,7 @@ def fake_quantize(
         matrices, n, k = as_matrices(shape)
         outputs = out.view(matrices, n, k), clipped.view(matrices, n, k // 8)
         with platform.current():
-            platform.converters.fake_quantize(
+            converters_of(platform).fake_quantize(
                 x.reshape(matrices, n, k), format, rule, row_scales(global_scale, shape), rotation, *outputs
             )
     return out, clipped
@@ -30,7 +31,7 @@ def drop_clipped(dy: Tensor, clipped: Tensor, rotation: int | None) -> Tensor:
     out, platform, k = dy.new_empty(dy.shape), platform_of(dy.device), dy.shape[-1]
     if dy.numel():
         with platform.current():
-            platform.converters.drop_clipped(
+            converters_of(platform).drop_clipped(
                 dy.reshape(1, -1, k), clipped.reshape(1, -1, k // 8), rotation, out.view(1, -1, k)
             )
     return out

@@ -89,9 +89,15 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return da, db, dc, None, None
 
 
+def _tangent(y: Tensor, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Tensor:
+    (a, b, _, alpha, beta), (da, db, dc, *_) = primals, tangents
+    total = _matmul(registry.or_zeros(da, a), b, dc, alpha, 0.0 if dc is None else beta)
+    return total if db is None else _matmul(a, db, total, alpha, 1.0)
+
+
 _matmul = registry.define(
     "matmul(Tensor a, Tensor b, Tensor? c, float alpha, float beta) -> Tensor",
     dense.matmul,
     lambda a, b, *_: a.new_empty((a.shape[0], b.shape[1])),
 )
-registry.differentiate(_matmul, _backward, _save)
+registry.differentiate(_matmul, _backward, _save, _tangent)

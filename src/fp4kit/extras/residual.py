@@ -11,7 +11,7 @@ from fp4kit import checks, dispatch
 from fp4kit.formats import NVFP4, RESIDUAL
 from fp4kit.ops.linear import product
 from fp4kit.ops.quantize import checked
-from fp4kit.wrapper import PackedTensor, marked
+from fp4kit.wrapper import PackedTensor, unpickled
 
 PICKLE_VERSION = 1
 
@@ -76,7 +76,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> ResidualTensor:
     checks.pickle_version(version, PICKLE_VERSION, "ResidualTensor")
     parts = state["codes"], state["scales"], state["corrections"]
     tensor = ResidualTensor.from_packed(*parts, global_scale=state["global_scale"], dtype=state["dtype"])
-    return marked(tensor, state["requires_grad"], state["is_parameter"])
+    return unpickled(tensor, state)
 
 
 torch.serialization.add_safe_globals([_unpickle])

@@ -11,6 +11,10 @@ from cuda.bindings import driver as cuda
 _SUCCESS = cuda.CUresult.CUDA_SUCCESS
 
 
+class GridTooLarge(RuntimeError):
+    """A cooperative launch has more blocks than this process may keep resident."""
+
+
 def bind_context() -> bool:
     """A thread has no context until something in it calls the CUDA runtime. Says whether it got one now."""
     if int(cuda.cuCtxGetCurrent()[1] or 0):
@@ -26,4 +30,7 @@ def call(function: Callable[..., Any], *arguments: object) -> Any:
         return outcome[1] if len(outcome) > 1 else None
     if bind_context():
         return call(function, *arguments)
-    raise RuntimeError(f"{function.__name__} failed with {outcome[0].name}")
+    is_too_large = outcome[0] == cuda.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE
+    raise (GridTooLarge if is_too_large else RuntimeError)(
+        f"{function.__name__} failed with {outcome[0].name}"
+    )

@@ -18,6 +18,7 @@ from fp4kit.kernels.binary import SCRATCH_SIZES, TENSOR_MAP_BYTES, Binary
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.cuda_calls import call
 from fp4kit.kernels.tensor_maps import aligned_buffer
+from fp4kit.kernels.variants import record
 
 
 @functools.cache
@@ -38,6 +39,13 @@ def _overlapping() -> cuda.CUlaunchAttribute:
     attribute = cuda.CUlaunchAttribute()
     attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     attribute.value.programmaticStreamSerializationAllowed = 1
+    return attribute
+
+
+def _cooperating() -> cuda.CUlaunchAttribute:
+    attribute = cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+    attribute.value.cooperative = 1
     return attribute
 
 
@@ -68,6 +76,8 @@ def _parameter_layout(binary: Binary) -> tuple[str, list[int]]:
 class Launch:
     """A kernel with its grid. Each block claims at least `shared_memory` bytes.
 
+    A `cooperative` launch has all its blocks resident at once, or raises `GridTooLarge`.
+
     A call takes the stream, then a number for each of the binary's values: zero for one that is
     left out, and for a tensor map what `describe_matrix` returns.
     """
@@ -79,13 +89,17 @@ class Launch:
         grid: tuple[int, int],
         shared_memory: int = 0,
         cluster: int = 1,
+        cooperative: bool = False,
     ) -> None:
         self._function, warps, needed = load(binary, device_index)
         self._config = config = cuda.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
         config.sharedMemBytes = max(shared_memory, needed)
-        if attributes := [_overlapping()] * binary.overlap + [_in_clusters(cluster)] * (cluster > 1):
+        # Each way of splitting K runs other code of one binary.
+        self._variant = id(self._function), grid[1] > 1, cluster > 1, cooperative
+        attributes = [_overlapping()] * binary.overlap + [_cooperating()] * cooperative
+        if attributes := attributes + [_in_clusters(cluster)] * (cluster > 1):
             config.attrs, config.numAttrs = attributes, len(attributes)
 
         layout, offsets = _parameter_layout(binary)
@@ -99,6 +113,7 @@ class Launch:
         self._lock = threading.Lock()
 
     def __call__(self, stream: int, *parameters: float | bytes) -> None:
+        record.launched.add(self._variant)
         with self._lock:
             self._fill(*parameters)
             self._config.hStream = stream

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp4kit.formats import Format
 from fp4kit.kernels import codecs
+from fp4kit.kernels.variants import launch
 
 # Rows times candidates times columns.
 TILE_ELEMENTS = 2048
@@ -58,7 +59,7 @@ def best_block(ideal: Tensor, factor: Tensor, candidates: Tensor, format: Format
     elements, scales = ideal.new_empty(ideal.shape), candidates.new_empty(n)
     block_count = triton.next_power_of_2(count)
     block_rows = TILE_ELEMENTS // (block_count * format.block_size)
-    best_block_kernel[(triton.cdiv(n, block_rows),)](
+    launch(best_block_kernel, (triton.cdiv(n, block_rows),))(
         *(ideal, ideal.stride(), factor, factor.stride(), candidates.contiguous(), elements, scales, n),
         *(format, count, block_rows, block_count),
         **codecs.OPTIONS,

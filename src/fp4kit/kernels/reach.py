@@ -32,6 +32,11 @@ def survey(format: Format, lowest: Tensor, highest: Tensor) -> tuple[Tensor | No
     return highest, torch.stack((in_bf16, in_fp16, in_fp8)).all(1).sum()
 
 
+def needed_for(dtype: torch.dtype) -> Reach:
+    """The least with which a fast kernel takes x of this 16-bit dtype."""
+    return Reach.FP16 if dtype == torch.float16 else Reach.BF16
+
+
 def obstacle(format: Format, reach: Reach, dtype: torch.dtype) -> str | None:
     """Why these weights cannot meet x of this dtype in a fast kernel, or None if they can."""
     if dtype == torch.float32:

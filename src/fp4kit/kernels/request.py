@@ -45,11 +45,13 @@ class Request(NamedTuple):
 class Route(NamedTuple):
     description: str
     run: Run
+    # What it needs of the weight's scales, if that is more than x's dtype does.
+    reach: Reach | None = None
 
 
 def after_conversion(route: Route, request: Request, converters: Any) -> Route:
     """Puts whichever converter the request needs ahead of a product that takes x as it is."""
-    description, product = route
+    description, product, _ = route
     treatment = request.treatment
     if request.x_is_packed:
         return Route(

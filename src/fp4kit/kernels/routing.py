@@ -10,6 +10,7 @@ from torch import Tensor
 from fp4kit.kernels import codecs, overlap
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.overlap import launch_options
+from fp4kit.kernels.variants import launch
 from fp4kit.reference.experts import Gating, Routing
 
 # Up to this many pairs, each finds its own place by looking at all the others, which saves a launch.
@@ -115,14 +116,14 @@ def route(card: Card, x: Tensor, chosen: Tensor, experts: int) -> Routing:
     rows, options = x.new_empty((pairs, width)), launch_options(card)
     offsets, places = (x.new_empty(shape, dtype=torch.int32) for shape in (experts, chosen.shape))
     if pairs <= FEW_PAIRS:
-        route_few_kernel[(max(pairs, experts),)](
+        launch(route_few_kernel, (max(pairs, experts),))(
             x, chosen, rows, offsets, places, pairs, experts, top_k, width, FEW_PAIRS, ROW_BLOCK, **options
         )
     else:
-        sort_kernel[(experts + 1,)](
+        launch(sort_kernel, (experts + 1,))(
             chosen, offsets, places, pairs, experts, SORT_BLOCK, num_warps=16, **options
         )
-        spread_kernel[_grid(tokens, width)](x, places, rows, width, top_k, COLUMN_BLOCK, **options)
+        launch(spread_kernel, _grid(tokens, width))(x, places, rows, width, top_k, COLUMN_BLOCK, **options)
     return Routing(rows, offsets, places)
 
 
@@ -161,7 +162,7 @@ def gate_pairs_kernel(
 
 def gate(card: Card, both: Tensor, gating: Gating) -> Tensor:
     out, (is_interleaved, *constants) = both.new_empty((len(both), both.shape[1] // 2)), gating
-    gate_pairs_kernel[_grid(*out.shape)](
+    launch(gate_pairs_kernel, _grid(*out.shape))(
         both, out, out.shape[1], *constants, is_interleaved, COLUMN_BLOCK, **launch_options(card)
     )
     return out
@@ -195,7 +196,7 @@ def combine_kernel(
 def combine(card: Card, rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     (tokens, top_k), width = places.shape, rows.shape[1]
     out = rows.new_empty((tokens, width), dtype=dtype)
-    combine_kernel[_grid(tokens, width)](
+    launch(combine_kernel, _grid(tokens, width))(
         rows, places, weights, out, width, top_k, COLUMN_BLOCK, **launch_options(card)
     )
     return out

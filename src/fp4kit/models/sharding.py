@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from fp4kit import nn
 from fp4kit.checkpoints.errors import some_of
-from fp4kit.nn import parallel, slicing
+from fp4kit.nn import collectives, parallel, slicing
 from fp4kit.nn.parallel import (
     ColumnParallelLinear,
     OneHead,
@@ -149,6 +149,8 @@ def _split_attention(attention: Any, mesh: Any) -> None:
         for layer in (attention.k_proj, attention.v_proj)
     )
     attention.o_proj = RowParallelLinear(attention.o_proj, mesh)
+    for name in attention._modules.keys() & {"q_norm", "k_norm"}:
+        collectives.sum_gradients(getattr(attention, name), mesh.get_group())
     if (sinks := getattr(attention, "sinks", None)) is not None:
         attention.sinks = torch.nn.Parameter(slicing.part_of(sinks, 0, share), sinks.requires_grad)
     heads, key_heads = heads // share.ranks, max(1, key_heads // share.ranks)

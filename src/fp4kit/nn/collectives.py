@@ -54,6 +54,22 @@ class Gathered(torch.autograd.Function):
         return gradient.narrow(-1, *ctx.own), None
 
 
+def sum_gradients(module: torch.nn.Module, group: Any, copy: int = 0, copies: int = 1) -> None:
+    """For parameters that several ranks hold and each uses in its own way. Ranks with one `copy` add up."""
+
+    def summed(gradient: Tensor) -> Tensor:
+        slots = gradient.new_zeros((copies, *gradient.shape))
+        slots[copy] = gradient
+        return _reduced(slots, group)[copy]
+
+    for parameter in module.parameters():
+        if type(parameter) is torch.nn.Parameter:
+            # A frozen one may be trained later, and takes no hook meanwhile.
+            is_trained = parameter.requires_grad
+            parameter.requires_grad_().register_hook(summed)
+            parameter.requires_grad_(is_trained)
+
+
 def largest(values: Tensor, group: Any) -> Tensor:
     """In place."""
     dist.all_reduce(values, dist.ReduceOp.MAX, group)

@@ -13,7 +13,7 @@ from fp4kit.dispatch import platform_of, routing
 from fp4kit.nn.state import FP4Module
 from fp4kit.ops import arguments
 from fp4kit.ops.grouped import grouped_linear
-from fp4kit.ops.registry import compute_dtype, torch_must_see
+from fp4kit.ops.registry import compute_dtype, is_lazy, torch_must_see
 from fp4kit.reference.experts import GATINGS, Gating
 from fp4kit.tensor import FP4Tensor
 
@@ -98,7 +98,7 @@ class Experts(FP4Module):
         x = states.reshape(tokens, states.shape[-1]).to(compute_dtype(states)).contiguous()
         chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (chosen, weights))
         is_traced = torch_must_see(x, self.gate_up_proj_bias) or torch_must_see(weights, self.down_proj_bias)
-        if is_traced or not (x.numel() and top_k):
+        if is_traced or is_lazy(chosen) or not (x.numel() and top_k):
             return self._run(routing.IN_TORCH, x, chosen, weights, dtype).view(states.shape)
         with (platform := platform_of(x.device)).current():
             return self._run(routing.steps_for(platform), x, chosen, weights, dtype).view(states.shape)

@@ -82,7 +82,8 @@ class OneHead(Sharded):
 
     def __init__(self, layer: torch.nn.Linear, mesh: Any, heads: int) -> None:
         super().__init__(mesh)
-        self.local = _rows_of(layer, Share(self._share.rank * heads // self._share.ranks, heads))
+        self.local = _rows_of(layer, head := Share(self._share.rank * heads // self._share.ranks, heads))
+        collectives.sum_gradients(self.local, mesh.get_group(), *head)
 
     def forward(self, input: Tensor) -> Tensor:
         return self.local(Shared.apply(input, self._mesh.get_group()))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4kit import checks, formats
+from fp4kit.ops.registry import resolved
 from fp4kit.tensor import FP4Tensor
 from fp4kit.wrapper import PackedTensor
 
@@ -97,7 +98,7 @@ def checked_input_scale(
                 return checked_input_scale(values[0], activations, x)
             for value in values:
                 _check_normal(value)
-        return scale.detach().reshape(() if scale.numel() == 1 else -1).to(x.device, torch.float32)
+        return resolved(scale.detach()).reshape(() if scale.numel() == 1 else -1).to(x.device, torch.float32)
     if not isinstance(scale, (float, int, numbers.Real)):
         raise TypeError(f"input_scale must be a number or a tensor, got {type(scale).__name__}")
     _check_normal(scale)

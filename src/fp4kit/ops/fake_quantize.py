@@ -70,5 +70,15 @@ _drop_clipped = registry.define(
     dispatch.drop_clipped,
     lambda dy, *_: dy.new_empty(dy.shape),
 )
-registry.differentiate(_fake_quantize, _backward, lambda ctx, inputs, output: _save(ctx, output[1], inputs))
-registry.differentiate(_drop_clipped, _backward, lambda ctx, inputs, output: _save(ctx, inputs[1], inputs))
+registry.differentiate(
+    _fake_quantize,
+    _backward,
+    lambda ctx, inputs, output: _save(ctx, output[1], inputs),
+    lambda result, primals, tangents: _drop_clipped(tangents[0], result[1], primals[-1]),
+)
+registry.differentiate(
+    _drop_clipped,
+    _backward,
+    lambda ctx, inputs, output: _save(ctx, inputs[1], inputs),
+    lambda result, primals, tangents: _drop_clipped(tangents[0], *primals[1:]),
+)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fp4kit import checks
 from fp4kit.dispatch import grouped
 from fp4kit.ops import arguments, library
-from fp4kit.ops.registry import compute_dtype, torch_must_see
+from fp4kit.ops.registry import compute_dtype, is_lazy, torch_must_see
 from fp4kit.tensor import FP4Tensor
 from fp4kit.wrapper import operands
 
@@ -54,6 +54,6 @@ def grouped_linear(
 
     if (dtype := compute_dtype(x)) is not x.dtype:
         x = x.to(dtype)
-    if torch_must_see(x, bias):
+    if torch_must_see(x, bias) or is_lazy(offsets):
         return library.grouped_linear(*operands(w), x, offsets, bias, activations, input_scale, dtype)
     return grouped.linear(x, w._packed, offsets, bias, activations, input_scale)

@@ -29,6 +29,7 @@ _PACKED_SCHEMA = (
     "int {0}_reach, int? {0}_rotation"
 )
 _WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 5, 10
+Arguments = tuple[Any, ...]
 
 
 def _define(name: str, schema: str, body: Callable[..., Tensor], shape: Callable[..., Any]) -> Any:
@@ -142,11 +143,32 @@ def _grouped_input_gradient_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | No
     return *[None] * _WEIGHT_ARGUMENTS, ddy, None, None
 
 
-for _operator, _backward, _save in (
-    (linear, _linear_backward, _save_weight),
-    (linear_of_packed, _linear_of_packed_backward, _save_weight),
-    (input_gradient, _input_gradient_backward, _save_weight),
-    (grouped_linear, _grouped_linear_backward, _save_stack),
-    (grouped_input_gradient, _grouped_input_gradient_backward, _save_stack),
-):
-    registry.differentiate(_operator, _backward, _save)
+def _linear_tangent(y: Tensor, primals: Arguments, tangents: Arguments) -> Tensor:
+    (x, *_), (dx, dbias, *_) = primals[_WEIGHT_ARGUMENTS:], tangents[_WEIGHT_ARGUMENTS:]
+    return linear(*primals[:_WEIGHT_ARGUMENTS], registry.or_zeros(dx, x), dbias, None, None, y.dtype)
+
+
+def _linear_of_packed_tangent(y: Tensor, primals: Arguments, tangents: Arguments) -> Tensor:
+    return tangents[-2].to(y.dtype).expand_as(y)
+
+
+def _grouped_linear_tangent(y: Tensor, primals: Arguments, tangents: Arguments) -> Tensor:
+    (x, offsets, *_), (dx, _, dbias, *_) = primals[_WEIGHT_ARGUMENTS:], tangents[_WEIGHT_ARGUMENTS:]
+    return grouped_linear(
+        *primals[:_WEIGHT_ARGUMENTS], registry.or_zeros(dx, x), offsets, dbias, None, None, y.dtype
+    )
+
+
+def _same_map(operator: Any) -> Callable[..., Tensor]:
+    """The tangent of an operator that is linear in the one argument after the weight."""
+    at = _WEIGHT_ARGUMENTS
+    return lambda result, primals, tangents: operator(*primals[:at], tangents[at], *primals[at + 1 :])
+
+
+registry.differentiate(linear, _linear_backward, _save_weight, _linear_tangent)
+registry.differentiate(linear_of_packed, _linear_of_packed_backward, _save_weight, _linear_of_packed_tangent)
+registry.differentiate(input_gradient, _input_gradient_backward, _save_weight, _same_map(input_gradient))
+registry.differentiate(grouped_linear, _grouped_linear_backward, _save_stack, _grouped_linear_tangent)
+registry.differentiate(
+    grouped_input_gradient, _grouped_input_gradient_backward, _save_stack, _same_map(grouped_input_gradient)
+)

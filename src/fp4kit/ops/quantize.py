@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fp4kit import checks, dispatch
 from fp4kit.formats import Format, format_named
+from fp4kit.ops.registry import resolved
 from fp4kit.tensor import FP4Tensor
 from fp4kit.wrapper import PackedTensor
 
@@ -45,4 +46,4 @@ def checked(
     checks.scale_rule(scale_rule, spec)
     checks.quantisable_shape(tuple(x.shape), spec)
     multiplier = checks.global_scale(global_scale, spec, tuple(x.shape), x.device)
-    return x.detach(), spec, scale_rule, multiplier, checks.rotation(rotation, x.shape[-1])
+    return resolved(x.detach()), spec, scale_rule, multiplier, checks.rotation(rotation, x.shape[-1])

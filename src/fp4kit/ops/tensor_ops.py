@@ -62,15 +62,29 @@ def _set_data(target: Tensor, source: Tensor) -> None:
     target._packed = source._packed
 
 
+def _share_memory(tensor: PackedTensor) -> PackedTensor:
+    for part in tensor._packed.tensors.values():
+        part.share_memory_()
+    return tensor
+
+
+def _is_shared(tensor: PackedTensor) -> bool:
+    return all(part.is_shared() for part in tensor._packed.tensors.values())
+
+
 def _refuse_export(*args: Any, **kwargs: Any) -> None:
-    raise _refusal("conversion to a list or to NumPy", *args)
+    raise _refusal("access to its elements from Python, NumPy or DLPack", *args)
 
 
 PackedTensor._function_handlers.update(
     {
         F.linear: _linear,
         Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
-        **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__), _refuse_export),
+        Tensor.share_memory_: _share_memory,
+        Tensor.is_shared: _is_shared,
+        # These read its own storage, which holds nothing.
+        **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), _refuse_export),
+        **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_export),
     }
 )
 PackedTensor._dispatch_handlers.update(

@@ -42,10 +42,11 @@ def _normalised(x: Tensor, weight: Tensor | None, epsilon: float) -> Tensor:
     return x.float() if weight is None else F.rms_norm(x.float(), weight.shape, weight.float(), epsilon)
 
 
-def add_and_normalise(residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float) -> Tensor:
-    if update is not None:
-        residual += update
-    return _normalised(residual, weight, epsilon).to(residual.dtype)
+def add_and_normalise(
+    residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    total = residual if update is None else residual + update
+    return total, _normalised(total, weight, epsilon).to(total.dtype)
 
 
 def gate(gates: Tensor, ups: Tensor) -> Tensor:
@@ -65,20 +66,21 @@ def choose(logits: Tensor, top_k: int, renormalises: bool) -> tuple[Tensor, Tens
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context) -> Tensor:
-    """Takes rows of heads side by side, and writes the new key and value to the cache."""
-    length, size = int(context.length), heads.keys.shape[-1]
+    """Takes rows of heads side by side, and writes the new key and value to the cache. It never syncs."""
+    length, (*_, capacity, size) = context.length.long(), heads.keys.shape
 
     def positioned(rows: Tensor, norm: Tensor | None) -> Tensor:
         x = _normalised(rows.unflatten(-1, (-1, size)), norm, heads.epsilon)
         low, high = x.chunk(2, -1)
         return (x * context.cos[:, None] + torch.cat((-high, low), -1) * context.sin[:, None]).to(rows.dtype)
 
-    heads.keys[:, :, length] = positioned(k, heads.key_norm)
-    heads.values[:, :, length] = v.unflatten(-1, (-1, size))
-    seen = slice(max(0, length + 1 - (heads.window or length + 1)), length + 1)
-    keys, values = (cached[:, :, seen].float() for cached in (heads.keys, heads.values))
+    heads.keys.index_copy_(2, length, positioned(k, heads.key_norm)[:, :, None])
+    heads.values.index_copy_(2, length, v.unflatten(-1, (-1, 1, size)))
+    ages = length - torch.arange(capacity, device=q.device)
+    seen = context.visible & (ages >= 0) & (ages < (heads.window or capacity))
+    keys, values = (cached.float().where(seen[:, None, :, None], 0) for cached in (heads.keys, heads.values))
     queries = positioned(q, heads.query_norm).float().unflatten(1, (keys.shape[1], -1))
-    scores = (queries @ keys.mT * heads.scale).masked_fill(~context.visible[:, None, None, seen], -torch.inf)
+    scores = (queries @ keys.mT * heads.scale).masked_fill(~seen[:, None, None], -torch.inf)
     log_sums = scores.logsumexp(-1, keepdim=True)
     if heads.sinks is not None:
         log_sums = log_sums.logaddexp(heads.sinks.float().view(log_sums.shape[1:]))

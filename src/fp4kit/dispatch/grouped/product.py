@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.dispatch import simd
-from fp4kit.dispatch.grouped import plans, self_check
+from fp4kit.dispatch import captures, gemm_trials, self_check, simd
+from fp4kit.dispatch.converters import converters_of
+from fp4kit.dispatch.grouped import plans
 from fp4kit.dispatch.grouped.plans import Plan
 from fp4kit.dispatch.platforms import Platform, platform_of
-from fp4kit.dispatch.product import Explanation
+from fp4kit.dispatch.product import Explanation, step_down
+from fp4kit.dispatch.self_check import Verdict
 from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.kernels import reach
 from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
@@ -28,8 +31,14 @@ def plan(platform: Platform, problem: GroupedProblem, weight_reach: Reach) -> Pl
         family, reason = "general", "the kernels for FP4 units take one matrix, and not a stack of experts"
     elif family == "fragment" and (obstacle := reach.obstacle(problem.format, weight_reach, problem.dtype)):
         family, reason = "general", obstacle
-    while fault := self_check.fault_in(family, platform):
-        family, reason = "general" if family == "fragment" else "cpu", fault
+    while platform.card and family != "cpu":
+        verdict = self_check.verdict_on(platform, f"grouped {family} GEMM")
+        if verdict.fault is None:
+            with verdict.watching():
+                return _checked(
+                    plans.plan_in(family, reason, platform.card, problem), verdict, problem, weight_reach
+                )
+        family, reason = step_down(family), str(verdict.fault)
     found = plans.plan_in(family, reason, platform.card, problem)
     if platform.family != "cpu":
         return found
@@ -37,6 +46,23 @@ def plan(platform: Platform, problem: GroupedProblem, weight_reach: Reach) -> Pl
     reason, description, run = simd.choose(platform, problem.format, platform.layout, problem.dtype, rows)
     kernel = f"grouped {description}" if run else found.explanation.kernel
     return Plan(Explanation(family, kernel, reason), run or found.run, found.differentiate)
+
+
+def _checked(found: Plan, verdict: Verdict, problem: GroupedProblem, weight_reach: Reach) -> Plan:
+    def plan_again(*arguments: Any) -> None:
+        plan.cache_clear()
+        plan(verdict.platform, problem, weight_reach).run(*arguments)
+
+    shape, of_gradient = (
+        (problem.n, problem.k),
+        self_check.verdict_on(verdict.platform, "grouped gradient kernel"),
+    )
+    return found._replace(
+        run=self_check.checked(verdict, found.run, gemm_trials.GROUPED, plan_again, shape),
+        differentiate=self_check.checked(
+            of_gradient, found.differentiate, gemm_trials.GROUPED_GRADIENT, None, shape
+        ),
+    )
 
 
 def _plan_for(m: int, dtype: torch.dtype, w: Packed) -> Plan:
@@ -81,10 +107,12 @@ def linear(
         if input_scale is not None and input_scale.dim():
             input_scale = input_scale[experts_of(offsets, m).clamp_(max=experts - 1)]
         treatment = Treatment(activations, w.rotation, input_scale is not None)
-        x, x_scales = platform.converters.prepare(x, treatment, input_scale)
+        x, x_scales = converters_of(platform).prepare(x, treatment, input_scale)
     explanation, run, _ = _plan_for(m, x.dtype, w)
     if explanation.backend != "fragment" and not x.is_cpu:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
+    if x.is_cuda and torch._C._cuda_isCurrentStreamCapturing():
+        captures.note(w, reach.needed_for(x.dtype) if explanation.backend == "fragment" else Reach.UNKNOWN)
     run(x, x_scales, w, None if bias is None else bias.contiguous(), out, offsets.contiguous())
     return out
 

@@ -20,6 +20,7 @@ from fp4kit.kernels.forms import VALUES, Form
 from fp4kit.kernels.rotation import rotate
 from fp4kit.kernels.scale_rules import global_scale_for
 from fp4kit.kernels.spans import Spans
+from fp4kit.kernels.variants import launch
 from fp4kit.treatment import Treatment
 
 # Rows of block scales are padded to this many, so that they can be read as vectors.
@@ -188,7 +189,7 @@ def _launch(
     row_scales = x.new_empty(m, dtype=torch.float32) if treatment.has_row_scales else None
     spans = Spans.choose(m, k, treatment, form, is_hopper=False)
     scale_stride = input_scale.stride(0) if input_scale is not None and input_scale.dim() else None
-    prepare_kernel[(spans.blocks(m, k),)](
+    launch(prepare_kernel, (spans.blocks(m, k),))(
         *(x, *x.stride(), input_scale, scale_stride),
         *Outputs(out, row_scales, scales, None),
         *(m, k, spans.splits(k)),

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp4kit.kernels import codecs, tiles
 from fp4kit.kernels.convert import operand
 from fp4kit.kernels.convert.grid import COLUMNS, ROWS, global_scale_arguments, grid_over, load_row_scales
+from fp4kit.kernels.variants import launch
 from fp4kit.packed import Packed, as_matrices
 
 
@@ -42,7 +43,7 @@ def expand(x: Packed) -> tuple[Tensor, Tensor | None]:
     matrices, n, k = as_matrices(x.shape)
     values = x.codes.new_empty((matrices * n, k), dtype=torch.bfloat16)
     row_scales = x.codes.new_empty(matrices * n, dtype=torch.float32) if x.format.has_global_scale else None
-    expand_kernel[grid_over(matrices, n, k)](
+    launch(expand_kernel, grid_over(matrices, n, k))(
         *(x.codes, x.scales, *global_scale_arguments(x)),
         *(values, row_scales, n, k),
         *(x.format, x.layout.name),

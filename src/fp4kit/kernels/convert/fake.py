@@ -16,6 +16,7 @@ from fp4kit.kernels.convert.quantize import matrix_peaks
 from fp4kit.kernels.convert.repack import dequantized
 from fp4kit.kernels.rotation import rotate
 from fp4kit.kernels.scale_rules import global_scale_for, in_scales
+from fp4kit.kernels.variants import launch
 
 CLIPPED_ABOVE = tl.constexpr(formats.CLIPPED_ABOVE)
 
@@ -92,7 +93,7 @@ def fake_quantize(
     """Fills `out` and `clipped` from x [matrices, N, K], under any global scales [matrices, N]."""
     peaks = matrix_peaks(x, rotation) if format.has_global_scale and row_scales is None else None
     tile = tile_for(x.shape[1])
-    fake_quantize_kernel[grid_over(*x.shape, tile=tile)](
+    launch(fake_quantize_kernel, grid_over(*x.shape, tile=tile))(
         *(x, x.stride(), peaks, *scale_arguments(row_scales)),
         *(out, clipped, *x.shape[1:]),
         *(format, rule, rotation, torch.finfo(out.dtype).max, *tile),
@@ -103,6 +104,6 @@ def fake_quantize(
 def drop_clipped(dy: Tensor, clipped: Tensor, rotation: int | None, out: Tensor) -> None:
     """Fills `out` with dy [matrices, N, K], less its parts along the values that were clipped."""
     tile = tile_for(dy.shape[1])
-    drop_clipped_kernel[grid_over(*dy.shape, tile=tile)](
+    launch(drop_clipped_kernel, grid_over(*dy.shape, tile=tile))(
         dy, dy.stride(), clipped, out, *dy.shape[1:], rotation, *tile, **codecs.OPTIONS
     )

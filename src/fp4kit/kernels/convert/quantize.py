@@ -19,6 +19,7 @@ from fp4kit.kernels.convert.grid import (
 )
 from fp4kit.kernels.rotation import rotate
 from fp4kit.kernels.scale_rules import in_scales
+from fp4kit.kernels.variants import launch
 from fp4kit.packed import Packed
 
 
@@ -74,7 +75,7 @@ def quantize_kernel(
 def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
     """The largest finite magnitude in each of the matrices [matrices, N, K], once rotated."""
     peak_bits, tile = x.new_zeros(len(x), dtype=torch.int32), tile_for(x.shape[1])
-    peak_kernel[grid_over(*x.shape, tile=tile)](
+    launch(peak_kernel, grid_over(*x.shape, tile=tile))(
         x, x.stride(), peak_bits, *x.shape[1:], rotation, *tile, **codecs.OPTIONS
     )
     return peak_bits.view(torch.float32)
@@ -82,7 +83,7 @@ def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
 
 def quantize(x: Tensor, out: Packed, rule: str) -> None:
     """Fills `out`, which brings the format, layout, global scale and rotation, from x [matrices, N, K]."""
-    quantize_kernel[grid_over(*x.shape)](
+    launch(quantize_kernel, grid_over(*x.shape))(
         x,
         x.stride(),
         out.codes,

@@ -10,6 +10,7 @@ from torch import Tensor
 from fp4kit.kernels import codecs, tiles
 from fp4kit.kernels.convert.grid import COLUMNS, ROWS, global_scale_arguments, grid_over, load_row_scales
 from fp4kit.kernels.rotation import rotate
+from fp4kit.kernels.variants import launch
 from fp4kit.packed import Packed, as_matrices
 
 
@@ -114,7 +115,7 @@ def scale_range_kernel(
 def repack(packed: Packed, out: Packed) -> None:
     """Copies the codes and scales into the layout of `out`."""
     matrices, n, k = as_matrices(packed.shape)
-    repack_kernel[grid_over(matrices, n, k)](
+    launch(repack_kernel, grid_over(matrices, n, k))(
         packed.codes,
         packed.scales,
         out.codes,
@@ -131,7 +132,7 @@ def repack(packed: Packed, out: Packed) -> None:
 def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
     """Fills contiguous `out` [matrices, N, columns] from `first_column`, a multiple of 128, on."""
     _, n, k = as_matrices(packed.shape)
-    dequantize_kernel[grid_over(*out.shape)](
+    launch(dequantize_kernel, grid_over(*out.shape))(
         packed.codes,
         packed.scales,
         packed.corrections,
@@ -153,7 +154,7 @@ def scale_ranges(packed: Packed) -> tuple[Tensor, Tensor]:
     """Each row's lowest and highest scale byte, leaving out the blocks whose values are all zero."""
     matrices, n, k = as_matrices(packed.shape)
     lowest, highest = (packed.codes.new_empty(matrices * n, dtype=torch.uint8) for _ in range(2))
-    scale_range_kernel[grid_over(matrices, n, 1)](
+    launch(scale_range_kernel, grid_over(matrices, n, 1))(
         packed.codes,
         packed.scales,
         lowest,

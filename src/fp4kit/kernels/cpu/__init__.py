@@ -1,6 +1,15 @@
-"""The reference, one bounded tile at a time. It runs wherever torch does, on the portable layout."""
+"""The reference, one bounded tile at a time. It runs wherever torch does, on any layout."""
 
-from fp4kit.kernels.cpu.convert import dequantize, expand, matrix_peaks, prepare, quantize, repack
+from fp4kit.kernels.cpu.convert import (
+    dequantize,
+    expand,
+    matrix_peaks,
+    prepare,
+    quantize,
+    repack,
+    repack_corrections,
+    scale_ranges,
+)
 from fp4kit.kernels.cpu.fake import drop_clipped, fake_quantize
 from fp4kit.kernels.cpu.grouped import grouped_gradient, grouped_linear
 from fp4kit.kernels.cpu.linear import ExpandedTiles, linear
@@ -18,4 +27,6 @@ __all__ = [
     "prepare",
     "quantize",
     "repack",
+    "repack_corrections",
+    "scale_ranges",
 ]

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 
 import torch
 from torch import Tensor
 
 from fp4kit import reference
 from fp4kit.kernels.cpu.tiling import TILE_ELEMENTS, TileViews, spans, tiles
-from fp4kit.packed import Packed, as_matrices, row_scales
+from fp4kit.layouts import PORTABLE
+from fp4kit.packed import BAND_ROWS, Packed, as_matrices, row_scales
 from fp4kit.treatment import Treatment
+
+REPACKED_ELEMENTS = 1 << 24
 
 
 def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
@@ -27,19 +31,23 @@ def matrix_peaks(x: Tensor, rotation: int | None) -> Tensor:
 def quantize(x: Tensor, out: Packed, rule: str) -> None:
     """Fills `out`, which brings the format, global scale and rotation, from x [matrices, N, K]."""
     matrices, n, k = x.shape
-    views = TileViews(out)
+    portable = out if out.layout is PORTABLE else _empty_portable(out)
+    views = TileViews(portable)
     for tile in tiles(matrices, n, 0, k):
         codes, scales, global_scale = views[tile]
         values = reference.rotate(x[tile], out.rotation)
         codes[:], scales[:] = reference.quantize(values, out.format, rule, global_scale)
         if (corrections := views.corrections(tile)) is not None:
             corrections[:] = reference.corrections(values, codes, scales, out.format, global_scale)
+    if portable is not out:
+        repack(portable, out)
+        repack_corrections(portable, out)
 
 
 def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
     """Fills `out` [matrices, N, columns] with the values from `first_column` on."""
     matrices, n, _ = as_matrices(packed.shape)
-    views = TileViews(packed)
+    views = TileViews(as_portable(packed))
     for tile in tiles(matrices, n, first_column, first_column + out.shape[-1]):
         codes, scales, global_scale = views[tile]
         columns = slice(tile.columns.start - first_column, tile.columns.stop - first_column)
@@ -50,8 +58,41 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
 
 def repack(packed: Packed, out: Packed) -> None:
     """Copies the codes and scales into the layout of `out`."""
-    portable = packed.layout.to_portable(packed.codes, packed.scales, packed.shape, packed.format)
-    out.codes[:], out.scales[:] = out.layout.from_portable(*portable, packed.format)
+    matrices, n, k = as_matrices(packed.shape)
+    height = BAND_ROWS * max(1, REPACKED_ELEMENTS // (BAND_ROWS * k))
+    for matrix, rows in itertools.product(range(matrices), spans(0, n, height)):
+        source, target = (each.band(matrix, rows.start, rows.stop) for each in (packed, out))
+        portable = source.layout.to_portable(source.codes, source.scales, source.shape, source.format)
+        target.codes[:], target.scales[:] = out.layout.from_portable(*portable, source.format)
+
+
+def repack_corrections(packed: Packed, out: Packed) -> None:
+    if packed.corrections is not None:
+        row_major = packed.layout.corrections.untile(packed.corrections, packed.shape)
+        out.corrections = out.layout.corrections.tile(row_major)
+
+
+def _empty_portable(packed: Packed) -> Packed:
+    return Packed.empty(
+        packed.format, PORTABLE, packed.shape, packed.global_scale, packed.device, packed.rotation
+    )
+
+
+def as_portable(packed: Packed) -> Packed:
+    if packed.layout is PORTABLE:
+        return packed
+    repack(packed, portable := _empty_portable(packed))
+    repack_corrections(packed, portable)
+    return portable
+
+
+def scale_ranges(packed: Packed) -> tuple[Tensor, Tensor]:
+    """Each row's lowest and highest scale byte, leaving out the blocks whose values are all zero."""
+    portable, format = as_portable(packed), packed.format
+    scales = portable.scales.reshape(-1, portable.scales.shape[-1])
+    matters = (portable.codes & 0x77).view(*scales.shape, -1).amax(-1) > 0
+    matters |= (scales & format.nan_scale_byte == format.nan_scale_byte) | format.has_corrections
+    return scales.where(matters, 0xFF).amin(1), scales.where(matters, 0).amax(1)
 
 
 def prepare(x: Tensor, treatment: Treatment, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:

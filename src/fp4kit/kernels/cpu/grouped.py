@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.kernels.cpu.convert import as_portable
 from fp4kit.kernels.cpu.linear import linear
 from fp4kit.kernels.cpu.tiling import TileViews, tiles
 from fp4kit.kernels.request import Run
-from fp4kit.layouts import PORTABLE
-from fp4kit.packed import Packed, row_scales
+from fp4kit.packed import Packed
 from fp4kit.reference.experts import bounded
 
 
@@ -21,15 +21,9 @@ def _each_expert(w: Packed, offsets: Tensor, out: Tensor) -> Iterator[tuple[int,
     """Those that have rows, with the rows and the matrix. The rest of `out` is cleared."""
     ends = bounded(offsets, len(out)).tolist()
     out[ends[-1] :] = 0
-    codes, scales = w.codes, w.scales
-    if w.layout is not PORTABLE:
-        codes, scales = w.layout.to_portable(codes, scales, w.shape, w.format)
-    global_scales = row_scales(w.global_scale, w.shape)
     for expert, (first, end) in enumerate(itertools.pairwise((0, *ends))):
         if first < end:
-            scale = None if global_scales is None else global_scales[expert, :, None]
-            matrix = Packed(w.format, PORTABLE, w.shape[1:], codes[expert], scales[expert], scale)
-            yield expert, slice(first, end), matrix
+            yield expert, slice(first, end), as_portable(w.band(expert, 0, w.shape[1]))
 
 
 def grouped_linear(

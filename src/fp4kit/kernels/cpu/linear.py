@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.kernels.cpu.convert import as_portable
 from fp4kit.kernels.cpu.tiling import TileViews, tiles
-from fp4kit.layouts import PORTABLE
 from fp4kit.packed import Packed, row_scales
 
 # A matrix's rows, its columns, and their weights in fp32 before any global scale. Columns advance first.
@@ -19,10 +18,7 @@ ExpandedTiles = Iterator[tuple[slice, slice, Tensor]]
 
 def _by_reference(w: Packed) -> ExpandedTiles:
     n, k = w.shape
-    if w.layout is not PORTABLE:
-        codes, scales = w.layout.to_portable(w.codes, w.scales, w.shape, w.format)
-        w = dataclasses.replace(w, layout=PORTABLE, codes=codes, scales=scales)
-    views = TileViews(w)
+    views = TileViews(as_portable(w))
     for tile in tiles(1, n, 0, k):
         codes, scales, _ = views[tile]
         weights = reference.dequantize(codes, scales, w.format, None, corrections=views.corrections(tile))

@@ -14,6 +14,7 @@ from torch import Tensor
 from fp4kit.kernels import overlap
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.overlap import launch_options
+from fp4kit.kernels.variants import launch
 from fp4kit.reference.decoding import Context, Heads
 
 # The least that `tl.dot` takes along any side.
@@ -167,7 +168,7 @@ def attend(card: Card, q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: C
 
     means = q.new_empty((sequences * query_heads, splits, size), dtype=torch.float32)
     log_sums, out = means.new_empty(means.shape[:2]), q.new_empty(q.shape)
-    attend_kernel[(sequences * key_heads, splits)](
+    launch(attend_kernel, (sequences * key_heads, splits))(
         *(q, k, v, (q.stride(0), k.stride(0), v.stride(0))),
         *heads,
         *context,
@@ -175,7 +176,7 @@ def attend(card: Card, q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: C
         *(key_heads, group, size, block_group, block_size, block_keys),
         **launch_options(card),
     )
-    join_splits_kernel[(len(means),)](
+    launch(join_splits_kernel, (len(means),))(
         means, log_sums, out, splits, size, block_size, MAX_SPLITS, **launch_options(card)
     )
     return out

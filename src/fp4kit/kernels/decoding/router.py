@@ -11,6 +11,7 @@ from torch import Tensor
 from fp4kit.kernels import overlap
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.overlap import launch_options
+from fp4kit.kernels.variants import launch
 
 # cuBLAS takes two launches for so small a product, and overlaps neither. With more logits, it wins.
 FEW_LOGITS = 2048
@@ -45,7 +46,7 @@ def score(card: Card, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if rows * experts > FEW_LOGITS or not weight.is_contiguous():
         return F.linear(x, weight, bias)
     logits, block = x.new_empty((rows, experts)), triton.next_power_of_2(width)
-    score_kernel[(experts, rows)](x, weight, bias, logits, width, block, **launch_options(card))
+    launch(score_kernel, (experts, rows))(x, weight, bias, logits, width, block, **launch_options(card))
     return logits
 
 
@@ -82,7 +83,7 @@ def choose(card: Card, logits: Tensor, top_k: int, renormalises: bool) -> tuple[
     rows, experts = logits.shape
     chosen, shares = (logits.new_empty((rows, top_k), dtype=dtype) for dtype in (torch.int64, torch.float32))
     block = triton.next_power_of_2(experts)
-    choose_kernel[(rows,)](
+    launch(choose_kernel, (rows,))(
         logits,
         chosen,
         shares,

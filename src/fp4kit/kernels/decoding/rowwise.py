@@ -10,6 +10,7 @@ from torch import Tensor
 from fp4kit.kernels import overlap
 from fp4kit.kernels.card import Card
 from fp4kit.kernels.overlap import launch_options
+from fp4kit.kernels.variants import launch
 
 GATE_BLOCK = 1024
 
@@ -19,6 +20,7 @@ def add_and_normalise_kernel(
     residual_ptr: tl.tensor,
     update_ptr: tl.tensor,
     weight_ptr: tl.tensor,
+    sum_ptr: tl.tensor,
     out_ptr: tl.tensor,
     width: tl.tensor,
     epsilon: tl.tensor,
@@ -35,7 +37,7 @@ def add_and_normalise_kernel(
     if update_ptr is not None:
         update = tl.load(update_ptr + at, inside, other=0.0)
         row = (row.to(tl.float32) + update.to(tl.float32)).to(row.dtype)
-        tl.store(residual_ptr + at, row, inside)
+        tl.store(sum_ptr + at, row, inside)
     row = row.to(tl.float32)
     row *= tl.rsqrt(tl.sum(row * row) / width + epsilon)
     tl.store(out_ptr + at, row * weight.to(tl.float32), inside)
@@ -43,14 +45,15 @@ def add_and_normalise_kernel(
 
 def add_and_normalise(
     card: Card, residual: Tensor, update: Tensor | None, weight: Tensor, epsilon: float
-) -> Tensor:
-    """Adds `update` to `residual` in place, and returns the sum's RMS norm. Both are contiguous rows."""
+) -> tuple[Tensor, Tensor]:
+    """The sum of `residual` and any `update`, and its RMS norm. Both are contiguous rows."""
     (rows, width), out = residual.shape, torch.empty_like(residual)
+    total = residual if update is None else torch.empty_like(residual)
     block = triton.next_power_of_2(width)
-    add_and_normalise_kernel[(rows,)](
-        residual, update, weight, out, width, epsilon, block, num_warps=8, **launch_options(card)
+    launch(add_and_normalise_kernel, (rows,))(
+        residual, update, weight, total, out, width, epsilon, block, num_warps=8, **launch_options(card)
     )
-    return out
+    return total, out
 
 
 @triton.jit
@@ -74,7 +77,7 @@ def gate_kernel(
 def gate(card: Card, gates: Tensor, ups: Tensor) -> Tensor:
     """`silu(gates) * ups`. Rows may lie any distance apart."""
     (rows, width), out = gates.shape, gates.new_empty(gates.shape)
-    gate_kernel[(rows, triton.cdiv(width, GATE_BLOCK))](
+    launch(gate_kernel, (rows, triton.cdiv(width, GATE_BLOCK)))(
         gates, ups, (gates.stride(0), ups.stride(0)), out, width, GATE_BLOCK, **launch_options(card)
     )
     return out

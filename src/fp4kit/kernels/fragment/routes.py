@@ -89,7 +89,7 @@ def on_fp8_units(request: Request, card: Card) -> Route:
     from fp4kit.kernels.fragment.fp8.launcher import Fp8Launcher
 
     first = "expand x" if request.x_is_packed else request.treatment
-    return Route(f"{first}, then the FP8 units", Fp8Launcher(request, card))
+    return Route(f"{first}, then the FP8 units", Fp8Launcher(request, card), Reach.FP8)
 
 
 def on_16_bit_units(settings: Settings, request: Request, card: Card) -> Route:

@@ -12,6 +12,7 @@ from fp4kit.kernels.general.linear import multiply
 from fp4kit.kernels.general.settings import Settings
 from fp4kit.kernels.groups import Groups, Place
 from fp4kit.kernels.request import most_tiles
+from fp4kit.kernels.variants import launch
 from fp4kit.packed import Packed, global_scale_strides
 
 _UNSPECIALISED = ["expert_stride", "row_stride", "experts", "m"]
@@ -143,7 +144,7 @@ def _launch(
 ) -> None:
     (experts, n, k), (m, width) = w.shape, out.shape
     window = min(groups.WINDOW.value, max(16, triton.next_power_of_2(experts)))
-    kernel[(most_tiles(m, experts, settings.block_m) * triton.cdiv(width, block),)](
+    launch(kernel, (most_tiles(m, experts, settings.block_m) * triton.cdiv(width, block),))(
         *(*first, out),
         *(w.codes, w.scales, w.global_scale, *global_scale_strides(w)),
         *(offsets, experts, m, n, k),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fp4kit.kernels import codecs, epilogue, tiles
 from fp4kit.kernels.general.settings import Settings
+from fp4kit.kernels.variants import launch
 from fp4kit.packed import Packed
 
 
@@ -101,7 +102,7 @@ def linear(
 ) -> None:
     m, n = out.shape
     per_row = w.global_scale is not None and w.global_scale.numel() > 1
-    general_kernel[(triton.cdiv(m, settings.block_m) * triton.cdiv(n, settings.block_n),)](
+    launch(general_kernel, (triton.cdiv(m, settings.block_m) * triton.cdiv(n, settings.block_n),))(
         x,
         x.stride(),
         x_scales,

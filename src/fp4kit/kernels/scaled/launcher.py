@@ -15,6 +15,7 @@ from fp4kit.kernels.convert.activations import SCALE_VECTOR
 from fp4kit.kernels.request import Request, Route, after_conversion
 from fp4kit.kernels.scaled.kernel import SUM_BLOCK, scaled_kernel, sum_parts_kernel
 from fp4kit.kernels.scaled.settings import UNITS, Settings, Units
+from fp4kit.kernels.variants import launch
 from fp4kit.layouts import PORTABLE
 from fp4kit.packed import Packed, row_scales
 from fp4kit.treatment import Treatment
@@ -36,7 +37,7 @@ def _multiply(
     row_and_input_scales = (None, x_scales) if settings.x_kind == "rounds" else (x_scales, None)
     global_scale_stride = int(w.global_scale is not None and w.global_scale.numel() > 1)
     parts = out.new_empty((splits, m, n), dtype=torch.float32) if splits > 1 else None
-    scaled_kernel[(tile.blocks(m, n) * splits,)](
+    launch(scaled_kernel, (tile.blocks(m, n) * splits,))(
         *(x, x.stride(0), x_block_scales, *row_and_input_scales),
         *(w.codes, w.scales, w.row_exponents if settings.x_kind == "values" else None),
         *(w.global_scale, global_scale_stride),
@@ -50,7 +51,7 @@ def _multiply(
         **codecs.OPTIONS,
     )
     if parts is not None:
-        sum_parts_kernel[(triton.cdiv(m * n, SUM_BLOCK.value),)](
+        launch(sum_parts_kernel, (triton.cdiv(m * n, SUM_BLOCK.value),))(
             parts, splits, bias, out, m * n, n, **codecs.OPTIONS
         )
 

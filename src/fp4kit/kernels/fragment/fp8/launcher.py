@@ -16,6 +16,7 @@ from fp4kit.kernels.fragment.launcher import address_of, aligned
 from fp4kit.kernels.fragment.settings import ceil_div
 from fp4kit.kernels.fragment.treated import Preparation
 from fp4kit.kernels.request import Request
+from fp4kit.kernels.variants import record
 from fp4kit.packed import Packed, as_matrices
 
 # The most of a weight that is ever held as FP8. A larger one goes in bands of rows.
@@ -98,6 +99,10 @@ class Fp8Launcher:
     ) -> None:
         n, k = w.shape
         band = max(1, BAND_BYTES // k // 16) * 16
+        # Off cuBLAS, torch picks its output type by the bias, and with none writes bf16 (pytorch#187569).
+        if bias is None and out.dtype == torch.float16:
+            bias = out.new_zeros(n)
+        record.launched.add((torch._scaled_mm, x.dtype, out.dtype, bias is None))
         # cuBLAS wants N and the bias's address to be multiples of 16.
         if bias is not None and (n % 16 or bias.data_ptr() % 16):
             bias = torch.cat((bias, bias.new_zeros(-n % 16)))

@@ -2,6 +2,9 @@
 
 A block leaves sums at most once, and collects at most once, adding them in the blocks' order. Raising
 a flag and watching for one each take a round trip to L2, so spare warps do both, and the consumers go on.
+
+A watcher spins, and CUDA promises no order in which blocks start. So the launch is cooperative, which keeps
+them all resident (CUDA driver API, `cuLaunchCooperativeKernel`), and each leaves its sums before it waits.
 """
 
 from __future__ import annotations

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import secrets
+from dataclasses import replace
+from typing import Any
 
 import torch
 from triton.experimental.gluon import language as gl
 
 from fp4kit.kernels.binary import TENSOR_MAP, Binary, Value, flatten
 from fp4kit.kernels.card import Card
+from fp4kit.kernels.cuda_calls import GridTooLarge
 from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.fragment.launcher import Launcher, Variant
 from fp4kit.kernels.fragment.pipeline.depot import Depot
@@ -64,6 +67,7 @@ class PipelineLauncher(Launcher):
         else:
             self._scales = matrix_of_strips(1024 // format.block_size, strips, k, tile)
 
+        self._unsplit: PipelineLauncher | None = None
         scratch_bytes = settings.blocks * (tile.sum_bytes + 8) if settings.uses_scratch else 0
         super().__init__(problem, card, tile.layout, scratch_bytes)
 
@@ -98,7 +102,19 @@ class PipelineLauncher(Launcher):
 
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
         settings, [binary] = self._settings, self.binaries(variant)
-        return [Launch(binary, device_index, (settings.blocks, 1), settings.shared_memory, settings.cluster)]
+        grid, cooperative = (settings.blocks, 1), settings.uses_scratch
+        return [Launch(binary, device_index, grid, settings.shared_memory, settings.cluster, cooperative)]
+
+    def run(self, *arguments: Any) -> None:
+        """MPS or a green context may leave too few multiprocessors for stream-K. K is then not split."""
+        if self._unsplit is None:
+            try:
+                return super().run(*arguments)
+            except GridTooLarge:
+                blocks = min(self._settings.blocks, self.schedule.tiles)
+                settings = replace(self._settings, blocks=blocks, shared_tiles=0)
+                self._unsplit = PipelineLauncher(settings, self._problem, self._card)
+        return self._unsplit.run(*arguments)
 
     def _launch(
         self,

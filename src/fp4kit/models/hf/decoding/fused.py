@@ -11,8 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from fp4kit.dispatch import decoding, platform_of
-from fp4kit.kernels.card import Card
+from fp4kit.dispatch import captures, decoding, platform_of
 from fp4kit.models import stacks
 from fp4kit.models.hf.decoding.graph import Step, as_graph
 from fp4kit.models.hf.decoding.prompt import Prefilled
@@ -50,7 +49,7 @@ def suits(model: Any, max_length: int) -> bool:
         and config.hidden_size <= MAX_WIDTH
         and model.model.layers[0].self_attn.head_dim <= MAX_HEAD_SIZE
         and config.num_attention_heads <= MAX_GROUP * config.num_key_value_heads
-        and decoding.obstacle(platform_of(model.device)) is None
+        and decoding.kernels_for(platform_of(model.device)) is not None
     )
 
 
@@ -66,22 +65,20 @@ def _router_of(mlp: Any) -> Any:
     return getattr(mlp, "router", None) or getattr(mlp, "gate", None)
 
 
-def _mlp(mlp: Any, card: Card) -> Callable[[Tensor], Tensor]:
-    from fp4kit.kernels import decoding as kernels
-
+def _mlp(mlp: Any, kernels: Any, may_move: Callable[[], bool]) -> Callable[[Tensor], Tensor]:
     if (router := _router_of(mlp)) is None:
-        gate_and_up = together(mlp.gate_proj, mlp.up_proj)
-        return lambda x: mlp.down_proj(kernels.gate(card, *gate_and_up(x)))
+        gate_and_up = together(may_move, mlp.gate_proj, mlp.up_proj)
+        return lambda x: mlp.down_proj(kernels.gate(*gate_and_up(x)))
 
     def mix(x: Tensor) -> Tensor:
-        logits = kernels.score(card, x, router.weight, getattr(router, "bias", None))
+        logits = kernels.score(x, router.weight, getattr(router, "bias", None))
         renormalises = getattr(router, "norm_topk_prob", True)
-        return mlp.experts(x, *kernels.choose(card, logits, router.top_k, renormalises))
+        return mlp.experts(x, *kernels.choose(logits, router.top_k, renormalises))
 
     return mix
 
 
-def _block(modules: Any, keys: Tensor, values: Tensor, card: Card) -> Block:
+def _block(modules: Any, keys: Tensor, values: Tensor, kernels: Any, may_move: Callable[[], bool]) -> Block:
     attention = modules.self_attn
     norms = [getattr(attention, name).weight for name in ("q_norm", "k_norm") if hasattr(attention, name)]
     heads = Heads(keys, values, attention.scaling, *norms)._replace(
@@ -89,8 +86,8 @@ def _block(modules: Any, keys: Tensor, values: Tensor, card: Card) -> Block:
         sinks=getattr(attention, "sinks", None),
         window=getattr(attention, "sliding_window", None),
     )
-    qkv = together(attention.q_proj, attention.k_proj, attention.v_proj)
-    return Block(modules, qkv, heads, _mlp(modules.mlp, card))
+    qkv = together(may_move, attention.q_proj, attention.k_proj, attention.v_proj)
+    return Block(modules, qkv, heads, _mlp(modules.mlp, kernels, may_move))
 
 
 def _has_foreign_code(model: Any) -> bool:
@@ -109,20 +106,21 @@ class FusedDecoder(Prefilled):
         for index, (keys, values) in enumerate(self.cached):
             room = 0, 0, 0, capacity - filled
             self.cached[index] = F.pad(keys, room).contiguous(), F.pad(values, room).contiguous()
-        card = platform_of(tokens.device).card
-        assert card is not None
+        kernels = decoding.kernels_for(platform := platform_of(tokens.device))
+        # A graph of the user's may hold the weights' addresses.
+        may_move = functools.cache(lambda: not captures.any_alive())
         blocks = [
-            _block(each, *pair, card) for each, pair in zip(self.model.model.layers, self.cached, strict=True)
+            _block(each, *pair, kernels, may_move)
+            for each, pair in zip(self.model.model.layers, self.cached, strict=True)
         ]
         length = tokens.new_full((1,), filled, dtype=torch.int32)
-        step = functools.partial(self._step, card, blocks, length, self.mask(capacity).bool())
-        return as_graph(step, tokens, _has_foreign_code(self.model))
+        step = functools.partial(self._step, kernels, blocks, length, self.mask(capacity).bool())
+        # A self-check syncs too.
+        return as_graph(step, tokens, not platform.is_tested or _has_foreign_code(self.model))
 
     def _step(
-        self, card: Card, blocks: list[Block], length: Tensor, visible: Tensor, tokens: Tensor
+        self, kernels: Any, blocks: list[Block], length: Tensor, visible: Tensor, tokens: Tensor
     ) -> Tensor:
-        from fp4kit.kernels import decoding as kernels
-
         body, size = self.model.model, blocks[0].heads.keys.shape[-1]
         # A rotary embedding answers in the dtype of its first argument.
         cos, sin = body.rotary_emb(tokens.new_empty(0, dtype=torch.float32), self.positions)
@@ -135,11 +133,13 @@ class FusedDecoder(Prefilled):
         residual, update = body.embed_tokens(tokens), None
 
         def normalised(update: Tensor | None, norm: Any) -> Tensor:
-            return kernels.add_and_normalise(card, residual, update, norm.weight, norm.variance_epsilon)
+            nonlocal residual
+            residual, rows = kernels.add_and_normalise(residual, update, norm.weight, norm.variance_epsilon)
+            return rows
 
         for modules, qkv, heads, mlp in blocks:
             q, k, v = qkv(normalised(update, modules.input_layernorm))
-            update = modules.self_attn.o_proj(kernels.attend(card, q, k, v, heads, context))
+            update = modules.self_attn.o_proj(kernels.attend(q, k, v, heads, context))
             update = mlp(normalised(update, modules.post_attention_layernorm))
         logits = self.model.lm_head(normalised(update, body.norm))
         length += 1

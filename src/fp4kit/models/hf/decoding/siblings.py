@@ -20,9 +20,12 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
 
 
-def together(*layers: Any) -> Callable[[Tensor], Sequence[Tensor]]:
-    """Gives each layer's output, from one product if they are alike. The layers stay as they were."""
-    if not _are_alike(layers):
+def together(may_move: Callable[[], bool], *layers: Any) -> Callable[[Tensor], Sequence[Tensor]]:
+    """Gives each layer's output, from one product if they are alike. The layers' values stay as they were.
+
+    The first time, that moves their weights into one allocation, if `may_move()` allows it.
+    """
+    if not (_are_alike(layers) and (_lie_together(layers) or may_move())):
         return lambda x: [layer(x) for layer in layers]
     first, widths = layers[0], [layer.weight.shape[0] for layer in layers]
     bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
@@ -32,6 +35,10 @@ def together(*layers: Any) -> Callable[[Tensor], Sequence[Tensor]]:
     weight = FP4Tensor(joining.join([layer.weight._packed for layer in layers]), first.weight.dtype)
     options = {"activations": first.activations, "input_scale": first.input_scale}
     return lambda x: linear(x, weight, bias, **options).split(widths, -1)
+
+
+def _lie_together(layers: Sequence[Any]) -> bool:
+    return joining.lie_together([getattr(layer.weight, "_codes", layer.weight) for layer in layers])
 
 
 def _are_alike(layers: Sequence[Any]) -> bool:

@@ -1,0 +1,39 @@
+"""Keeps a weight as the user's CUDA graphs captured it. A graph holds addresses and a choice of kernel."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+
+import torch
+
+from fp4kit.packed import Packed, Reach
+
+# fp4kit's own, which are never replayed after the call that captured them.
+short_lived: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+
+
+def any_alive() -> bool:
+    """Whether the user holds a graph. torch keeps no list, so this takes tens of milliseconds."""
+    graphs = (each for each in gc.get_referrers(torch.cuda.CUDAGraph) if type(each) is torch.cuda.CUDAGraph)
+    return any(graph not in short_lived for graph in graphs)
+
+
+def note(packed: Packed, needed: Reach) -> None:
+    """Records that a graph has captured a kernel which is right only for scales of this reach."""
+    # On the codes, since an operator gets the parts and not the record.
+    facts = vars(packed.codes)
+    facts["_captured_reach"] = max(int(needed), facts.get("_captured_reach", -1))
+
+
+def check_copy(target: Packed, source: Packed, is_in_place: bool) -> None:
+    needed = vars(target.codes).get("_captured_reach")
+    if needed is None or (is_in_place and source.reach >= needed) or not any_alive():
+        return
+    cause = (
+        "block scales that its kernel cannot decode" if is_in_place else "more global scales than it reads"
+    )
+    raise RuntimeError(
+        f"a CUDA graph has captured this tensor, and the new values have {cause}; "
+        "delete the graph first, or assign a new tensor, and capture again"
+    )

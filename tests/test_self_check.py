@@ -1,0 +1,304 @@
+"""Where the tests have not run, each compiled variant is checked before its first result is returned."""
+
+import importlib
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fp4kit
+from fp4kit import SlowPathWarning
+from fp4kit.dispatch import decoding, gptq, packing, platform_of, self_check, trials
+from fp4kit.formats import NVFP4, RESIDUAL
+from fp4kit.kernels import cpu, variants
+from fp4kit.layouts import LAYOUTS
+from fp4kit.reference.decoding import Context, Heads
+from tests.conftest import untested
+from tests.graphs import captured
+from tests.oracles import assert_product, assert_same, relative_error, values_of
+
+pytest.importorskip("triton")
+pytestmark = pytest.mark.filterwarnings("ignore:fp4kit. using the slower")
+FP16 = torch.float16
+
+
+@pytest.fixture(params=["interpreter-fragment", "gpu-fragment"])
+def where(request, monkeypatch):
+    return untested(request.param, monkeypatch)
+
+
+@pytest.fixture
+def untested_gpu(monkeypatch):
+    return untested("gpu-fragment", monkeypatch)
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    """The names of the kernels that have been checked, once for each time."""
+    names, check = [], self_check.Verdict.check
+    monkeypatch.setattr(
+        self_check.Verdict, "check", lambda self, test: (names.append(self.name), check(self, test))
+    )
+    return names
+
+
+def random(device, *shape, dtype=FP16):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+
+
+def quantised(device, *shape):
+    return fp4kit.quantize(random("cpu", *shape), "mxfp4", scale_rule="even").to(device)
+
+
+def experts(device):
+    module = fp4kit.nn.Experts(quantised(device, 3, 64, 32), quantised(device, 3, 32, 32))
+    return module(random(device, 5, 32), torch.arange(10, device=device).view(5, 2) % 3, random(device, 5, 2))
+
+
+def gradient(function, x):
+    return torch.autograd.grad(y := function(x.requires_grad_()), x, random(x.device, *y.shape))[0]
+
+
+def grouped_gradient(device):
+    w, offsets = quantised(device, 2, 32, 32), torch.tensor([3, 7], dtype=torch.int32, device=device)
+    return gradient(lambda x: fp4kit.grouped_linear(x, w, offsets), random(device, 8, 32))
+
+
+def decoder(name, arguments):
+    def call(device):
+        kernels = decoding.kernels_for(platform_of(device)) or decoding.reference
+        result = getattr(kernels, name)(*arguments(device))
+        return result[-1] if isinstance(result, tuple) else result
+
+    return call
+
+
+def attention(device):
+    heads = Heads(random(device, 2, 1, 40, 32), random(device, 2, 1, 40, 32), 0.2, window=30)
+    visible, angles = torch.ones(2, 40, dtype=torch.bool, device=device), random(device, 2, 32).float()
+    context = Context(
+        torch.tensor([35], dtype=torch.int32, device=device), visible, angles.cos(), angles.sin()
+    )
+    return random(device, 2, 64), random(device, 2, 32), random(device, 2, 32), heads, context
+
+
+def best_block(device):
+    ideal, factor = random(device, 16, 40).float(), torch.eye(16, device=device) + 0.1
+    candidates = torch.tensor([[44], [46]], dtype=torch.uint8, device=device).repeat(1, 40)
+    return gptq.best_block(ideal, factor.triu(), candidates, NVFP4)[0]
+
+
+def per_expert_scales(device):
+    offsets, scales = torch.tensor([3, 7], dtype=torch.int32, device=device), torch.tensor([0.002, 0.004])
+    options = {"activations": "nvfp4", "input_scale": scales}
+    return fp4kit.grouped_linear(random(device, 8, 32), quantised(device, 2, 32, 32), offsets, **options)
+
+
+def fake(x):
+    return fp4kit.fake_quantize(x, "nvfp4", scale_rule="absmax")
+
+
+def requantised(device):
+    return fp4kit.quantize(random(device, 20, 64), scale_rule="absmax").dequantize()
+
+
+# Each with the Triton kernel to break, and a call that launches it.
+CALLS = {
+    "convert.quantize.peak_kernel": requantised,
+    "convert.quantize.quantize_kernel": requantised,
+    "convert.repack.dequantize_kernel": requantised,
+    "convert.repack.repack_kernel": lambda device: quantised(device, 20, 64).codes.float(),
+    "convert.repack.scale_range_kernel": lambda device: fp4kit.linear(
+        random(device, 5, 64), quantised(device, 32, 64)
+    ),
+    "convert.activations.prepare_kernel": per_expert_scales,
+    "convert.fake.fake_quantize_kernel": lambda device: fake(random(device, 9, 32)),
+    "convert.fake.drop_clipped_kernel": lambda device: gradient(fake, random(device, 9, 32)),
+    "general.linear.general_kernel": lambda device: fp4kit.linear(
+        random(device, 5, 64).float(), quantised(device, 32, 64)
+    ),
+    "general.grouped.grouped_gradient_kernel": grouped_gradient,
+    "routing.route_few_kernel": experts,
+    "routing.gate_pairs_kernel": experts,
+    "routing.combine_kernel": experts,
+    "decoding.attention.join_splits_kernel": decoder("attend", attention),
+    "decoding.rowwise.add_and_normalise_kernel": decoder(
+        "add_and_normalise",
+        lambda device: (random(device, 3, 64), random(device, 3, 64), random(device, 64), 1e-6),
+    ),
+    "decoding.rowwise.gate_kernel": decoder("gate", lambda device: random(device, 2, 3, 64)),
+    "decoding.router.score_kernel": decoder(
+        "score", lambda device: (random(device, 8, 64), random(device, 16, 64), None)
+    ),
+    "decoding.router.choose_kernel": decoder("choose", lambda device: (random(device, 32, 16), 4, True)),
+    "gptq.best_block_kernel": best_block,
+}
+
+
+class Idle:
+    """A kernel that compiles and writes nothing."""
+
+    def __getitem__(self, grid):
+        return lambda *arguments, **options: None
+
+
+@pytest.mark.parametrize("kernel", CALLS)
+def test_a_wrong_kernel_warns_once_and_its_result_is_never_returned(request, monkeypatch, kernel):
+    expected = CALLS[kernel](torch.device("cpu")).double()
+    device = untested("gpu-fragment" if torch.cuda.is_available() else "interpreter-fragment", monkeypatch)
+    module, _, name = f"fp4kit.kernels.{kernel}".rpartition(".")
+    monkeypatch.setattr(importlib.import_module(module), name, Idle())
+    with pytest.warns(SlowPathWarning, match="failed its check") as caught:
+        results = [CALLS[kernel](device) for _ in range(2)]
+    assert all(relative_error(each.cpu(), expected) < 2e-3 for each in results)
+    assert any("failed its check" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("call", dict.fromkeys(CALLS.values()), ids=lambda call: "")
+def test_a_sound_kernel_passes_once_and_leaves_the_random_state(where, checks, call):
+    state = torch.get_rng_state()
+    first, count = call(where), len(checks)
+    assert_same(call(where), first)
+    assert len(checks) == count > 0
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def guarded(monkeypatch, kernel):
+    """A doubling kernel of variants, on a platform that has not been tested."""
+    verdict = self_check.verdict_on(platform_of(untested("interpreter-portable", monkeypatch)), "doubling")
+
+    def run(x):
+        variants.record.launched.add(x.dtype)
+        return kernel(x)
+
+    return self_check.checked(
+        verdict, run, trials.Trial(lambda x: 2 * x, lambda noise, x: [noise(x)])
+    ), verdict
+
+
+def test_a_later_variant_is_checked_too_and_zeros_prove_nothing(monkeypatch):
+    double, verdict = guarded(monkeypatch, lambda x: x * (2.02 if x.dtype == FP16 else 2))
+    assert double(torch.ones(3)).tolist() == [2] * 3
+    with pytest.warns(SlowPathWarning, match="the doubling failed its check .* was off by 1.0e-02"):
+        double(torch.zeros(3, dtype=FP16))
+    assert double(torch.ones(3, dtype=FP16)).tolist() == [2] * 3
+    assert verdict.fault
+
+
+def test_one_wrong_value_among_many_is_found(monkeypatch):
+    double, _ = guarded(monkeypatch, lambda x: (2 * x).index_fill_(0, torch.tensor(7), 9))
+    with pytest.warns(SlowPathWarning, match="was off by"):
+        assert double(torch.ones(1 << 22, dtype=torch.bfloat16))[7] == 2
+
+
+def test_an_exception_is_a_fault_unless_memory_ran_out(monkeypatch):
+    errors = [ZeroDivisionError("source\ncause"), torch.OutOfMemoryError()]
+
+    def fail(x):
+        raise errors.pop()
+
+    double, verdict = guarded(monkeypatch, fail)
+    with pytest.raises(torch.OutOfMemoryError):
+        double(torch.ones(1))
+    assert verdict.fault is None
+    with pytest.warns(SlowPathWarning, match="ZeroDivisionError: cause"):
+        assert double(torch.ones(1)) == 2
+
+
+def test_kernels_that_cannot_be_imported_step_down_to_torch(monkeypatch):
+    x, w = random("cpu", 5, 64), quantised("cpu", 32, 64)
+    values, device = values_of(w), untested("interpreter-fragment", monkeypatch)
+    for name in ("fp4kit.kernels.convert", "fp4kit.kernels.general.linear"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.warns(SlowPathWarning, match="failed its check .* ModuleNotFoundError"):
+        y = fp4kit.linear(x, w := quantised(device, 32, 64))
+    assert_product(y, x, values)
+    assert (w._layout, fp4kit.explain(x, w).backend) == ("fragment", "cpu")
+
+
+def test_a_weight_of_zeros_does_not_vouch_for_a_gemm(monkeypatch):
+    from fp4kit.kernels.general import linear as general
+
+    device, sound = untested("interpreter-portable", monkeypatch), general.linear
+    monkeypatch.setattr(general, "linear", lambda tile, x, *rest: sound(tile, x.flip(1), *rest))
+    with pytest.warns(SlowPathWarning, match="general GEMM failed its check"):
+        fp4kit.linear(torch.zeros(2, 3, 64, dtype=FP16), fp4kit.quantize(torch.zeros(32, 64, device=device)))
+
+
+def test_a_capture_checks_nothing_and_remembers_nothing(monkeypatch):
+    double, verdict = guarded(monkeypatch, lambda x: 2 * x)
+    with monkeypatch.context() as patch:
+        patch.setattr(verdict, "_is_capturing", lambda: True)
+        with pytest.raises(RuntimeError, match="make the same call once before the capture"):
+            double(torch.ones(3))
+    assert (verdict.fault, double(torch.ones(1)).item()) == (None, 2)
+    monkeypatch.setattr(verdict, "_is_capturing", lambda: True)
+    assert double(torch.ones(1)) == 2
+
+
+@pytest.mark.usefixtures("clean_memory")
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("is_dense", [False, True])
+def test_a_first_call_in_a_real_capture(untested_gpu, is_dense):
+    x, w = random(untested_gpu, 64, 256), quantised(untested_gpu, 128, 256)
+    values = w.dequantize(FP16)
+    call = (lambda: fp4kit.extras.matmul(x, values.T)) if is_dense else (lambda: fp4kit.linear(x, w))
+    with pytest.raises(RuntimeError, match="before the capture"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call()
+    graph, y = captured(call)
+    graph.replay()
+    assert_product(y, x, values_of(w))
+
+
+def test_every_tile_bias_and_dtype_of_a_weight_is_checked(untested_gpu, checks):
+    w, bias = quantised(untested_gpu, 1024, 2048), random(untested_gpu, 1024)
+    for m, dtype, added in (
+        (1, FP16, None),
+        (512, FP16, None),
+        (512, FP16, bias),
+        (512, torch.bfloat16, bias),
+    ):
+        x, count = random(untested_gpu, m, 2048, dtype=dtype), checks.count("fragment GEMM")
+        for _ in range(2):
+            fp4kit.linear(x, w, added)
+        assert checks.count("fragment GEMM") == count + 1
+
+
+@pytest.mark.parametrize("name", ["linear", "grouped_linear", "matmul"])
+def test_a_wrong_launch_through_the_driver_steps_down(untested_gpu, monkeypatch, name):
+    from fp4kit.kernels import driver
+
+    x, w, stack = (
+        random(untested_gpu, 8, 64),
+        quantised(untested_gpu, 32, 64),
+        quantised(untested_gpu, 1, 32, 64),
+    )
+    offsets = torch.tensor([8], dtype=torch.int32, device=untested_gpu)
+    call, values = {
+        "linear": (lambda: fp4kit.linear(x[None], w)[0], values_of(w)),
+        "grouped_linear": (lambda: fp4kit.grouped_linear(x, stack, offsets), values_of(stack)[0]),
+        "matmul": (lambda: fp4kit.extras.matmul(x, w.dequantize(FP16).T), values_of(w)),
+    }[name]
+    monkeypatch.setattr(
+        driver.Launch, "__call__", lambda self, *_: variants.record.launched.add(self._variant)
+    )
+    with pytest.warns(SlowPathWarning, match="failed its check"):
+        assert_product(call(), x, values)
+
+
+def test_no_triton_launch_goes_unrecorded():
+    files = [file for file in Path(variants.__file__).parent.rglob("*.py") if file.name != "variants.py"]
+    assert [file.name for file in files if re.search(r"kernel\[", file.read_text())] == []
+
+
+@pytest.mark.parametrize("layout", LAYOUTS.values(), ids=str)
+@pytest.mark.parametrize("format", [NVFP4, RESIDUAL], ids=str)
+def test_a_band_is_its_rows_in_every_layout(layout, format):
+    portable = packing.quantize(torch.randn(2, 530, 96), format, "absmax", None, None)
+    stored = packing.in_layout(portable, layout)
+    assert_same(stored.codes, layout.from_portable(portable.codes, portable.scales, format)[0])
+    for first, stop in ((0, 256), (256, 530)):
+        cpu.dequantize(stored.band(1, first, stop), band := torch.empty(1, stop - first, 96), 0)
+        assert_same(band[0], packing.dequantize(portable, torch.float32)[1, first:stop])
