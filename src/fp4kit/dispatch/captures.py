@@ -19,6 +19,13 @@ def any_alive() -> bool:
     return any(graph not in short_lived for graph in graphs)
 
 
+def is_capturing(device_index: int) -> bool:
+    """The default stream never is, and is far cheaper to rule out."""
+    return (
+        bool(torch._C._cuda_getCurrentRawStream(device_index)) and torch._C._cuda_isCurrentStreamCapturing()
+    )
+
+
 def note(packed: Packed, needed: Reach) -> None:
     """Records that a graph has captured a kernel which is right only for scales of this reach."""
     # On the codes, since an operator gets the parts and not the record.

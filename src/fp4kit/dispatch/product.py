@@ -146,8 +146,8 @@ def linear(
     out_dtype: torch.dtype,
 ) -> Tensor:
     """x [..., K] times the weight [N, K], transposed. They have been checked. Packed x gives a matrix."""
-    device, is_cuda = x.device, w.codes.is_cuda
-    if is_cuda and device.index != torch._C._cuda_getDevice():
+    device = x.device
+    if (is_cuda := w.codes.is_cuda) and (index := device.index) != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return linear(x, w, bias, activations, input_scale, out_dtype)
 
@@ -164,7 +164,7 @@ def linear(
     bias_dtype = None if bias is None else bias.dtype
     fields = w.format, w.layout, w.reach, m, n, k, dtype, out_dtype, bias_dtype, treatment, x_reach
     explanation, run, is_fallback, takes_any_rank, needed = plan(platform_of(device), *fields)
-    if is_cuda and torch._C._cuda_isCurrentStreamCapturing():
+    if is_cuda and captures.is_capturing(index):
         for each in (w, x) if isinstance(x, Packed) else (w,):
             captures.note(each, needed)
     if is_fallback:

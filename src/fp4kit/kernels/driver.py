@@ -96,8 +96,8 @@ class Launch:
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * warps, 1, 1
         config.sharedMemBytes = max(shared_memory, needed)
-        # Each way of splitting K runs other code of one binary.
-        self._variant = id(self._function), grid[1] > 1, cluster > 1, cooperative
+        # Each way of splitting K runs other code of one binary. A string keeps its hash.
+        self._variant = f"{id(self._function)}, {grid[1] > 1}, {cluster > 1}, {cooperative}"
         attributes = [_overlapping()] * binary.overlap + [_cooperating()] * cooperative
         if attributes := attributes + [_in_clusters(cluster)] * (cluster > 1):
             config.attrs, config.numAttrs = attributes, len(attributes)

@@ -111,7 +111,7 @@ def linear(
     explanation, run, _ = _plan_for(m, x.dtype, w)
     if explanation.backend != "fragment" and not x.is_cpu:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
-    if x.is_cuda and torch._C._cuda_isCurrentStreamCapturing():
+    if x.is_cuda and captures.is_capturing(x.get_device()):
         captures.note(w, reach.needed_for(x.dtype) if explanation.backend == "fragment" else Reach.UNKNOWN)
     run(x, x_scales, w, None if bias is None else bias.contiguous(), out, offsets.contiguous())
     return out

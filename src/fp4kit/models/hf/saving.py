@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import json
 from pathlib import Path
@@ -45,7 +46,8 @@ def save(model: Any, destination: Destination, tokenizer: Any) -> None:
         ]
     origin, config = Origin(model), _config(model)
     cache_scales = origin.cache_scales()
-    entries += origin.unused(config) + cache_scales
+    # With no file of their own, they start no shard.
+    entries += [dataclasses.replace(each, file=None) for each in origin.unused(config) + cache_scales]
     origin.check_target(destination.path, entries)
     layers = readers.layers_of(model, entries, config)
     add_companions = functools.partial(_add_companions, model, origin, tokenizer)
