@@ -4,6 +4,7 @@ import gc
 import importlib.util
 import os
 import uuid
+import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -73,8 +74,7 @@ class Backend:
         return platforms.platform_of(self.device).family
 
 
-def pytest_configure(config):
-    config.addinivalue_line("filterwarnings", "error:fp4kit. the .* failed its check")
+def pytest_configure():
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
@@ -229,6 +229,12 @@ def dirty_memory(monkeypatch):
         patch.setattr(torch, "empty", soiled(torch.empty))
         patch.setattr(torch.Tensor, "new_empty", soiled(torch.Tensor.new_empty))
         yield patch
+
+
+@pytest.fixture(autouse=True)
+def no_failed_check():
+    """A fixture's filter outranks the marks with which modules ignore slow paths."""
+    warnings.filterwarnings("error", "fp4kit: the .* failed its check")
 
 
 @pytest.fixture(autouse=True)

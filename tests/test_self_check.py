@@ -165,6 +165,19 @@ def test_a_sound_kernel_passes_once_and_leaves_the_random_state(where, checks, c
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("leading", [(), (3,), (2, 3)], ids=str)
+@pytest.mark.parametrize("activations", [None, "mxfp4"])
+def test_x_of_any_rank_raises_no_false_alarm(where, leading, activations):
+    x, w = random(where, *leading, 640, dtype=torch.bfloat16), quantised(where, 32, 640)
+    y = fp4kit.linear(x, w, activations=activations)
+    assert_same(y.view(-1, 32), fp4kit.linear(x.view(-1, 640), w, activations=activations))
+
+
+def test_a_residuals_padding_raises_no_false_alarm(where):
+    x = random(where, 20, 48)
+    assert relative_error(fp4kit.extras.quantize_residual(x).dequantize(), x) < 0.01
+
+
 def guarded(monkeypatch, kernel):
     """A doubling kernel of variants, on a platform that has not been tested."""
     verdict = self_check.verdict_on(platform_of(untested("interpreter-portable", monkeypatch)), "doubling")

@@ -113,7 +113,8 @@ def test_a_skip_pattern_that_was_meant_otherwise():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
 def test_a_huge_prompt_is_refused_under_a_cap_on_memory():
-    program = "import resource, fp4kit.cli; resource.setrlimit(resource.RLIMIT_DATA, (2 << 30,) * 2); fp4kit.cli.main()"
+    cap = "resource.setrlimit(resource.RLIMIT_DATA, (2 << 30,) * 2)"
+    program = f"import resource, fp4kit.cli; {cap}; fp4kit.cli.main()"
     arguments = [sys.executable, "-c", program, "generate", source(Draft.of()), "-", "--device", "cpu"]
     few_threads = {**os.environ, "OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "PYTHONUTF8": "1"}
     result = subprocess.run(

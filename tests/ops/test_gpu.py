@@ -119,6 +119,8 @@ def test_quantise_then_multiply(gpu, format):
 
 def test_nothing_is_expanded_or_held_twice(gpu, format):
     dense, x = torch.randn(4096, 4096, device=gpu, dtype=BF16).T, rows(1, 4096, BF16, gpu)
+    # On an untested GPU, the first call's self-check takes memory.
+    fp4kit.linear(x, fp4kit.quantize(dense, format))
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     w = fp4kit.quantize(dense, format)

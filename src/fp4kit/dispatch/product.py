@@ -43,7 +43,7 @@ class Plan(NamedTuple):
     explanation: Explanation
     run: Run
     is_fallback: bool
-    # Whether `run` takes a contiguous x and output of any rank.
+    # Whether `run` takes a contiguous x and output of any rank above 1.
     takes_any_rank: bool
     # The least that the weight must have, for these kernels.
     reach: Reach = Reach.UNKNOWN
@@ -171,7 +171,7 @@ def linear(
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
     bias = None if bias is None else bias.contiguous()
     # Two views would be a fifth of the host's time for a layer of an eager model.
-    if len(leading) == 1 or isinstance(x, Packed) or (takes_any_rank and x.is_contiguous()):
+    if len(leading) == 1 or isinstance(x, Packed) or (takes_any_rank and leading and x.is_contiguous()):
         run(x, input_scale, w, bias, out)
     else:
         run(x.reshape(m, k), input_scale, w, bias, out.view(m, n))

@@ -103,7 +103,8 @@ def scale_range_kernel(
         codes, scales = tiles.load_tile(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, ROWS, COLUMNS)
         non_zero = tl.max((codes & 7).reshape(ROWS, BLOCKS, FORMAT.block_size), 2) > 0
         matters = non_zero | ((scales & FORMAT.nan_scale_byte) == FORMAT.nan_scale_byte)
-        matters |= FORMAT.has_corrections
+        if FORMAT.has_corrections:
+            matters |= (column + tl.arange(0, BLOCKS) * FORMAT.block_size < k)[None, :]
         lowest = tl.minimum(lowest, tl.where(matters, scales, 0xFF))
         highest = tl.maximum(highest, tl.where(matters, scales, 0))
         column += COLUMNS
