@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import fp4kit
 from fp4kit import SlowPathWarning
@@ -218,6 +219,13 @@ def test_an_exception_is_a_fault_unless_memory_ran_out(monkeypatch):
     assert verdict.fault is None
     with pytest.warns(SlowPathWarning, match="ZeroDivisionError: cause"):
         assert double(torch.ones(1)) == 2
+
+
+def test_a_tensor_without_data_is_no_fault_of_the_kernel(monkeypatch):
+    double, verdict = guarded(monkeypatch, lambda x: torch.from_numpy(2 * x.numpy()))
+    with pytest.raises(RuntimeError):
+        double(FakeTensorMode().from_tensor(torch.ones(3)))
+    assert verdict.fault is None
 
 
 def test_kernels_that_cannot_be_imported_step_down_to_torch(monkeypatch):

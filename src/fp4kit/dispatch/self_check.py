@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.dispatch.slow_paths import warn_once
-from fp4kit.dispatch.trials import Trial
+from fp4kit.dispatch.trials import Trial, tensors_in
 from fp4kit.kernels.variants import record
 
 
@@ -117,6 +118,9 @@ def checked(
             try:
                 result = kernel(*arguments)
             except Exception as error:
+                # torch.compile tries to pickle a weight that has no data, for its cache key.
+                if any(map(is_fake, tensors_in(arguments))):
+                    raise
                 verdict.blame(error)
             else:
                 if not launched <= passed:

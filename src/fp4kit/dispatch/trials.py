@@ -68,7 +68,7 @@ class Trial(NamedTuple):
         self, kernel: Callable[..., Any], arguments: Sequence[Any], with_stand_ins: bool
     ) -> tuple[str | None, set[Hashable]]:
         """What the kernel got wrong, if anything, and the variants that it launched."""
-        noise, rounds, count = Noise(next(_tensors(arguments)).device), [], 0
+        noise, rounds, count = Noise(next(tensors_in(arguments)).device), [], 0
         while count < LEAST_VALUES:
             tried = self.stand_ins(noise, *arguments) if with_stand_ins else arguments
             few = [_first_rows(each) if at in self.sampled else each for at, each in enumerate(tried)]
@@ -87,7 +87,7 @@ class Trial(NamedTuple):
 
     def _results(self, function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
         own = [_copy(each) if at in self.outputs else each for at, each in enumerate(arguments)]
-        return list(_tensors((function(*own), *(own[at] for at in self.outputs))))
+        return list(tensors_in((function(*own), *(own[at] for at in self.outputs))))
 
 
 def _difference(result: Tensor, expected: Tensor, ties: float) -> str | None:
@@ -123,11 +123,11 @@ def _copy(value: Any) -> Any:
     return type(value)(*map(_copy, value)) if isinstance(value, tuple) else value
 
 
-def _tensors(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Packed):
         yield from value.tensors.values()
     elif isinstance(value, (tuple, list)):
         for each in value:
-            yield from _tensors(each)
+            yield from tensors_in(each)
