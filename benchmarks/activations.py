@@ -20,7 +20,7 @@ import fp4kit
 from fp4kit.bench import cases, timing
 from fp4kit.bench.measure import Options, check, operands, with_copies
 from fp4kit.compat import gpumode, layouts
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 
 Calls = list[Callable[[], Tensor]]
 

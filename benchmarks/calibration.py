@@ -13,7 +13,7 @@ import transformers
 
 import fp4kit
 from fp4kit.bench.model import LLAMA_3_1_8B
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 
 BLOCKS, BATCHES, BATCH = 2, 32, (4, 512)
 

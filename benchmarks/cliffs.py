@@ -11,7 +11,7 @@ import os
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options
 from fp4kit.cli.suites import run_products
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 
 # From gpt-oss, Mistral and Qwen.
 WEIGHTS = ((2880, 2880), (6144, 4096), (18944, 3584))

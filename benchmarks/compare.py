@@ -14,12 +14,12 @@ from pathlib import Path
 
 import humming_peer
 
-from fp4kit import files
 from fp4kit.bench import cases
 from fp4kit.bench.measure import Options, Result, by_group
 from fp4kit.cli import charts, records, sheets, suites
-from fp4kit.environment import find_device
-from fp4kit.formats import FORMATS
+from fp4kit.core import files
+from fp4kit.core.environment import find_device
+from fp4kit.core.formats import FORMATS
 
 
 def lead_over(peer: str, result: Result) -> float:

@@ -17,8 +17,8 @@ import torch.nn.functional as F
 import fp4kit
 from fp4kit.bench import cases, timing
 from fp4kit.bench.measure import Options, check, operands, with_copies
-from fp4kit.environment import describe
-from fp4kit.formats import FORMATS
+from fp4kit.core.environment import describe
+from fp4kit.core.formats import FORMATS
 
 CPU = torch.device("cpu")
 WEIGHTS = (4096, 4096), (4096, 14336)

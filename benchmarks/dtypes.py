@@ -16,8 +16,8 @@ import torch.nn.functional as F
 import fp4kit
 from fp4kit.bench import cases, timing
 from fp4kit.bench.measure import Options, operands, with_copies
-from fp4kit.environment import describe, find_device
-from fp4kit.formats import FORMATS
+from fp4kit.core.environment import describe, find_device
+from fp4kit.core.formats import FORMATS
 
 
 def ratios(case: cases.Case, device: torch.device) -> dict[str, float]:

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import humming_peer
 
-from fp4kit import files
 from fp4kit.bench.measure import Options
 from fp4kit.cli import records, sheets, suites
-from fp4kit.environment import find_device
-from fp4kit.formats import FORMATS
+from fp4kit.core import files
+from fp4kit.core.environment import find_device
+from fp4kit.core.formats import FORMATS
 
 
 def main() -> None:

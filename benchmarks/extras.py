@@ -18,7 +18,7 @@ import fp4kit
 from fp4kit import extras
 from fp4kit.bench import timing
 from fp4kit.compat import fireecho
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 
 SIZE = 4096
 # Enough of the smallest weight to exceed twice the L2.

@@ -28,7 +28,7 @@ from safetensors.torch import save_file
 import fp4kit
 from fp4kit import cli
 from fp4kit.checkpoints.shards import numbered
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 
 WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 # Its figures are those of Python, torch and transformers alone.

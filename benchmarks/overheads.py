@@ -20,8 +20,8 @@ import torch.nn.functional as F
 
 import fp4kit
 from fp4kit.bench.cases import MODEL_WEIGHTS
-from fp4kit.environment import describe, find_device
-from fp4kit.formats import FORMATS
+from fp4kit.core.environment import describe, find_device
+from fp4kit.core.formats import FORMATS
 
 normal = functools.partial(torch.randn, device="cuda", dtype=torch.bfloat16)
 

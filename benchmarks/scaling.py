@@ -28,7 +28,7 @@ import transformers
 
 import fp4kit
 from fp4kit import cli
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 
 NARROW = {
     "vocab_size": 256,

@@ -18,14 +18,19 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
-from fp4kit.dispatch import grouped, platforms, product, slow_paths, tuned  # noqa: E402
-from fp4kit.kernels.card import Card  # noqa: E402
-from fp4kit.kernels.general import settings as general_settings  # noqa: E402
-from fp4kit.kernels.scaled.settings import UNITS  # noqa: E402
-from fp4kit.kernels.spans import Spans  # noqa: E402
-from fp4kit.layouts import FRAGMENT  # noqa: E402
-from tests.kernels import cpus  # noqa: E402
-from tests.kernels.compiler import CARDS  # noqa: E402
+from fp4kit.core import environment
+from fp4kit.core.layouts import FRAGMENT
+from fp4kit.dispatch import (
+    grouped,
+    platforms,
+    product,
+    tuned,
+)
+from fp4kit.kernels import gemm_general
+from fp4kit.kernels.gemm_scaled import ARCH_SPECS
+from fp4kit.kernels.problem import ActQuantConfig, DeviceInfo
+from tests.kernels import cpus
+from tests.kernels.compiler import CARDS
 
 settings.register_profile(
     "seeded",
@@ -51,7 +56,7 @@ BACKENDS = [
     "gpu-fragment",
     "gpu-sm_120",
 ]
-INTERPRETER = Card("Triton's interpreter", "interpreter", 1, 0)
+INTERPRETER = DeviceInfo("Triton's interpreter", "interpreter", 1, 0)
 
 
 class FragmentLayoutPlatform(platforms.Platform):
@@ -96,14 +101,14 @@ def adjusted_interpreter():
 
 def emulate_fp4_units(architecture, device, monkeypatch):
     """The scaled family as that card would run it, less its converts, in the interpreter or on this GPU."""
-    from fp4kit.kernels.scaled import dots
+    from fp4kit.kernels import gemm_scaled
     from tests.kernels import stand_ins
 
-    stand_ins.install(dots, monkeypatch)
-    units = UNITS[architecture]
+    stand_ins.install(gemm_scaled, monkeypatch)
+    units = ARCH_SPECS[architecture]
     # On Hopper, a pipelined dot with an operand in registers can race.
     tiles = {kind: tuple(replace(tile, stages=1) for tile in some) for kind, some in units.tiles.items()}
-    monkeypatch.setitem(UNITS, architecture, replace(units, converts=None, options={}, tiles=tiles))
+    monkeypatch.setitem(ARCH_SPECS, architecture, replace(units, fp4_cvt=None, options={}, tiles=tiles))
     card = replace(CARDS[architecture], name="emulated")
     monkeypatch.setitem(
         platforms._platforms, device, platforms.Platform(device, "scaled", "under test", card, IS_TESTED)
@@ -131,10 +136,10 @@ def use_backend(name, monkeypatch):
         if not INTERPRETING:
             pytest.skip("needs Triton with TRITON_INTERPRET=1")
         # Its time goes by the number of blocks and steps, whatever their size.
-        monkeypatch.setattr(Spans, "choose", with_changes(Spans.choose, rows=32))
-        larger = with_changes(general_settings.choose, block_m=32, block_n=64, block_k=128)
-        monkeypatch.setattr(general_settings, "choose", larger)
-        if (architecture := name.removeprefix("interpreter-")) in UNITS:
+        monkeypatch.setattr(ActQuantConfig, "choose", with_changes(ActQuantConfig.choose, rows=32))
+        larger = with_changes(gemm_general.choose_config, block_m=32, block_n=64, block_k=128)
+        monkeypatch.setattr(gemm_general, "choose_config", larger)
+        if (architecture := name.removeprefix("interpreter-")) in ARCH_SPECS:
             emulate_fp4_units(architecture, CPU, monkeypatch)
             return Backend(name, CPU)
         kind = FragmentLayoutPlatform if name == "interpreter-fragment" else platforms.Platform
@@ -144,10 +149,10 @@ def use_backend(name, monkeypatch):
     if not HAS_GPU or INTERPRETING:
         pytest.skip("needs a GPU")
     device = torch.device("cuda", torch.cuda.current_device())
-    if (architecture := name.removeprefix("gpu-")) in UNITS:
+    if (architecture := name.removeprefix("gpu-")) in ARCH_SPECS:
         emulate_fp4_units(architecture, device, monkeypatch)
     elif name == "gpu-general":
-        platform = platforms.Platform(device, "general", "under test", Card.of(device), IS_TESTED)
+        platform = platforms.Platform(device, "general", "under test", DeviceInfo.of(device), IS_TESTED)
         monkeypatch.setitem(platforms._platforms, device, platform)
     elif platforms.platform_of(device).family != "fragment":
         pytest.skip(platforms.platform_of(device).reason)
@@ -169,7 +174,7 @@ def backend(request, monkeypatch):
         pytest.skip("the interpreter is slow, and a layout does not depend on the dtype")
     if (
         request.param in cpus.KERNELS
-        and cpus.KERNELS[request.param].unit.takes_bf16
+        and cpus.KERNELS[request.param].isa.takes_bf16
         and dtype != torch.bfloat16
     ):
         pytest.skip("the unit takes bf16 alone")
@@ -177,7 +182,7 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(
-    params=[f"{where}-{architecture}" for where in ("interpreter", "gpu") for architecture in UNITS]
+    params=[f"{where}-{architecture}" for where in ("interpreter", "gpu") for architecture in ARCH_SPECS]
 )
 def fp4_units(request, monkeypatch):
     """Each architecture that has them."""
@@ -224,7 +229,7 @@ def dirty_memory(monkeypatch):
     with CPU:
         torch.empty(0)
     torch.manual_seed(0)
-    monkeypatch.setattr(slow_paths, "_warned", set())
+    monkeypatch.setattr(environment, "_warned", set())
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "empty", soiled(torch.empty))
         patch.setattr(torch.Tensor, "new_empty", soiled(torch.Tensor.new_empty))

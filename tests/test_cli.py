@@ -114,9 +114,7 @@ def test_the_l2_suite(device):
 
 
 def test_a_wrong_result_fails_the_run(monkeypatch):
-    monkeypatch.setattr(
-        "fp4kit.bench.measure.linear", lambda *args, **kwargs: fp4kit.linear(*args, **kwargs) * 1.01
-    )
+    monkeypatch.setattr("fp4kit.ops.linear", lambda *args, **kwargs: fp4kit.linear(*args, **kwargs) * 1.01)
     assert "2 of 2 results are wrong" in run(*SMALL, status=1).stderr
 
 

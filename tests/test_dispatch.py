@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import fp4kit
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import FORMATS
+from fp4kit.core.packed import ExactDtype
 from fp4kit.dispatch import platforms, product
-from fp4kit.formats import FORMATS
-from fp4kit.kernels.request import Request
-from fp4kit.packed import Reach
-from fp4kit.treatment import Treatment
+from fp4kit.kernels.problem import Request
 from tests.kernels.compiler import CARDS
 
 CUDA = torch.device("cuda", 0)
@@ -58,13 +58,13 @@ def test_the_variable_holds_on_a_cpu_and_is_checked(monkeypatch):
 @pytest.mark.parametrize(
     ("format", "reach", "dtype", "family", "reason"),
     [
-        ("mxfp4", Reach.FP16, torch.float16, "fragment", "tuned"),
-        ("mxfp4", Reach.BF16, torch.bfloat16, "fragment", "tuned"),
-        ("mxfp4", Reach.BF16, torch.float16, "general", "2^24 apart"),
-        ("mxfp4", Reach.FP32, torch.bfloat16, "general", "NaN or above 2^125"),
-        ("nvfp4", Reach.FP32, torch.bfloat16, "general", "NaN or negative"),
-        ("nvfp4", Reach.FP16, torch.float32, "general", "float32"),
-        ("mxfp4", Reach.UNKNOWN, torch.bfloat16, "general", "in a CUDA graph"),
+        ("mxfp4", ExactDtype.FP16, torch.float16, "fragment", "tuned"),
+        ("mxfp4", ExactDtype.BF16, torch.bfloat16, "fragment", "tuned"),
+        ("mxfp4", ExactDtype.BF16, torch.float16, "general", "2^24 apart"),
+        ("mxfp4", ExactDtype.FP32, torch.bfloat16, "general", "NaN or above 2^125"),
+        ("nvfp4", ExactDtype.FP32, torch.bfloat16, "general", "NaN or negative"),
+        ("nvfp4", ExactDtype.FP16, torch.float32, "general", "float32"),
+        ("mxfp4", ExactDtype.UNKNOWN, torch.bfloat16, "general", "in a CUDA graph"),
     ],
 )
 def test_what_the_fragment_family_hands_on(format, reach, dtype, family, reason):
@@ -78,9 +78,12 @@ def test_what_the_fragment_family_hands_on(format, reach, dtype, family, reason)
 def explained(architecture, format, m, rounding, *, k=4096, rotation=None, static=False, **changes):
     pytest.importorskip("triton")
     platform = platforms.choose_platform(CUDA, CARDS[architecture], "3.6.0")
-    reach, treatment = Reach.FP8 if format == "mxfp4" else Reach.FP16, Treatment(rounding, rotation, static)
+    reach, act_quant = (
+        ExactDtype.FP8 if format == "mxfp4" else ExactDtype.FP16,
+        ActQuant(rounding, rotation, static),
+    )
     request = Request(FORMATS[format], platform.layout, reach, m, 4096, k, torch.bfloat16, torch.bfloat16)
-    return product.plan(platform, *request._replace(treatment=treatment, **changes)).explanation
+    return product.plan(platform, *request._replace(act_quant=act_quant, **changes)).explanation
 
 
 @pytest.mark.parametrize(
@@ -88,32 +91,40 @@ def explained(architecture, format, m, rounding, *, k=4096, rotation=None, stati
     [
         (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512}, "^rounding .*decode"),
         (("sm_90", "nvfp4", 4, "mxfp4"), {"k": 512}, "^rounding .*decode"),
-        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 28672}, "^round x to mxfp4, then"),
-        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512, "dtype": torch.float16}, "^round x to mxfp4, then"),
-        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512, "rotation": 32}, "^rotate x in 32s and round x to mxfp4"),
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 28672}, "^quantise x to mxfp4, then"),
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512, "dtype": torch.float16}, "^quantise x to mxfp4, then"),
+        (
+            ("sm_90", "mxfp4", 4, "mxfp4"),
+            {"k": 512, "rotation": 32},
+            "^rotate x .Hadamard 32. and quantise x to mxfp4",
+        ),
         (("sm_90", "mxfp4", 4096, "mxfp4"), {}, "FP8 units"),
         (("sm_90", "mxfp4", 4096, "fp8"), {}, "FP8 units"),
         (("sm_89", "mxfp4", 4096, "fp8"), {}, "FP8 units"),
-        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_reach": Reach.FP8}, "^expand x, then the FP8 units"),
+        (
+            ("sm_90", "mxfp4", 4096, "mxfp4"),
+            {"x_exact_dtype": ExactDtype.FP8},
+            "^expand x, then the FP8 units",
+        ),
         (("sm_86", "mxfp4", 4096, "fp8"), {}, "then mma"),
         (("sm_90", "mxfp4", 64, "fp8"), {}, "then wgmma"),
         (("sm_90", "nvfp4", 4096, "fp8"), {}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "nvfp4"), {}, "then wgmma"),
-        (("sm_90", "mxfp4", 4096, "fp8"), {"reach": Reach.FP16}, "then wgmma"),
+        (("sm_90", "mxfp4", 4096, "fp8"), {"exact_dtype": ExactDtype.FP16}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "fp8"), {"out_dtype": torch.float32}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "fp8"), {"bias_dtype": torch.float32}, "then wgmma"),
-        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_reach": Reach.FP16}, "^expand x, then wgmma"),
-        (("gfx950", "mxfp4", 16, "mxfp4"), {}, "^rounding FP4 dot 16x.*K in 4 parts"),
-        (("gfx950", "mxfp4", 16, "mxfp4"), {"reach": Reach.UNKNOWN}, "^rounding FP4 dot"),
-        (("gfx950", "mxfp4", 4096, "mxfp4"), {}, r"^round x to mxfp4, then FP4 dot 128x128x\d+$"),
+        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_exact_dtype": ExactDtype.FP16}, "^expand x, then wgmma"),
+        (("gfx950", "mxfp4", 16, "mxfp4"), {}, "^fused-quant FP4 dot 16x.*split-K 4"),
+        (("gfx950", "mxfp4", 16, "mxfp4"), {"exact_dtype": ExactDtype.UNKNOWN}, "^fused-quant FP4 dot"),
+        (("gfx950", "mxfp4", 4096, "mxfp4"), {}, r"^quantise x to mxfp4, then FP4 dot 128x128x\d+$"),
         (("gfx950", "mxfp4", 16, None), {}, "^16-bit dot"),
-        (("gfx950", "mxfp4", 16, "nvfp4"), {}, "^round x to nvfp4, then 16-bit dot"),
+        (("gfx950", "mxfp4", 16, "nvfp4"), {}, "^quantise x to nvfp4, then 16-bit dot"),
         (("gfx950", "nvfp4", 16, "nvfp4"), {}, "then general"),
-        (("sm_100", "nvfp4", 1, "nvfp4"), {}, "^round x to nvfp4, then FP4 dot 16x128"),
-        (("sm_100", "nvfp4", 1, "nvfp4"), {"static": True}, "^rounding FP4 dot 16x128"),
-        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_reach": Reach.FP16}, "^repack x, then FP4 dot"),
-        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_reach": Reach.FP32}, "^expand x, then 16-bit dot"),
-        (("sm_120", "nvfp4", 1, "nvfp4"), {"reach": Reach.FP32}, "then general"),
+        (("sm_100", "nvfp4", 1, "nvfp4"), {}, "^quantise x to nvfp4, then FP4 dot 16x128"),
+        (("sm_100", "nvfp4", 1, "nvfp4"), {"static": True}, "^fused-quant FP4 dot 16x128"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_exact_dtype": ExactDtype.FP16}, "^repack x, then FP4 dot"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_exact_dtype": ExactDtype.FP32}, "^expand x, then 16-bit dot"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"exact_dtype": ExactDtype.FP32}, "then general"),
         (("sm_120", "mxfp4", 1, None), {"dtype": torch.float32}, "^general"),
     ],
     ids=str,

@@ -4,8 +4,8 @@ import ml_dtypes
 import pytest
 import torch
 
-from fp4kit import formats
-from fp4kit.layouts import FRAGMENT, LAYOUTS
+from fp4kit.core import formats
+from fp4kit.core.layouts import FRAGMENT, LAYOUTS
 from tests import oracles
 from tests.oracles import assert_same
 

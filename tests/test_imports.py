@@ -11,9 +11,9 @@ PACKAGE = ROOT / "src" / "fp4kit"
 # The rest of the package must work without these.
 CONFINED = {
     "transformers": ("models/hf/", "bench/model.py"),
-    "triton": ("kernels/", "dispatch/platforms.py", "environment.py"),
-    "numba": ("kernels/simd/",),
-    "llvmlite": ("kernels/simd/",),
+    "triton": ("kernels/", "dispatch/platforms.py", "core/environment.py"),
+    "numba": ("kernels/cpu/",),
+    "llvmlite": ("kernels/cpu/",),
     "matplotlib": ("cli/charts.py",),
     "rich": ("cli/",),
     "typer": ("cli/",),
@@ -55,8 +55,7 @@ def test_the_table_has_every_part():
 
 def test_the_layers_stay_in_order():
     layers = [
-        "formats",
-        "layouts",
+        "core",
         "reference",
         "kernels",
         "dispatch",

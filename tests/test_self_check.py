@@ -11,11 +11,12 @@ from torch._subclasses import FakeTensorMode
 
 import fp4kit
 from fp4kit import SlowPathWarning
+from fp4kit.core.formats import NVFP4, RESIDUAL
+from fp4kit.core.layouts import LAYOUTS
 from fp4kit.dispatch import decoding, gptq, packing, platform_of, self_check, trials
-from fp4kit.formats import NVFP4, RESIDUAL
-from fp4kit.kernels import cpu, variants
-from fp4kit.layouts import LAYOUTS
-from fp4kit.reference.decoding import Context, Heads
+from fp4kit.kernels import variants
+from fp4kit.kernels.cpu import torch_tiles
+from fp4kit.reference.decode import AttentionLayer, DecodeState
 from tests.conftest import untested
 from tests.graphs import captured
 from tests.oracles import assert_product, assert_same, relative_error, values_of
@@ -69,7 +70,7 @@ def grouped_gradient(device):
 
 def decoder(name, arguments):
     def call(device):
-        kernels = decoding.kernels_for(platform_of(device)) or decoding.reference
+        kernels = decoding.kernels_for(platform_of(device)) or decoding.decode
         result = getattr(kernels, name)(*arguments(device))
         return result[-1] if isinstance(result, tuple) else result
 
@@ -77,9 +78,9 @@ def decoder(name, arguments):
 
 
 def attention(device):
-    heads = Heads(random(device, 2, 1, 40, 32), random(device, 2, 1, 40, 32), 0.2, window=30)
+    heads = AttentionLayer(random(device, 2, 1, 40, 32), random(device, 2, 1, 40, 32), 0.2, window=30)
     visible, angles = torch.ones(2, 40, dtype=torch.bool, device=device), random(device, 2, 32).float()
-    context = Context(
+    context = DecodeState(
         torch.tensor([35], dtype=torch.int32, device=device), visible, angles.cos(), angles.sin()
     )
     return random(device, 2, 64), random(device, 2, 32), random(device, 2, 32), heads, context
@@ -107,33 +108,33 @@ def requantised(device):
 
 # Each with the Triton kernel to break, and a call that launches it.
 CALLS = {
-    "convert.quantize.peak_kernel": requantised,
-    "convert.quantize.quantize_kernel": requantised,
-    "convert.repack.dequantize_kernel": requantised,
-    "convert.repack.repack_kernel": lambda device: quantised(device, 20, 64).codes.float(),
-    "convert.repack.scale_range_kernel": lambda device: fp4kit.linear(
+    "quantize.amax_kernel": requantised,
+    "quantize.quantize_kernel": requantised,
+    "quantize.dequantize_kernel": requantised,
+    "quantize.repack_kernel": lambda device: quantised(device, 20, 64).codes.float(),
+    "quantize.scale_range_kernel": lambda device: fp4kit.linear(
         random(device, 5, 64), quantised(device, 32, 64)
     ),
-    "convert.activations.prepare_kernel": per_expert_scales,
-    "convert.fake.fake_quantize_kernel": lambda device: fake(random(device, 9, 32)),
-    "convert.fake.drop_clipped_kernel": lambda device: gradient(fake, random(device, 9, 32)),
-    "general.linear.general_kernel": lambda device: fp4kit.linear(
+    "act_quant.act_quant_kernel": per_expert_scales,
+    "quantize.fake_quantize_kernel": lambda device: fake(random(device, 9, 32)),
+    "quantize.drop_clipped_kernel": lambda device: gradient(fake, random(device, 9, 32)),
+    "gemm_general.general_gemm_kernel": lambda device: fp4kit.linear(
         random(device, 5, 64).float(), quantised(device, 32, 64)
     ),
-    "general.grouped.grouped_gradient_kernel": grouped_gradient,
-    "routing.route_few_kernel": experts,
-    "routing.gate_pairs_kernel": experts,
-    "routing.combine_kernel": experts,
-    "decoding.attention.join_splits_kernel": decoder("attend", attention),
-    "decoding.rowwise.add_and_normalise_kernel": decoder(
-        "add_and_normalise",
+    "gemm_general.grouped_gradient_kernel": grouped_gradient,
+    "moe.route_few_kernel": experts,
+    "moe.gate_kernel": experts,
+    "moe.combine_kernel": experts,
+    "decode.merge_splits_kernel": decoder("decode_attention", attention),
+    "decode.fused_add_rms_norm_kernel": decoder(
+        "fused_add_rms_norm",
         lambda device: (random(device, 3, 64), random(device, 3, 64), random(device, 64), 1e-6),
     ),
-    "decoding.rowwise.gate_kernel": decoder("gate", lambda device: random(device, 2, 3, 64)),
-    "decoding.router.score_kernel": decoder(
-        "score", lambda device: (random(device, 8, 64), random(device, 16, 64), None)
+    "decode.silu_and_mul_kernel": decoder("silu_and_mul", lambda device: random(device, 2, 3, 64)),
+    "decode.router_logits_kernel": decoder(
+        "router_logits", lambda device: (random(device, 8, 64), random(device, 16, 64), None)
     ),
-    "decoding.router.choose_kernel": decoder("choose", lambda device: (random(device, 32, 16), 4, True)),
+    "decode.topk_softmax_kernel": decoder("topk_softmax", lambda device: (random(device, 32, 16), 4, True)),
     "gptq.best_block_kernel": best_block,
 }
 
@@ -231,7 +232,7 @@ def test_a_tensor_without_data_is_no_fault_of_the_kernel(monkeypatch):
 def test_kernels_that_cannot_be_imported_step_down_to_torch(monkeypatch):
     x, w = random("cpu", 5, 64), quantised("cpu", 32, 64)
     values, device = values_of(w), untested("interpreter-fragment", monkeypatch)
-    for name in ("fp4kit.kernels.convert", "fp4kit.kernels.general.linear"):
+    for name in ("fp4kit.kernels.convert", "fp4kit.kernels.gemm_general"):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.warns(SlowPathWarning, match="failed its check .* ModuleNotFoundError"):
         y = fp4kit.linear(x, w := quantised(device, 32, 64))
@@ -240,10 +241,10 @@ def test_kernels_that_cannot_be_imported_step_down_to_torch(monkeypatch):
 
 
 def test_a_weight_of_zeros_does_not_vouch_for_a_gemm(monkeypatch):
-    from fp4kit.kernels.general import linear as general
+    from fp4kit.kernels import gemm_general
 
-    device, sound = untested("interpreter-portable", monkeypatch), general.linear
-    monkeypatch.setattr(general, "linear", lambda tile, x, *rest: sound(tile, x.flip(1), *rest))
+    device, sound = untested("interpreter-portable", monkeypatch), gemm_general.linear
+    monkeypatch.setattr(gemm_general, "linear", lambda tile, x, *rest: sound(tile, x.flip(1), *rest))
     with pytest.warns(SlowPathWarning, match="general GEMM failed its check"):
         fp4kit.linear(torch.zeros(2, 3, 64, dtype=FP16), fp4kit.quantize(torch.zeros(32, 64, device=device)))
 
@@ -321,5 +322,5 @@ def test_a_band_is_its_rows_in_every_layout(layout, format):
     stored = packing.in_layout(portable, layout)
     assert_same(stored.codes, layout.from_portable(portable.codes, portable.scales, format)[0])
     for first, stop in ((0, 256), (256, 530)):
-        cpu.dequantize(stored.band(1, first, stop), band := torch.empty(1, stop - first, 96), 0)
+        torch_tiles.dequantize(stored.band(1, first, stop), band := torch.empty(1, stop - first, 96), 0)
         assert_same(band[0], packing.dequantize(portable, torch.float32)[1, first:stop])

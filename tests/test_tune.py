@@ -12,9 +12,9 @@ from typer.testing import CliRunner
 import fp4kit
 from fp4kit.bench import trials
 from fp4kit.cli import app
+from fp4kit.core.formats import NVFP4
 from fp4kit.dispatch import platforms, tuned, tuning_file
-from fp4kit.formats import NVFP4
-from fp4kit.kernels import cpu
+from fp4kit.kernels.cpu import torch_tiles
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
 from tests.conftest import CPU, forget_tuning
@@ -36,13 +36,13 @@ def tune(*args, status=0):
 
 def slow(*args):
     time.sleep(0.01)
-    cpu.linear(*args)
+    torch_tiles.linear(*args)
 
 
 @pytest.fixture
 def launchers(monkeypatch):
     """What each of six candidates runs, for a test to change. The first is the default."""
-    candidates = dict.fromkeys(heuristic.contenders(PROBLEM, H100)[:6], cpu.linear)
+    candidates = dict.fromkeys(heuristic.contenders(PROBLEM, H100)[:6], torch_tiles.linear)
     described = platforms.Platform(CPU, "fragment", "under test", H100)
     monkeypatch.setattr("fp4kit.dispatch.platform_of", lambda device: described)
     monkeypatch.setattr(heuristic, "contenders", lambda problem, card: list(candidates))
@@ -57,11 +57,11 @@ def test_the_fastest_of_those_that_are_right_is_saved(launchers):
     calls = itertools.count()
 
     def with_one_wrong(*args):
-        cpu.linear(*args)
+        torch_tiles.linear(*args)
         args[-1][-1, -1] += 0.01
 
     def changing(*args):
-        cpu.linear(*args)
+        torch_tiles.linear(*args)
         args[-1][0, 0] += next(calls) > 0
 
     launchers[default], launchers[one_wrong], launchers[unsteady] = slow, with_one_wrong, changing

@@ -12,12 +12,12 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit import environment
+from fp4kit.core import environment
+from fp4kit.core.formats import MXFP4, NVFP4
+from fp4kit.core.packed import ExactDtype
 from fp4kit.dispatch import platforms, product, tuned, tuning_file
-from fp4kit.formats import MXFP4, NVFP4
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import Problem
-from fp4kit.packed import Reach
 from tests.conftest import forget_tuning
 from tests.kernels.compiler import CARDS
 
@@ -36,7 +36,7 @@ def explain(problem=PROBLEM, card=H100):
     pytest.importorskip("triton")
     format, dtype, m, n, k = problem
     platform = platforms.Platform(torch.device("cuda", 0), "fragment", "it has tuned kernels", card)
-    return product.plan(platform, format, platform.layout, Reach.FP16, m, n, k, dtype, dtype).explanation
+    return product.plan(platform, format, platform.layout, ExactDtype.FP16, m, n, k, dtype, dtype).explanation
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_an_entry_serves_its_own_product_card_and_versions_alone(monkeypatch):
     assert (explain().kernel, "tuning file" in explain().reason) == (str(OTHER), True)
     for change in ({"m": 63}, {"n": 4080}, {"k": 2048}, {"format": MXFP4}, {"dtype": torch.float16}):
         assert "tuning file" not in explain(PROBLEM._replace(**change)).reason
-    for change in ({"name": "H200"}, {"multiprocessors": 114}):
+    for change in ({"name": "H200"}, {"num_sms": 114}):
         assert "tuning file" not in explain(card=dataclasses.replace(H100, **change)).reason
     versions = environment.versions()
     for name in versions:

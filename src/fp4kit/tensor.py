@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.formats import format_named
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.formats import format_named
 from fp4kit.wrapper import PackedTensor, unpickled
 
 PICKLE_VERSION = 1

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.formats import STORED_FORMATS
-from fp4kit.layouts import LAYOUTS, PORTABLE
-from fp4kit.packed import PARTS, Packed, Reach
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.formats import STORED_FORMATS
+from fp4kit.core.layouts import LAYOUTS, PORTABLE
+from fp4kit.core.packed import PARTS, ExactDtype, Packed
 
 # The constants that go with the inner tensors: dtype, format, layout, shape, reach and rotation.
 Constants = tuple[torch.dtype, str, str, tuple[int, ...], int, int | None]
@@ -147,10 +148,10 @@ class PackedTensor(Tensor):
     _format = property(lambda self: self._packed.format.name)
     _layout = property(lambda self: self._packed.layout.name)
     _shape = property(lambda self: self._packed.shape)
-    _reach = property(lambda self: int(self._packed.reach))
+    _exact_dtype = property(lambda self: int(self._packed.exact_dtype))
     _rotation = property(lambda self: self._packed.rotation)
     _constants = property(
-        lambda self: (self.dtype, self._format, self._layout, self._shape, self._reach, self._rotation)
+        lambda self: (self.dtype, self._format, self._layout, self._shape, self._exact_dtype, self._rotation)
     )
 
 
@@ -168,11 +169,13 @@ def from_operands(
     format: str,
     layout: str,
     shape: Sequence[int],
-    reach: int,
+    exact_dtype: int,
     rotation: int | None,
 ) -> Packed:
     described = STORED_FORMATS[format], LAYOUTS[layout], tuple(shape)
-    return Packed(*described, codes, scales, global_scale, row_exponents, Reach(reach), rotation, corrections)
+    return Packed(
+        *described, codes, scales, global_scale, row_exponents, ExactDtype(exact_dtype), rotation, corrections
+    )
 
 
 def unsupported(kind: type[PackedTensor], operation: str) -> NotImplementedError:

@@ -6,9 +6,9 @@ import torch
 from fp4kit.bench.cases import CONTEST_SHAPES
 from fp4kit.compat import layouts
 from fp4kit.compat.gpumode import custom_kernel, generate_input
+from fp4kit.core.layouts import AITER
 from fp4kit.dispatch import platform_of
-from fp4kit.kernels.scaled.settings import UNITS, Settings
-from fp4kit.layouts import AITER
+from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
 from tests import oracles
 from tests.oracles import assert_same, rounded_activations
 
@@ -45,11 +45,11 @@ def test_the_golden_results_on_fp4_units(fp4_units, golden, name):
 
 
 def test_the_widest_tile_of_the_fp4_units(fp4_units, monkeypatch):
-    card = platform_of(fp4_units.device).card
-    widest = Settings(
-        "codes", [tile for tile in UNITS[card.architecture].tiles["codes"] if tile.reads(AITER)][-1]
+    card = platform_of(fp4_units.device).gpu
+    widest = ScaledConfig(
+        "codes", [tile for tile in ARCH_SPECS[card.architecture].tiles["codes"] if tile.reads(AITER)][-1]
     )
-    monkeypatch.setattr("fp4kit.kernels.scaled.settings.choose", lambda *_: widest)
+    monkeypatch.setattr("fp4kit.kernels.gemm_scaled.choose_config", lambda *_: widest)
     data = generate_input(9, 144, 320, 0, device=fp4_units.device)
     assert_passes(custom_kernel(data), data)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import fp4kit
 from fp4kit import FP4Tensor, reference
-from fp4kit.formats import FORMATS
+from fp4kit.core.formats import FORMATS
 from tests import oracles
 from tests.oracles import BLOCK, DTYPES, RULES, assert_same, values_of, without_minus_zero
 from tests.samples import varied
@@ -80,7 +80,7 @@ def test_any_bits_quantise_as_in_the_reference(backend, format, rule, data):
 
     w = fp4kit.quantize(x.to(backend.device), format, scale_rule=rule)
     global_scale = (
-        reference.global_scale_for(reference.finite_peak(x).max(), rule) if format == "nvfp4" else None
+        reference.global_scale_for(reference.finite_amax(x).max(), rule) if format == "nvfp4" else None
     )
     codes, scales = reference.quantize(x, FORMATS[format], rule, global_scale)
     assert_same(w.scales, scales)

@@ -9,7 +9,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor, reference
-from fp4kit.formats import FORMATS
+from fp4kit.core.formats import FORMATS
 from tests.oracles import assert_product, assert_same, relative_error, rotated, rounded_activations, values_of
 from tests.samples import rows, varied
 

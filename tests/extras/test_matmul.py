@@ -11,8 +11,8 @@ import torch
 import fp4kit
 from fp4kit.dispatch import dense, platform_of, platforms
 from fp4kit.extras import matmul
-from fp4kit.kernels.dense import settings
-from fp4kit.kernels.dense.settings import Product
+from fp4kit.kernels import gemm_dense
+from fp4kit.kernels.problem import DenseProblem
 from tests.conftest import INTERPRETING
 from tests.graphs import captured, compiled
 from tests.kernels.compiler import CARDS
@@ -37,7 +37,7 @@ def cublas_sums_in_fp32():
 @pytest.fixture
 def tma_gpu(fragment_gpu):
     """Where falling back to torch is an error."""
-    if platform_of(fragment_gpu).card.capability not in settings.TMA_CAPABILITIES:
+    if platform_of(fragment_gpu).gpu.capability not in dense.TMA_CAPABILITIES:
         pytest.skip("needs TMA")
     with warnings.catch_warnings():
         warnings.simplefilter("error", fp4kit.SlowPathWarning)
@@ -145,19 +145,19 @@ def test_going_to_torch_warns_once(tma_gpu):
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("tile", settings.TILES, ids=str)
+@pytest.mark.parametrize("tile", gemm_dense.TILES, ids=str)
 @pytest.mark.parametrize(
     ("order", "dtype"), list(zip(ORDERS, (BF16, FP16, FP16, BF16), strict=True)), ids=str
 )
 def test_each_tile_on_awkward_shapes(tma_gpu, tile, order, dtype):
     """The last has several tiles for each block, and a group of them that is cut short."""
-    from fp4kit.kernels.dense.launcher import DenseLauncher
+    from fp4kit.kernels.gemm_dense import DenseLauncher
 
     for m, n, k in ((1, 8, 1), (127, 264, 65), (2300, 4104, 1100)):
         a, b = matrix(m, k, dtype, tma_gpu, order[0]), matrix(k, n, dtype, tma_gpu, order[1])
         for c in (None, matrix(m, n, dtype, tma_gpu)):
             launch = DenseLauncher(
-                tile, Product(dtype, m, n, k, *order, c is not None), platform_of(tma_gpu).card
+                tile, DenseProblem(dtype, m, n, k, *order, c is not None), platform_of(tma_gpu).gpu
             )
             first, second = a.new_empty(m + 1, n), a.new_empty(m, n)
             for out in (first[:m], second):
@@ -168,15 +168,14 @@ def test_each_tile_on_awkward_shapes(tma_gpu, tile, order, dtype):
 
 
 @pytest.mark.skipif(not INTERPRETING, reason="needs Triton with TRITON_INTERPRET=1")
-@pytest.mark.parametrize(("tile", "order"), list(zip(itertools.cycle(settings.TILES), ORDERS)), ids=str)
+@pytest.mark.parametrize(("tile", "order"), list(zip(itertools.cycle(gemm_dense.TILES), ORDERS)), ids=str)
 @pytest.mark.filterwarnings("ignore:Conversion of an array:DeprecationWarning")
 def test_the_kernel_in_the_interpreter(tile, order):
     if version("triton").startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":
         pytest.skip("this interpreter cannot loop to a bound given at run time with this NumPy")
     from triton.tools.tensor_descriptor import TensorDescriptor
 
-    from fp4kit.kernels.dense.kernel import matmul_kernel
-    from fp4kit.kernels.dense.launcher import blocks_of
+    from fp4kit.kernels.gemm_dense import block_shapes, dense_gemm_kernel
 
     m, n, k = 17 * tile.block_m + 3, 264, 72
     a, b, c = (
@@ -184,10 +183,10 @@ def test_the_kernel_in_the_interpreter(tile, order):
         matrix(k, n, FP16, "cpu", order[1]),
         matrix(m, n, FP16, "cpu"),
     )
-    out, blocks = c.new_empty(m, n), blocks_of(tile, Product(FP16, m, n, k, *order, True))
+    out, blocks = c.new_empty(m, n), block_shapes(tile, DenseProblem(FP16, m, n, k, *order, True))
     stored = a.T if order[0] else a, b.T if order[1] else b, c, out
     descriptors = map(TensorDescriptor.from_tensor, stored, map(list, (*blocks, blocks[-1])))
-    matmul_kernel[(5,)](*descriptors, 0.5, -2.0, m, n, k, *order, tile, False)
+    dense_gemm_kernel[(5,)](*descriptors, 0.5, -2.0, m, n, k, *order, tile, False)
     assert_result(out, a, b, 0.5, -2, c)
 
 

@@ -8,28 +8,27 @@ from dataclasses import dataclass
 
 import torch
 
-from fp4kit.formats import FORMATS, STORED_FORMATS
-from fp4kit.kernels.card import Card
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import FORMATS, STORED_FORMATS
+from fp4kit.core.layouts import LAYOUTS
+from fp4kit.core.packed import ExactDtype, Packed
+from fp4kit.kernels import gemm_general
 from fp4kit.kernels.fragment.settings import Problem
-from fp4kit.kernels.general import settings as general_settings
-from fp4kit.kernels.request import Request
-from fp4kit.kernels.scaled.settings import UNITS
-from fp4kit.layouts import LAYOUTS
-from fp4kit.packed import Packed, Reach
-from fp4kit.treatment import Treatment
+from fp4kit.kernels.gemm_scaled import ARCH_SPECS
+from fp4kit.kernels.problem import DeviceInfo, Request
 
 KB = 1024
 CARDS = {
     card.architecture: card
     for card in (
-        Card("A100", "sm_80", 108, 163 * KB),
-        Card("RTX 3090", "sm_86", 82, 99 * KB),
-        Card("RTX 4090", "sm_89", 128, 99 * KB),
-        Card("H100", "sm_90", 132, 227 * KB),
-        Card("B200", "sm_100", 148, 227 * KB),
-        Card("RTX 5090", "sm_120", 170, 99 * KB),
-        Card("MI300X", "gfx942", 304, 64 * KB),
-        Card("MI355X", "gfx950", 256, 160 * KB),
+        DeviceInfo("A100", "sm_80", 108, 163 * KB),
+        DeviceInfo("RTX 3090", "sm_86", 82, 99 * KB),
+        DeviceInfo("RTX 4090", "sm_89", 128, 99 * KB),
+        DeviceInfo("H100", "sm_90", 132, 227 * KB),
+        DeviceInfo("B200", "sm_100", 148, 227 * KB),
+        DeviceInfo("RTX 5090", "sm_120", 170, 99 * KB),
+        DeviceInfo("MI300X", "gfx942", 304, 64 * KB),
+        DeviceInfo("MI355X", "gfx950", 256, 160 * KB),
     )
 }
 
@@ -76,10 +75,12 @@ def fragment(architecture, settings, format, dtype, n, variant):
 
 def dense(architecture, tile, dtype, order, reads_c):
     """Also the box of each descriptor: as Triton compiled it, and as the launcher encodes it."""
-    from fp4kit.kernels.dense.launcher import DenseLauncher
-    from fp4kit.kernels.dense.settings import Product
+    from fp4kit.kernels.gemm_dense import DenseLauncher
+    from fp4kit.kernels.problem import DenseProblem
 
-    launcher = DenseLauncher(tile, Product(dtype, 4096, 4096, 4096, *order, reads_c), CARDS[architecture])
+    launcher = DenseLauncher(
+        tile, DenseProblem(dtype, 4096, 4096, 4096, *order, reads_c), CARDS[architecture]
+    )
     compiled = launcher.binary.compile()
     swizzle_128 = 3
     wanted = [
@@ -90,23 +91,23 @@ def dense(architecture, tile, dtype, order, reads_c):
     return _report(compiled), wanted, [(matrix.box, matrix.is_swizzled) for matrix in matrices]
 
 
-def request_for(format, layout, m, k, treatment, dtype=torch.bfloat16, bias_dtype=None):
-    reach = Reach.FP8 if format == "mxfp4" else Reach.FP16
-    return Request(FORMATS[format], LAYOUTS[layout], reach, m, 256, k, dtype, dtype, bias_dtype, treatment)
+def request_for(format, layout, m, k, act_quant, dtype=torch.bfloat16, bias_dtype=None):
+    reach = ExactDtype.FP8 if format == "mxfp4" else ExactDtype.FP16
+    return Request(FORMATS[format], LAYOUTS[layout], reach, m, 256, k, dtype, dtype, bias_dtype, act_quant)
 
 
-def preparation(architecture, form, m, k, treatment, dtype):
+def preparation(architecture, form, m, k, act_quant, dtype):
     from fp4kit.kernels.fragment.treated import Preparation
 
-    request = request_for("mxfp4", "fragment", m, k, treatment, dtype)
+    request = request_for("mxfp4", "fragment", m, k, act_quant, dtype)
     return _report(Preparation(request, form, CARDS[architecture]).binary.compile(), disassembles=False)
 
 
 def around_the_fp8_units(architecture, rotation):
     from fp4kit.kernels.fragment.fp8.launcher import repair_binary, widen_binary
 
-    card, treatment = CARDS[architecture], Treatment("mxfp4", rotation)
-    request = request_for("mxfp4", "fragment", 4096, 4096, treatment, bias_dtype=torch.bfloat16)
+    card, act_quant = CARDS[architecture], ActQuant("mxfp4", rotation)
+    request = request_for("mxfp4", "fragment", 4096, 4096, act_quant, bias_dtype=torch.bfloat16)
     return [_report(binary.compile()) for binary in (widen_binary(card), repair_binary(request, card))]
 
 
@@ -140,28 +141,28 @@ def _weight(format, layout, k=2048):
 
 
 def scaled(architecture, settings, format, layout, k, dtype):
-    from fp4kit.kernels.scaled.launcher import route_for
+    from fp4kit.kernels.gemm_scaled import route_for
 
-    m, is_static = settings.tile.block_m, settings.x_kind == "rounds"
+    m, is_static = settings.tile.block_m, settings.x_kind == "fused_quant"
     input_scale = torch.ones(()) if is_static and format == "nvfp4" else None
-    treatment = Treatment(None if settings.x_kind == "values" else format, None, input_scale is not None)
-    route = route_for(settings, request_for(format, layout, m, k, treatment, dtype), CARDS[architecture])
+    act_quant = ActQuant(None if settings.x_kind == "values" else format, None, input_scale is not None)
+    route = route_for(settings, request_for(format, layout, m, k, act_quant, dtype), CARDS[architecture])
     x, w, out = torch.empty(m, k, dtype=dtype), _weight(format, layout, k), torch.empty(m, 256, dtype=dtype)
     return _compiled_by(architecture, lambda: route.run(x, input_scale, w, out[0], out))
 
 
-def encoder(architecture, m, k, treatment):
+def encoder(architecture, m, k, act_quant):
     from fp4kit.kernels import convert
 
-    x, converts = torch.empty(m, k, dtype=torch.bfloat16), UNITS[architecture].converts
-    return _compiled_by(architecture, lambda: convert.encode(x, treatment, None, converts))
+    x, converts = torch.empty(m, k, dtype=torch.bfloat16), ARCH_SPECS[architecture].fp4_cvt
+    return _compiled_by(architecture, lambda: convert.encode_activations(x, act_quant, None, converts))
 
 
 def general(architecture, format, layout, dtype, m):
-    from fp4kit.kernels.general.linear import linear
+    from fp4kit.kernels.gemm_general import linear
 
     x, out = torch.empty(m, 2048, dtype=dtype), torch.empty(m, 256, dtype=dtype)
-    settings = general_settings.choose(m, dtype, CARDS[architecture])
+    settings = gemm_general.choose_config(m, dtype, CARDS[architecture])
     return _compiled_by(architecture, lambda: linear(settings, x, None, _weight(format, layout), out[0], out))
 
 
@@ -172,13 +173,13 @@ def converters(architecture, format, layout, rules, rotation):
 
     def launch():
         w.rotation = rotation
-        convert.matrix_peaks(x, rotation)
+        convert.matrix_amax(x, rotation)
         for rule in rules:
             convert.quantize(x, w, rule)
         convert.dequantize(w, x, 0)
         convert.scale_ranges(w)
         if len(rules) > 1:
-            convert.expand(w)
+            convert.unpack_activations(w)
             convert.repack(w, _weight(format, "portable"))
             convert.repack(_weight(format, "portable"), w)
 
@@ -198,24 +199,29 @@ def training(architecture, format, n, rotation):
 
 
 def decoding(architecture, dtype, group, size, width):
-    from fp4kit.kernels import decoding as kernels
-    from fp4kit.reference.decoding import Context, Heads
+    from fp4kit.kernels import decode
+    from fp4kit.reference.decode import AttentionLayer, DecodeState
 
     card, rows = CARDS[architecture], torch.empty(1, width, dtype=dtype)
     q, k = torch.empty(1, 2 * group * size, dtype=dtype), torch.empty(1, 2 * size, dtype=dtype)
     cache, angles = torch.empty(1, 2, 999, size, dtype=dtype), torch.empty(1, size)
-    context = Context(
+    context = DecodeState(
         torch.empty(1, dtype=torch.int32), torch.empty(1, 999, dtype=torch.bool), angles, angles
     )
 
     def launch():
-        kernels.attend(
-            card, q, k, k, Heads(cache, cache, 0.1, k, k, 1e-6, *((k, 128) if size == 80 else ())), context
+        decode.decode_attention(
+            card,
+            q,
+            k,
+            k,
+            AttentionLayer(cache, cache, 0.1, k, k, 1e-6, *((k, 128) if size == 80 else ())),
+            context,
         )
-        kernels.score(card, rows, rows, rows[0] if size == 80 else None)
-        kernels.choose(card, rows[:, :size], 8, size == 80)
-        kernels.add_and_normalise(card, rows, rows, rows[0], 1e-6)
-        kernels.gate(card, rows, rows)
+        decode.router_logits(card, rows, rows, rows[0] if size == 80 else None)
+        decode.topk_softmax(card, rows[:, :size], 8, size == 80)
+        decode.fused_add_rms_norm(card, rows, rows, rows[0], 1e-6)
+        decode.silu_and_mul(card, rows, rows)
 
     return _compiled_by(architecture, launch)
 
@@ -238,20 +244,20 @@ def grouped(architecture, tile, format, dtype, n, variant):
 
 def around_the_experts(architecture, format, layout, dtype, m):
     """The general kernels and the routing."""
-    from fp4kit.kernels import routing
-    from fp4kit.kernels.general.grouped import grouped_gradient, grouped_linear
+    from fp4kit.kernels import moe
+    from fp4kit.kernels.gemm_general import grouped_gradient, grouped_linear
     from fp4kit.reference.experts import GATINGS
 
     card, x = CARDS[architecture], torch.empty(m, 2048, dtype=dtype)
     w = Packed.empty(FORMATS[format], LAYOUTS[layout], (128, 2048, 2048), None, torch.device("cpu"))
     w.global_scale = torch.ones(128, 1, 1) if format == "nvfp4" else None
-    settings = general_settings.choose(m, dtype, card)
+    settings = gemm_general.choose_config(m, dtype, card)
 
     def launch():
-        _, offsets, places = routing.route(card, x, torch.empty(m, 8, dtype=torch.int64), 128)
+        _, offsets, places = moe.route(card, x, torch.empty(m, 8, dtype=torch.int64), 128)
         grouped_linear(settings, x, None, w, x, x, offsets)
         grouped_gradient(settings, x, w, x, offsets)
-        routing.gate(card, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
-        routing.combine(card, x, places, x, dtype)
+        moe.gate(card, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
+        moe.combine(card, x, places, x, dtype)
 
     return _compiled_by(architecture, launch)

@@ -7,19 +7,19 @@ import torch
 from numba.core import cgutils
 
 from fp4kit.dispatch import simd
-from fp4kit.kernels.simd import compiler, instructions, ir, launcher, settings, units
-from fp4kit.kernels.simd.ir import F32, I64, U32, vector
-from fp4kit.kernels.simd.settings import Settings
+from fp4kit.kernels.cpu import compiler, config, ir, launch
+from fp4kit.kernels.cpu.config import CpuConfig
+from fp4kit.kernels.cpu.ir import F32, I64, U32, vector
 
 KERNELS = {
-    f"cpu-{unit}-{method}": Settings(method, unit)
-    for unit, methods in {
-        units.NEON: ["fused", "expand"],
-        units.SSSE3: ["fused"],
-        units.AVX2: ["fused", "expand"],
-        units.AVX512: ["fused", "expand"],
-        units.AVX512_BF16: ["fused", "panels"],
-        units.AMX: ["panels"],
+    f"cpu-{isa}-{method}": CpuConfig(method, isa)
+    for isa, methods in {
+        config.NEON: ["fused", "expand"],
+        config.SSSE3: ["fused"],
+        config.AVX2: ["fused", "expand"],
+        config.AVX512: ["fused", "expand"],
+        config.AVX512_BF16: ["fused", "panels"],
+        config.AMX: ["panels"],
     }.items()
     for method in methods
 }
@@ -46,13 +46,13 @@ def flushed(bits):
     return bits.wrap(builder.select(is_subnormal, zero, bits.raw)).view(F32)
 
 
-def plus_pair_products(total, left, right):
+def dpbf16ps(total, left, right):
     for half in (lambda pairs: pairs & 0xFFFF0000), (lambda pairs: pairs << 16):
-        total = total.plus_product(flushed(half(left.view(U32))), flushed(half(right.view(U32))))
+        total = total.fma(flushed(half(left.view(U32))), flushed(half(right.view(U32))))
     return flushed(total.view(U32))
 
 
-class Tiles:
+class AmxTiles:
     """The registers are on the stack."""
 
     def __init__(self, anchor):
@@ -83,21 +83,19 @@ class Tiles:
         with self.each_row() as row, self.each_row() as pair:
             one = self.row(left, row).load(vector(U32, 1), pair * 4).repeat(16)
             sums, others = self.row(total, row), self.row(right, pair).load(vector(U32, 16))
-            sums.store(plus_pair_products(sums.load(vector(F32, 16)), one, others))
+            sums.store(dpbf16ps(sums.load(vector(F32, 16)), one, others))
 
 
 def emulate(chosen, monkeypatch):
     """Compiles the kernel for this process alone, so that the cache on disk never holds it."""
-    from fp4kit.formats import FORMATS
-    from fp4kit.kernels.simd import expand, fused, panels
+    from fp4kit.core.formats import FORMATS
 
-    method = {"fused": fused, "panels": panels, "expand": expand}[chosen.method]
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "_through_cache", lambda entry: compiler._build(entry, cache=False))
-        for stand_in in permute, plus_pair_products, Tiles:
-            patch.setattr(instructions, stand_in.__name__, stand_in)
+        for stand_in in permute, dpbf16ps, AmxTiles:
+            patch.setattr(ir, stand_in.__name__, stand_in)
         for format in FORMATS.values():
-            compiler.compiled(method, chosen.unit, format)
+            compiler.compiled(chosen.method, chosen.isa, format)
 
 
 def use(name, monkeypatch):
@@ -105,17 +103,17 @@ def use(name, monkeypatch):
     if name == "cpu-torch":
         monkeypatch.setattr(simd, "available", lambda: ((), "under test"))
         return
-    chosen, usual = KERNELS[name], settings.candidates
-    if chosen.unit not in compiler.host_units():
-        if "avx512f" not in chosen.unit.features or platform.machine() != "x86_64":
-            pytest.skip(f"needs {chosen.unit}")
+    chosen, usual = KERNELS[name], config.candidates
+    if chosen.isa not in compiler.host_isas():
+        if "avx512f" not in chosen.isa.features or platform.machine() != "x86_64":
+            pytest.skip(f"needs {chosen.isa}")
         emulate(chosen, monkeypatch)
 
     def candidates(present, dtype, rows):
-        return usual(present, dtype, rows) if chosen.unit.takes_bf16 and dtype != torch.bfloat16 else [chosen]
+        return usual(present, dtype, rows) if chosen.isa.takes_bf16 and dtype != torch.bfloat16 else [chosen]
 
-    monkeypatch.setattr(settings, "candidates", candidates)
+    monkeypatch.setattr(config, "candidates", candidates)
     # Each call then gets fresh scratch memory, which is dirty and no larger than it asked for.
-    monkeypatch.setattr(launcher, "KEPT_BYTES", 0)
+    monkeypatch.setattr(launch, "KEPT_BYTES", 0)
     # A kernel that failed its check would step down, and leave the test to torch.
     monkeypatch.setattr(simd, "warn_once", pytest.fail)

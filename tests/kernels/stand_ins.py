@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fp4kit.kernels import codecs
-from fp4kit.kernels.scaled.dots import with_codes as real_dot
+from fp4kit.kernels.gemm_scaled import dot_fp4 as real_dot
 
 
 @triton.jit
@@ -16,16 +16,16 @@ def decoded(pairs, scales, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def with_codes(w, w_scales, x, x_scales, sums, FORMAT: tl.constexpr):
+def dot_fp4(w, w_scales, x, x_scales, acc, FORMAT: tl.constexpr):
     """Only NVFP4's is replaced, by a decode and a plain dot."""
     if FORMAT.scale_type == "e8m0":
-        return real_dot(w, w_scales, x, x_scales, sums, FORMAT)
+        return real_dot(w, w_scales, x, x_scales, acc, FORMAT)
     else:
-        return tl.dot(decoded(w, w_scales, FORMAT), decoded(x, x_scales, FORMAT).T, sums)
+        return tl.dot(decoded(w, w_scales, FORMAT), decoded(x, x_scales, FORMAT).T, acc)
 
 
-def install(dots, monkeypatch):
-    monkeypatch.setattr(dots, "with_codes", with_codes)
+def install(gemm_scaled, monkeypatch):
+    monkeypatch.setattr(gemm_scaled, "dot_fp4", dot_fp4)
     if not triton.knobs.runtime.interpret:
         return
     import pytest

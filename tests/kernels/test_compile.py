@@ -12,17 +12,16 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import FORMATS, STORED_FORMATS
+from fp4kit.core.layouts import LAYOUTS
 from fp4kit.dispatch.platforms import TESTED_TRITON
-from fp4kit.formats import FORMATS, STORED_FORMATS
-from fp4kit.kernels import forms
-from fp4kit.kernels.dense import settings as dense
+from fp4kit.kernels import gemm_dense, problem
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.grouped import choices as grouped
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
-from fp4kit.kernels.scaled.settings import UNITS, Settings
-from fp4kit.layouts import LAYOUTS
-from fp4kit.treatment import Treatment
+from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import CARDS
 
@@ -145,7 +144,7 @@ def test_tiles_that_add_corrections(build, target, dtype, n, variant):
 @pytest.mark.parametrize(
     ("target", "dtype", "order", "reads_c"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_100") for tile in dense.TILES],
+        [(name, tile) for name in ("sm_90", "sm_100") for tile in gemm_dense.TILES],
         [(BF16, (False, False), True), (FP16, (True, True), False)],
     ),
     ids=str,
@@ -164,20 +163,20 @@ def test_the_dense_product_moves_everything_by_tma(build, target, dtype, order, 
 
 
 @pytest.mark.parametrize(
-    ("architecture", "form", "m", "k", "treatment", "dtype"),
+    ("architecture", "form", "m", "k", "act_quant", "dtype"),
     [
-        ("sm_90", forms.VALUES, 16, 28672, Treatment("nvfp4", 128), BF16),
-        ("sm_90", forms.AITER_VALUES, 256, 1536, Treatment("mxfp4"), BF16),
-        ("sm_90", forms.FP8, 4096, 28672, Treatment("mxfp4", 128), BF16),
-        ("sm_90", forms.FP8, 4096, 14336, Treatment("fp8"), FP16),
-        ("sm_89", forms.FP8, 4096, 4096, Treatment("fp8"), BF16),
-        ("sm_89", forms.FP8, 4096, 65536, Treatment("mxfp4"), FP32),
-        ("sm_80", forms.VALUES, 4096, 14336, Treatment("fp8", 32), BF16),
+        ("sm_90", problem.VALUES, 16, 28672, ActQuant("nvfp4", 128), BF16),
+        ("sm_90", problem.AITER_VALUES, 256, 1536, ActQuant("mxfp4"), BF16),
+        ("sm_90", problem.FP8, 4096, 28672, ActQuant("mxfp4", 128), BF16),
+        ("sm_90", problem.FP8, 4096, 14336, ActQuant("fp8"), FP16),
+        ("sm_89", problem.FP8, 4096, 4096, ActQuant("fp8"), BF16),
+        ("sm_89", problem.FP8, 4096, 65536, ActQuant("mxfp4"), FP32),
+        ("sm_80", problem.VALUES, 4096, 14336, ActQuant("fp8", 32), BF16),
     ],
     ids=str,
 )
-def test_preparing_x(build, architecture, form, m, k, treatment, dtype):
-    report = build(compiler.preparation, architecture, form, m, k, treatment, dtype)
+def test_preparing_x(build, architecture, form, m, k, act_quant, dtype):
+    report = build(compiler.preparation, architecture, form, m, k, act_quant, dtype)
     assert_sound(report, architecture)
     assert ".ftz" not in report.ptx, "subnormal values would be flushed"
     assert form.is_shuffled or report.shared_memory <= 256, "x goes through shared memory"
@@ -204,7 +203,7 @@ ANY_MMA = r"^\s*(?:@\S+ )?((?:v_mfma|tcgen05\.mma|mma\.sync).*)"
     some_of(
         [
             (architecture, format, layout, x_kind, tile)
-            for architecture, units in UNITS.items()
+            for architecture, units in ARCH_SPECS.items()
             for format, layout in dict.fromkeys(
                 [*((each.name, units.layout.name) for each in units.formats), ("mxfp4", "aiter")]
             )
@@ -220,7 +219,9 @@ ANY_MMA = r"^\s*(?:@\S+ )?((?:v_mfma|tcgen05\.mma|mma\.sync).*)"
 def test_fp4_units(build, product, k, splits, dtype):
     architecture, format, layout, x_kind, tile = product
     k += k % FORMATS[format].block_size
-    reports = build(compiler.scaled, architecture, Settings(x_kind, tile, splits), format, layout, k, dtype)
+    reports = build(
+        compiler.scaled, architecture, ScaledConfig(x_kind, tile, splits), format, layout, k, dtype
+    )
     for report in reports:
         assert_sound(report, architecture)
     code = "\n".join(report.ptx or report.listing for report in reports)
@@ -236,7 +237,7 @@ def test_fp4_units(build, product, k, splits, dtype):
 @pytest.mark.parametrize("architecture", ["sm_100", "sm_120"])
 @pytest.mark.parametrize(("m", "k"), [(128, 14336), (4096, 8192)])
 def test_encoding_long_rows_of_x(build, architecture, m, k):
-    assert_sound(*build(compiler.encoder, architecture, m, k, Treatment("nvfp4")), architecture)
+    assert_sound(*build(compiler.encoder, architecture, m, k, ActQuant("nvfp4")), architecture)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=str)
@@ -249,7 +250,7 @@ def test_general_on_hopper(build, format, dtype, m):
 @pytest.mark.parametrize(("format", "dtype", "m"), [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)], ids=str)
 def test_general_elsewhere(build, architecture, format, dtype, m):
     layout = "fragment" if CARDS[architecture].capability in (80, 86, 89) else "portable"
-    layout = UNITS[architecture].layout.name if architecture in UNITS else layout
+    layout = ARCH_SPECS[architecture].layout.name if architecture in ARCH_SPECS else layout
     assert_sound(*build(compiler.general, architecture, format, layout, dtype, m), architecture)
 
 

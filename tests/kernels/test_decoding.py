@@ -5,13 +5,13 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
+from fp4kit.core.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
 from fp4kit.dispatch import joining, packing, platform_of
-from fp4kit.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
-from fp4kit.reference.decoding import Context, Heads
+from fp4kit.reference.decode import AttentionLayer, DecodeState
 from tests.conftest import use_backend
 from tests.oracles import relative_error
 
-kernels = pytest.importorskip("fp4kit.kernels.decoding")
+kernels = pytest.importorskip("fp4kit.kernels.decode")
 TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
 
 
@@ -55,10 +55,10 @@ def test_attention(platform, dtype, key_heads, group, size, length, capacity, ha
     # The second sequence is nearly all padding, so some splits see nothing.
     visible = (torch.arange(capacity) >= torch.tensor([[0], [length - 2]])).to(platform.device)
     filled = torch.tensor([length], dtype=torch.int32, device=platform.device)
-    context = Context(filled, visible, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
+    context = DecodeState(filled, visible, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
     sinks = window and 3 * random(key_heads * group)
-    out = kernels.attend(
-        platform.card, q, k, v, Heads(*cache, size**-0.5, *norms, 1e-3, sinks, window), context
+    out = kernels.decode_attention(
+        platform.gpu, q, k, v, AttentionLayer(*cache, size**-0.5, *norms, 1e-3, sinks, window), context
     )
 
     def turned(rows, norm):
@@ -87,7 +87,7 @@ def test_the_norm_and_the_gate(platform, dtype, width):
     residual, update, (weight, *_) = 300 * torch.randn(3, 3, width, device=platform.device).to(dtype)
     total, weight = residual + update, weight / 300
     for terms in ((residual, update), (total, None)):
-        summed, out = kernels.add_and_normalise(platform.card, *terms, weight, 1e-3)
+        summed, out = kernels.fused_add_rms_norm(platform.gpu, *terms, weight, 1e-3)
         assert torch.equal(summed, total)
         assert torch.equal(residual + update, total)
         assert relative_error(out, rms_norm(total.double(), weight)) < TOLERANCES[dtype]
@@ -95,7 +95,9 @@ def test_the_norm_and_the_gate(platform, dtype, width):
     gates, ups = (5 * torch.randn(3, 2 * width, device=platform.device).to(dtype)).chunk(2, 1)
     gates[0, :2] = torch.tensor([-200.0, 200.0])
     exact = gates.double() * gates.double().sigmoid() * ups.double()
-    assert relative_error(kernels.gate(platform.card, gates, ups.contiguous()), exact) < TOLERANCES[dtype]
+    assert (
+        relative_error(kernels.silu_and_mul(platform.gpu, gates, ups.contiguous()), exact) < TOLERANCES[dtype]
+    )
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
@@ -104,9 +106,9 @@ def test_the_routers_logits(platform, dtype):
         torch.randn(shape, device=platform.device).to(dtype) for shape in ((3, 2880), (5, 2880), 5)
     )
     exact = x.double() @ weight.double().T
-    assert relative_error(kernels.score(platform.card, x, weight, None), exact) < TOLERANCES[dtype]
+    assert relative_error(kernels.router_logits(platform.gpu, x, weight, None), exact) < TOLERANCES[dtype]
     assert (
-        relative_error(kernels.score(platform.card, x, weight, 9 * bias), exact + 9 * bias)
+        relative_error(kernels.router_logits(platform.gpu, x, weight, 9 * bias), exact + 9 * bias)
         < TOLERANCES[dtype]
     )
 
@@ -117,7 +119,7 @@ def test_the_routers_logits(platform, dtype):
 def test_the_routers_choice(platform, experts, top_k, renormalises):
     logits = (torch.randn(5, experts, device=platform.device) * 3 - 2).half()
     logits[1], logits[2, 1:], logits[4] = logits[1].round(), -torch.inf, torch.nan
-    chosen, shares = kernels.choose(platform.card, logits, top_k, renormalises)
+    chosen, shares = kernels.topk_softmax(platform.gpu, logits, top_k, renormalises)
     expected = [sorted(range(experts), key=lambda each: -row[each])[:top_k] for row in logits[:4].tolist()]
     assert chosen.tolist() == [*expected, list(range(top_k))]
     exact = logits.double().softmax(-1).gather(-1, chosen)[:4]

@@ -7,9 +7,9 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor, reference
+from fp4kit.core.activations import ActQuant
 from fp4kit.dispatch import platform_of, product
 from fp4kit.kernels.fragment import routes
-from fp4kit.treatment import Treatment
 from tests.oracles import assert_product, assert_same, relative_error, rounded_activations, values_of
 from tests.samples import identity, rows, weight
 
@@ -19,7 +19,7 @@ each_rounding = pytest.mark.parametrize("activations", ["mxfp4", "fp8"])
 
 @pytest.fixture
 def gpu(fragment_gpu):
-    if platform_of(fragment_gpu).card.capability not in routes.FP8_CAPABILITIES:
+    if platform_of(fragment_gpu).gpu.capability not in routes.FP8_CAPABILITIES:
         pytest.skip("needs FP8 units")
     return fragment_gpu
 
@@ -81,21 +81,21 @@ def test_weights_are_exact_up_to_the_spread_that_e4m3_holds(gpu, linear):
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_fp8_values_are_the_references(gpu, dtype):
-    from fp4kit.kernels import forms
+    from fp4kit.kernels import problem
     from fp4kit.kernels.fragment.treated import Preparation
     from tests.kernels.compiler import request_for
 
-    treatment = Treatment("fp8")
+    act_quant = ActQuant("fp8")
     x = torch.where(
         torch.rand(4096, 2048) < 0.5, torch.randint(-56, 57, (4096, 2048)), 8 * torch.randn(4096, 2048)
     )
     x = (x * torch.exp2(torch.linspace(-135, 120, 4096))[:, None]).to(gpu, dtype)
     values, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(4096, dtype=torch.float32)
     launch = Preparation(
-        request_for("mxfp4", "fragment", *x.shape, treatment, dtype), forms.FP8, platform_of(gpu).card
+        request_for("mxfp4", "fragment", *x.shape, act_quant, dtype), problem.FP8, platform_of(gpu).gpu
     )
     launch(torch.cuda.current_stream().cuda_stream, x, None, values.data_ptr(), scales.data_ptr(), 0)
-    expected = reference.prepare(x.cpu(), treatment, None)
+    expected = reference.quantize_activations(x.cpu(), act_quant, None)
     assert_same(values.bfloat16(), expected[0])
     assert_same(scales, expected[1])
 

@@ -6,16 +6,15 @@ A Hopper card runs the tiles of Ampere and Ada too.
 import pytest
 import torch
 
-from fp4kit.kernels.card import Card
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.layouts import AITER
+from fp4kit.core.packed import Packed
 from fp4kit.kernels.fragment import routes
 from fp4kit.kernels.fragment.pipeline import choices as pipeline
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
 from fp4kit.kernels.fragment.warp import choices as warp
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS, WarpTile
-from fp4kit.kernels.request import Request
-from fp4kit.layouts import AITER
-from fp4kit.packed import Packed
-from fp4kit.treatment import Treatment
+from fp4kit.kernels.problem import DeviceInfo, Request
 from tests.oracles import BLOCK, assert_product, rounded_activations, values_of
 from tests.samples import rows, weight
 
@@ -25,7 +24,7 @@ SPECIAL_TILES = [*warp.SPECIAL_TILES, *pipeline.AITER_TILES]
 
 @pytest.fixture(params=[tile for tile in TILES if tile not in SPECIAL_TILES], ids=str)
 def tile(request, fragment_gpu):
-    if request.param in pipeline.TILES and not Card.of(fragment_gpu).is_hopper:
+    if request.param in pipeline.TILES and not DeviceInfo.of(fragment_gpu).is_hopper:
         pytest.skip("needs Hopper")
     return request.param
 
@@ -34,7 +33,7 @@ def ways(tile, x, w):
     if isinstance(tile, WarpTile):
         return [WarpSettings(tile, splits) for splits in ((1, 3, MAX_SPLITS) if tile.may_split else (1,))]
     tiles, steps = tile.blocks(len(x), len(w)), tile.steps(x.shape[1])
-    claim = Card.of(x.device).share_of_shared_memory(tile.resident)
+    claim = DeviceInfo.of(x.device).shared_memory_per_cta(tile.resident)
     whole = [PipelineSettings(tile, blocks, claim) for blocks in {tiles, -(-tiles // 4)}]
     streamed = [
         PipelineSettings(tile, blocks, claim, shared)
@@ -52,7 +51,7 @@ def ways(tile, x, w):
 
 def multiply(settings, x, w, bias=None):
     problem, out = Problem(w._packed.format, x.dtype, len(x), *w.shape), x.new_empty(len(x), len(w))
-    settings.launcher(problem, Card.of(x.device))(x, None, w._packed, bias, out)
+    settings.launcher(problem, DeviceInfo.of(x.device))(x, None, w._packed, bias, out)
     return out
 
 
@@ -113,9 +112,9 @@ def rounded_product(settings, x, w):
         packed = Packed(packed.format, AITER, packed.shape, codes, scales.masked_fill(is_padding, 255), None)
     sizes, out = (len(x), *w.shape), x.new_empty(len(x), len(w))
     request = Request(
-        packed.format, packed.layout, packed.reach, *sizes, x.dtype, x.dtype, None, Treatment("mxfp4")
+        packed.format, packed.layout, packed.exact_dtype, *sizes, x.dtype, x.dtype, None, ActQuant("mxfp4")
     )
-    routes.on_16_bit_units(settings, request, Card.of(x.device)).run(x, None, packed, None, out)
+    routes.on_16_bit_units(settings, request, DeviceInfo.of(x.device)).run(x, None, packed, None, out)
     return out
 
 
@@ -143,13 +142,13 @@ def test_special_tiles_on_a_full_card(fragment_gpu, tile):
 
 def test_stream_k_never_waits_for_a_block_that_is_not_resident(fragment_gpu):
     """More blocks than the card holds stand for a process that is allowed only part of it."""
-    if not (card := Card.of(fragment_gpu)).is_hopper:
+    if not (card := DeviceInfo.of(fragment_gpu)).is_hopper:
         pytest.skip("needs Hopper")
     tile = next(tile for tile in pipeline.PLAIN_TILES if tile.resident == 1)
     w, x = weight(1024, 8192, "nvfp4", fragment_gpu), rows(100, 8192, torch.bfloat16, fragment_gpu)
-    for blocks in (card.multiprocessors, card.multiprocessors + 1):
-        settings = PipelineSettings(tile, blocks, card.share_of_shared_memory(1), tile.blocks(100, 1024))
+    for blocks in (card.num_sms, card.num_sms + 1):
+        settings = PipelineSettings(tile, blocks, card.shared_memory_per_cta(1), tile.blocks(100, 1024))
         launcher = settings.launcher(Problem(w._packed.format, x.dtype, 100, *w.shape), card)
         launcher(x, None, w._packed, None, y := x.new_empty(100, 1024))
         assert_product(y, x, values_of(w))
-        assert (launcher._unsplit is not None) == (blocks > card.multiprocessors)
+        assert (launcher._unsplit is not None) == (blocks > card.num_sms)

@@ -5,12 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4kit.checks import MAX_EXPERTS
-from fp4kit.formats import NVFP4
-from fp4kit.kernels.card import Card
+from fp4kit.core.checks import MAX_EXPERTS
+from fp4kit.core.formats import NVFP4
 from fp4kit.kernels.fragment.grouped import choices
 from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem
-from fp4kit.kernels.request import most_tiles
+from fp4kit.kernels.problem import DeviceInfo, max_m_tiles
 from tests.kernels.compiler import CARDS
 from tests.oracles import BLOCK, assert_grouped, values_of
 from tests.samples import offsets_for, rows, stack
@@ -20,7 +19,7 @@ TILES = list(dict.fromkeys(tile for name in ("sm_90", "sm_80") for tile in choic
 
 @pytest.fixture(params=TILES, ids=str)
 def tile(request, fragment_gpu):
-    if isinstance(request.param, ElasticTile) and not Card.of(fragment_gpu).is_hopper:
+    if isinstance(request.param, ElasticTile) and not DeviceInfo.of(fragment_gpu).is_hopper:
         pytest.skip("needs Hopper")
     return request.param
 
@@ -30,7 +29,7 @@ def multiply(tile, x, w, offsets, bias=None):
 
     (experts, n, k), out = w.shape, x.new_empty(len(x), w.shape[1])
     problem = GroupedProblem(w._packed.format, x.dtype, len(x), n, k, experts)
-    launcher_for(tile, problem, Card.of(x.device))(x, None, w._packed, bias, out, offsets)
+    launcher_for(tile, problem, DeviceInfo.of(x.device))(x, None, w._packed, bias, out, offsets)
     return out
 
 
@@ -75,4 +74,4 @@ def test_the_choice_widens_with_the_load_and_fits_the_card(architecture):
     block_m=st.sampled_from([8, 160]),
 )
 def test_the_grid_has_room_for_any_loads(counts, block_m):
-    assert sum(-(-count // block_m) for count in counts) <= most_tiles(sum(counts), len(counts), block_m)
+    assert sum(-(-count // block_m) for count in counts) <= max_m_tiles(sum(counts), len(counts), block_m)

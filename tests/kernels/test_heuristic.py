@@ -7,15 +7,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fp4kit.core.formats import FORMATS, NVFP4, RESIDUAL
 from fp4kit.dispatch.platforms import FRAGMENT_ARCHITECTURES
-from fp4kit.formats import FORMATS, NVFP4, RESIDUAL
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import Problem, WarpSettings
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS
 from tests.kernels.compiler import CARDS
 
 H100 = CARDS["sm_90"]
-SLICE = dataclasses.replace(H100, name="a seventh of an H100", multiprocessors=16)
+SLICE = dataclasses.replace(H100, name="a seventh of an H100", num_sms=16)
 each_card = pytest.mark.parametrize(
     "card", [*(CARDS[name] for name in FRAGMENT_ARCHITECTURES), SLICE], ids=lambda card: card.name
 )
@@ -45,7 +45,7 @@ def test_any_shape_gets_only_legal_settings(card, format, m, n, blocks):
         else:
             assert choice.shared_memory <= card.shared_memory
             assert tile.stages(format, choice.shared_memory) >= 3
-            assert choice.blocks <= 2 * card.multiprocessors
+            assert choice.blocks <= 2 * card.num_sms
             assert (choice.blocks + 1) * choice.shared_tiles * tile.steps(problem.k) < 1 << 31
 
 
@@ -85,10 +85,10 @@ def test_the_estimated_time_has_no_cliff(n, k):
 def test_a_small_product_is_spread_over_the_card(m, n, k):
     choice = heuristic.choose(product(m, n, k), H100)
     blocks = choice.tile.blocks(m, n) if isinstance(choice, WarpSettings) else choice.blocks
-    assert blocks > 0.7 * H100.multiprocessors
+    assert blocks > 0.7 * H100.num_sms
 
 
 @pytest.mark.parametrize("room", range(1, 8))
 def test_a_claim_leaves_room_for_that_many_blocks_and_no_more(room):
-    assert H100.blocks_that_fit(H100.share_of_shared_memory(room)) == room
-    assert H100.blocks_that_fit(H100.least_claim_for(room)) == room
+    assert H100.max_ctas_per_sm(H100.shared_memory_per_cta(room)) == room
+    assert H100.max_ctas_per_sm(H100.shared_memory_to_cap_ctas(room)) == room

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import fp4kit
 from fp4kit import FP4Tensor
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import FORMATS
+from fp4kit.core.packed import ExactDtype
 from fp4kit.dispatch import platform_of, platforms
-from fp4kit.formats import FORMATS
-from fp4kit.kernels.request import Request
-from fp4kit.kernels.scaled import settings
-from fp4kit.kernels.scaled.settings import UNITS, Settings
-from fp4kit.packed import Reach
-from fp4kit.treatment import Treatment
+from fp4kit.kernels import gemm_scaled
+from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
+from fp4kit.kernels.problem import Request
 from tests.kernels.compiler import CARDS
 from tests.kernels.emulation import as_python
 from tests.oracles import BLOCK, assert_product, assert_same, rounded_activations, values_of
@@ -29,27 +29,27 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 @pytest.fixture
 def card(fp4_units, format):
-    card = platform_of(fp4_units.device).card
-    if FORMATS[format] not in UNITS[card.architecture].formats:
+    card = platform_of(fp4_units.device).gpu
+    if FORMATS[format] not in ARCH_SPECS[card.architecture].formats:
         pytest.skip("these units do not take the format")
     return card
 
 
-@pytest.mark.parametrize("x_kind", ["rounds", "codes", "values"])
+@pytest.mark.parametrize("x_kind", ["fused_quant", "codes", "values"])
 def test_each_tile_whole_and_split_on_a_ragged_shape(fp4_units, card, format, x_kind):
-    from fp4kit.kernels.scaled.launcher import route_for
+    from fp4kit.kernels.gemm_scaled import route_for
 
-    device, scale = fp4_units.device, 0.01 if (x_kind, format) == ("rounds", "nvfp4") else None
-    treatment = Treatment(None if x_kind == "values" else format, None, scale is not None)
-    for tile in UNITS[card.architecture].tiles[x_kind]:
+    device, scale = fp4_units.device, 0.01 if (x_kind, format) == ("fused_quant", "nvfp4") else None
+    act_quant = ActQuant(None if x_kind == "values" else format, None, scale is not None)
+    for tile in ARCH_SPECS[card.architecture].tiles[x_kind]:
         m, n, k = tile.block_m + 3, tile.block_n + 7, 2 * tile.block_k + BLOCK[format]
         w, bias = weight(n, k, format, device), torch.randn(n, device=device)
         for splits, dtype in ((2, FP16), (1, BF16))[: 1 if fp4_units.is_interpreted else 2]:
             x, y = rows(m, k, dtype, device), torch.empty(m, n, dtype=dtype, device=device)
             request = Request(
-                FORMATS[format], w._packed.layout, Reach.FP16, m, n, k, dtype, dtype, FP32, treatment
+                FORMATS[format], w._packed.layout, ExactDtype.FP16, m, n, k, dtype, dtype, FP32, act_quant
             )
-            route = route_for(Settings(x_kind, tile, splits), request, card)
+            route = route_for(ScaledConfig(x_kind, tile, splits), request, card)
             route.run(x, scale and torch.tensor(scale, device=device), w._packed, bias, y)
             assert_product(
                 y, x if x_kind == "values" else rounded_activations(x, format, scale), values_of(w), bias
@@ -100,7 +100,7 @@ def test_the_stored_layout_serves_the_general_kernel_too(fp4_units, format):
 def test_the_self_check_finds_a_wrong_convert(fp4_units, monkeypatch, is_sound):
     from fp4kit.kernels import convert
 
-    device, encode = fp4_units.device, convert.encode
+    device, encode = fp4_units.device, convert.encode_activations
     w, x = weight(40, 288, "mxfp4", device), rows(40, 288, BF16, device)
     monkeypatch.setitem(platforms._platforms, device, replace(platform_of(device), is_tested=False))
 
@@ -108,7 +108,7 @@ def test_the_self_check_finds_a_wrong_convert(fp4_units, monkeypatch, is_sound):
         codes, *scales = encode(*arguments)
         return codes << 4 | codes >> 4, *scales
 
-    monkeypatch.setattr(convert, "encode", encode if is_sound else with_nibbles_swapped)
+    monkeypatch.setattr(convert, "encode_activations", encode if is_sound else with_nibbles_swapped)
     with nullcontext() if is_sound else pytest.warns(fp4kit.SlowPathWarning, match="scaled GEMM failed"):
         y = fp4kit.linear(x, w, activations="mxfp4")
     assert_product(y, rounded_activations(x, "mxfp4"), values_of(w))
@@ -117,9 +117,9 @@ def test_the_self_check_finds_a_wrong_convert(fp4_units, monkeypatch, is_sound):
 
 @given(tiles_m=st.integers(1, 20), tiles_n=st.integers(1, 20), splits=st.integers(1, 5))
 def test_each_chiplet_gets_an_unbroken_run_of_the_work(tiles_m, tiles_n, splits):
-    from fp4kit.kernels.scaled import kernel
+    from fp4kit.kernels import gemm_scaled
 
-    locate = as_python(kernel, tl=type("tl", (), {"minimum": min})).locate
+    locate = as_python(gemm_scaled, tl=type("tl", (), {"minimum": min})).locate_cta
     blocks = tiles_m * tiles_n * splits
     in_order = [locate(block, blocks, tiles_m, tiles_n, 1) for block in range(blocks)]
     assert set(in_order) == {(s, i, j) for s in range(splits) for i in range(tiles_m) for j in range(tiles_n)}
@@ -127,16 +127,16 @@ def test_each_chiplet_gets_an_unbroken_run_of_the_work(tiles_m, tiles_n, splits)
     assert [locate(block, blocks, tiles_m, tiles_n, 8) for block in by_chiplet] == in_order
 
 
-@pytest.mark.parametrize("architecture", UNITS)
+@pytest.mark.parametrize("architecture", ARCH_SPECS)
 @pytest.mark.parametrize("rounding", [None, "mxfp4"])
 @given(m=st.integers(1, 5000), n=st.integers(1, 30000), blocks=st.integers(1, 1000))
 def test_any_shape_gets_a_listed_tile_and_no_empty_part(architecture, rounding, m, n, blocks):
-    units, card, k = UNITS[architecture], CARDS[architecture], 32 * blocks
+    units, card, k = ARCH_SPECS[architecture], CARDS[architecture], 32 * blocks
     request = Request(
-        FORMATS["mxfp4"], units.layout, Reach.FP8, m, n, k, BF16, BF16, None, Treatment(rounding)
+        FORMATS["mxfp4"], units.layout, ExactDtype.FP8, m, n, k, BF16, BF16, None, ActQuant(rounding)
     )
-    choice = settings.choose(request, card)
+    choice = gemm_scaled.choose_config(request, card)
     steps = -(-k // choice.tile.block_k)
     assert choice.tile in units.tiles[choice.x_kind]
-    assert -(-steps // choice.splits) * (choice.splits - 1) < steps
-    assert choice.splits == 1 or choice.splits * choice.tile.blocks(m, n) <= card.multiprocessors
+    assert -(-steps // choice.split_k) * (choice.split_k - 1) < steps
+    assert choice.split_k == 1 or choice.split_k * choice.tile.num_tiles(m, n) <= card.num_sms

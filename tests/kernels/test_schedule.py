@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4kit.formats import MXFP4
+from fp4kit.core.formats import MXFP4
 from fp4kit.kernels.fragment.pipeline import choices
 from fp4kit.kernels.fragment.settings import Problem
 from tests.kernels.compiler import CARDS

@@ -13,7 +13,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.dispatch import simd
 from fp4kit.extras import quantize_residual
-from fp4kit.kernels.simd import settings, teams, units
+from fp4kit.kernels.cpu import config, parallel
 from tests.conftest import CPU, use_backend
 from tests.kernels.cpus import KERNELS, as_parameters
 from tests.oracles import BLOCK, DTYPES, assert_grouped, assert_product, assert_same, values_of
@@ -38,22 +38,22 @@ def set_threads():
 @pytest.fixture(params=["openmp", "pool"])
 def team(request, monkeypatch):
     if request.param == "pool":
-        monkeypatch.setattr(teams, "_openmp", None)
-    elif teams._openmp is None:
+        monkeypatch.setattr(parallel, "_openmp", None)
+    elif parallel._openmp is None:
         pytest.skip("torch's OpenMP cannot be reached")
 
 
 def test_more_than_one_of_every_piece(kernel, format, set_threads):
     set_threads(1)
-    k = 4 * settings.TILE_SIDE + 3 * BLOCK[format]
-    w, x = weight(settings.TILE_SIDE + 35, k, format, CPU), rows(settings.BLOCK_M + 31, k, BF16, CPU)
+    k = 4 * config.TILE_SIDE + 3 * BLOCK[format]
+    w, x = weight(config.TILE_SIDE + 35, k, format, CPU), rows(config.BLOCK_M + 31, k, BF16, CPU)
     bias = torch.randn(w.shape[0])
     assert fp4kit.explain(x, w).kernel == str(kernel)
     assert_product(fp4kit.linear(x, w, bias, out_dtype=torch.float32), x, values_of(w), bias)
 
 
 def test_experts_that_straddle_groups_and_blocks(kernel, format):
-    counts = [15, 2, 0, settings.BLOCK_M + 14, 1, 33]
+    counts = [15, 2, 0, config.BLOCK_M + 14, 1, 33]
     w, x, offsets = (
         stack(6, 70, 96, format, CPU),
         rows(sum(counts) + 3, 96, BF16, CPU),
@@ -132,9 +132,11 @@ def test_bits_do_not_depend_on_the_threads(team, set_threads, format, m):
 
 @pytest.mark.parametrize(("n", "expected"), [(512, [1, 3, 2]), (8, [1, 1, 1])])
 def test_as_many_threads_as_torch_has(set_threads, monkeypatch, n, expected):
-    w, x, sizes, run = weight(n, 512, "nvfp4", CPU), rows(1, 512, BF16, CPU), [], teams.run
+    w, x, sizes, run = weight(n, 512, "nvfp4", CPU), rows(1, 512, BF16, CPU), [], parallel.parallel_for
     fp4kit.explain(x, w)
-    monkeypatch.setattr(teams, "run", lambda *arguments: sizes.append(arguments[-1]) or run(*arguments))
+    monkeypatch.setattr(
+        parallel, "parallel_for", lambda *arguments: sizes.append(arguments[-1]) or run(*arguments)
+    )
     for threads in 1, 3, 2:
         set_threads(threads)
         fp4kit.linear(x, w)
@@ -167,15 +169,15 @@ def test_concurrent_callers(team, set_threads):
 
 def test_a_pool_that_starts_no_thread_leaves_the_work_to_the_caller(set_threads, monkeypatch):
     with ThreadPoolExecutor() as closed:
-        monkeypatch.setattr(teams, "_pool", lambda: closed)
-    monkeypatch.setattr(teams, "_openmp", None)
+        monkeypatch.setattr(parallel, "_pool", lambda: closed)
+    monkeypatch.setattr(parallel, "_openmp", None)
     set_threads(4)
     w, x = weight(512, 512, "mxfp4", CPU), rows(2, 512, BF16, CPU)
     assert_product(fp4kit.linear(x, w), x, values_of(w))
 
 
 def test_torchs_matmul_is_not_used_where_it_may_round(monkeypatch):
-    w, x = weight(64, 256, "nvfp4", CPU), rows(settings.EXPANDING_ROWS, 256, torch.float32, CPU)
+    w, x = weight(64, 256, "nvfp4", CPU), rows(config.EXPANDING_ROWS, 256, torch.float32, CPU)
     assert "torch's matmul" in fp4kit.explain(x, w).kernel
     monkeypatch.setattr(torch.Tensor, "addmm_", None)
     matmul = torch.backends.mkldnn.matmul
@@ -189,18 +191,18 @@ def test_torchs_matmul_is_not_used_where_it_may_round(monkeypatch):
 @pytest.mark.parametrize(
     ("present", "dtype", "m", "expected"),
     [
-        (units.UNITS[:5], BF16, 16, "amx panels"),
-        (units.UNITS[:5], BF16, 1, "avx512 fused"),
-        (units.UNITS[:5], torch.float16, 16, "avx512 fused"),
-        (units.UNITS[1:5], BF16, 1, "avx512-bf16 fused"),
-        (units.UNITS[1:5], BF16, 4096, "avx512-bf16 panels"),
-        (units.UNITS[1:5], torch.float32, 4096, "avx512 tiles into torch's matmul"),
-        (units.UNITS[3:5], BF16, 16, "avx2 fused"),
-        ([units.NEON], BF16, 1, "neon fused"),
+        (config.ISAS[:5], BF16, 16, "amx panels"),
+        (config.ISAS[:5], BF16, 1, "avx512 fused"),
+        (config.ISAS[:5], torch.float16, 16, "avx512 fused"),
+        (config.ISAS[1:5], BF16, 1, "avx512-bf16 fused"),
+        (config.ISAS[1:5], BF16, 4096, "avx512-bf16 panels"),
+        (config.ISAS[1:5], torch.float32, 4096, "avx512 tiles into torch's matmul"),
+        (config.ISAS[3:5], BF16, 16, "avx2 fused"),
+        ([config.NEON], BF16, 1, "neon fused"),
     ],
 )
 def test_the_first_choice(present, dtype, m, expected):
-    assert str(next(settings.candidates(present, dtype, m))) == expected
+    assert str(next(config.candidates(present, dtype, m))) == expected
 
 
 @pytest.fixture
@@ -217,7 +219,7 @@ def test_a_kernel_that_fails_its_check_steps_down(unchecked, monkeypatch, fault,
         if "RuntimeError" in fault:
             raise RuntimeError("no such instruction")
 
-    monkeypatch.setattr(teams, "run", run)
+    monkeypatch.setattr(parallel, "parallel_for", run)
     w, x = stack(1, 8, 32, "mxfp4", CPU), rows(2, 32, BF16, CPU)
     matrix = FP4Tensor.from_packed(w.codes[0], w.scales[0], "mxfp4")
     with pytest.warns(fp4kit.SlowPathWarning, match=f"failed its check on this CPU: .*{fault}"):

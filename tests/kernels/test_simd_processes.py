@@ -35,7 +35,7 @@ def test_children_and_their_parent_go_on_multiplying():
     """The first fork comes after torch alone has started threads, and later ones while another is at work."""
     script = """
         import signal, threading
-        from fp4kit.kernels.simd import teams
+        from fp4kit.kernels.cpu import parallel
 
         def fork(generations):
             if (child := os.fork()) == 0:
@@ -57,7 +57,7 @@ def test_children_and_their_parent_go_on_multiplying():
         fork(2)
         threading.Thread(target=keep_busy, daemon=True).start()
         fork(1)
-        teams.run = teams._run_on_pool
+        parallel.parallel_for = parallel._run_on_pool
         check()
         fork(2)
         os._exit(0)
@@ -68,13 +68,13 @@ def test_children_and_their_parent_go_on_multiplying():
 def test_the_cache_is_read_mended_and_done_without(tmp_path):
     script = """
         import numba, pathlib
-        from fp4kit.formats import NVFP4
-        from fp4kit.kernels.simd import compiler, expand
+        from fp4kit.core.formats import NVFP4
+        from fp4kit.kernels.cpu import compiler
 
         def hits():
             compiler.compiled.cache_clear()
-            unit = compiler.host_units()[-1]
-            return compiler.compiled(expand, unit, NVFP4).owner.cache_hits
+            isa = compiler.host_isas()[-1]
+            return compiler.compiled("expand", isa, NVFP4).owner.cache_hits
 
         found = [hits()]
         if found == [1]:

@@ -9,11 +9,11 @@ import types
 import pytest
 import torch
 
-from fp4kit import formats, reference
-from fp4kit.kernels import reach
-from fp4kit.layouts import FRAGMENT
-from fp4kit.packed import Reach
-from fp4kit.treatment import Treatment
+from fp4kit import reference
+from fp4kit.core import formats, packed
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.layouts import FRAGMENT
+from fp4kit.core.packed import ExactDtype
 from tests import oracles
 from tests.kernels.emulation import as_python
 
@@ -129,7 +129,9 @@ def test_every_correction_under_every_positive_scale(unpack, dtype):
     assert torch.equal(torch.cat(operands, 1), exact.to(TORCH_TYPES[dtype]))
 
 
-@pytest.mark.parametrize(("dtype", "needed"), [(gl.bfloat16, Reach.BF16), (gl.float16, Reach.FP16)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "needed"), [(gl.bfloat16, ExactDtype.BF16), (gl.float16, ExactDtype.FP16)], ids=str
+)
 def test_every_pair_of_e8m0_scales_within_reach(unpack, dtype, needed):
     top, other = torch.cartesian_prod(torch.arange(256), torch.arange(256)).to(torch.uint8).T
     codes = torch.randint(0, 256, (len(top), 32), dtype=torch.uint8)
@@ -143,7 +145,7 @@ def test_every_pair_of_e8m0_scales_within_reach(unpack, dtype, needed):
     operand = decode_chunk(unpack, words, scale_words, upper | lower << 16, formats.MXFP4, dtype)
     values = operand.double() * torch.exp2(tops.double() - 128)[:, None]
 
-    reaches = torch.vmap(lambda *row: reach.survey(formats.MXFP4, *row)[1])
+    reaches = torch.vmap(lambda *row: packed.scan_scales(formats.MXFP4, *row)[1])
     in_reach = (reaches(torch.minimum(top, other)[:, None], top[:, None]) >= needed) & (other < 255)
     assert in_reach.sum() > 30_000
     assert torch.equal(values[in_reach], oracles.decode(codes, scales, "mxfp4").double()[in_reach])
@@ -179,5 +181,5 @@ def test_rounding_in_registers_under_every_peak():
     # chunk, block, pair, lane
     pairs = x.view(torch.int32).view(-1, 2, 4, 4)
     rounded = emulated("warp.rounding").to_mxfp4(*(block.unbind(1) for block in pairs.unbind(1)))
-    expected, _ = reference.prepare(x, Treatment("mxfp4"), None)
+    expected, _ = reference.quantize_activations(x, ActQuant("mxfp4"), None)
     oracles.assert_same(torch.stack(rounded, 1).view(torch.bfloat16).view(x.shape), expected)

@@ -9,9 +9,9 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
+from fp4kit.core.formats import FORMATS
 from fp4kit.dispatch import gptq as dispatch_gptq
 from fp4kit.dispatch import platform_of
-from fp4kit.formats import FORMATS
 from fp4kit.models.calibration import batches, block, gptq
 from fp4kit.reference.gptq import best_block
 from tests import tiny

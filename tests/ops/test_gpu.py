@@ -63,8 +63,8 @@ def test_packing_syncs_at_most_once(gpu, global_scale):
 def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format, m, n, way):
     w = weight(n, 14336, format, fragment_gpu)
     xs = [rows(m, 14336, BF16, fragment_gpu) for _ in range(2)]
-    card = platform_of(fragment_gpu).card
-    if card.is_hopper and card.multiprocessors == 132:
+    card = platform_of(fragment_gpu).gpu
+    if card.is_hopper and card.num_sms == 132:
         assert way in fp4kit.explain(xs[0], w).kernel
     expected = [fp4kit.linear(x, w) for x in xs]
     graphs = [captured(lambda x=x: [fp4kit.linear(x, w) for _ in range(20)]) for x in xs]

@@ -48,7 +48,7 @@ def test_explain(device):
     w, x = stack(3, 8, 32, "mxfp4", device), rows(5, 32, BF16, device)
     explanation = fp4kit.explain(x, w, activations="fp8")
     assert explanation.backend == platform_of(device).family
-    assert explanation.kernel.startswith("round x to fp8, then ")
+    assert explanation.kernel.startswith("quantise x to fp8, then ")
     assert fp4kit.explain(x[:0], w).kernel == "none"
 
 

@@ -15,7 +15,7 @@ from fp4kit import nn
 from fp4kit.bench import timing
 from fp4kit.bench.measure import PEER_ERROR, Options, checked_rows, judge
 from fp4kit.ops import explain, grouped_linear, quantize
-from fp4kit.reference.experts import experts_of, route
+from fp4kit.reference.experts import expert_ids, route
 from fp4kit.tensor import FP4Tensor
 
 Product = Callable[[Tensor, Tensor], Tensor]
@@ -92,7 +92,7 @@ def _judged(
     verdicts = []
     for y, x, w in zip(_both(products, inputs, offsets), inputs, stacks, strict=True):
         rows, weights = checked_rows(x), w.dequantize(torch.float32)
-        pairs = zip(x[rows], experts_of(offsets, len(x))[rows].tolist(), strict=True)
+        pairs = zip(x[rows], expert_ids(offsets, len(x))[rows].tolist(), strict=True)
         verdicts.append(
             judge(y[rows], torch.stack([weights[expert].double() @ row.double() for row, expert in pairs]))
         )

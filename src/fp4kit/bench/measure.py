@@ -15,11 +15,11 @@ from torch import Tensor
 from fp4kit import dispatch, reference
 from fp4kit.bench import timing
 from fp4kit.bench.cases import Case
+from fp4kit.core.activations import NO_ACT_QUANT, ActQuant
+from fp4kit.core.formats import RESIDUAL
 from fp4kit.extras import quantize_residual, residual_linear
-from fp4kit.formats import RESIDUAL
 from fp4kit.ops import linear, quantize
 from fp4kit.reference import relative_error
-from fp4kit.treatment import UNTREATED, Treatment
 from fp4kit.wrapper import PackedTensor
 
 # Given x, the weight and how many copies of it to make, another library's calls by contender.
@@ -76,9 +76,9 @@ def by_group(results: Sequence[Result], figure: Callable[[Result], float]) -> di
     }
 
 
-def exact_product(x: Tensor, weight: Tensor, treatment: Treatment = UNTREATED) -> Tensor:
+def exact_product(x: Tensor, weight: Tensor, act_quant: ActQuant = NO_ACT_QUANT) -> Tensor:
     bands = weight.split(max(1, (1 << 24) // weight.shape[1]))
-    return torch.cat([reference.linear(x, band, treatment) for band in bands], dim=1)
+    return torch.cat([reference.linear(x, band, act_quant) for band in bands], dim=1)
 
 
 class Check(NamedTuple):
@@ -102,7 +102,7 @@ def judge(y: Tensor, exact: Tensor, allowance: float = 0.0) -> tuple[float, bool
 
 def check(y: Tensor, x: Tensor, w: PackedTensor, activations: str | None) -> Check:
     rows, stored = checked_rows(x), dispatch.dequantize(replace(w._packed, rotation=None), torch.float32)
-    exact = exact_product(x[rows], stored, Treatment(activations, w._rotation))
+    exact = exact_product(x[rows], stored, ActQuant(activations, w._rotation))
     # A code plus its correction is rounded to x's dtype.
     allowance = torch.finfo(x.dtype).eps / 4 * w._packed.format.has_corrections
     return Check(rows, exact, *judge(y[rows], exact, allowance))

@@ -15,8 +15,8 @@ from fp4kit.bench import timing
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, exact_product, operands, with_copies
 from fp4kit.dispatch.self_check import describe_failure
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.settings import Problem, Settings
+from fp4kit.kernels.problem import DeviceInfo
 from fp4kit.ops import quantize
 
 FINALISTS = 5
@@ -44,26 +44,26 @@ class Outcome:
         return self.final[self.default] / min(self.final.values()) if self.default in self.final else None
 
 
-def _compile(settings: Settings, problem: Problem, card: Card) -> None:
-    for binary in settings.launcher(problem, card).binaries((problem.dtype, None, False)):
+def _compile(settings: Settings, problem: Problem, gpu: DeviceInfo) -> None:
+    for binary in settings.launcher(problem, gpu).binaries((problem.dtype, None, False)):
         binary.compile()
 
 
 def compile_all(
-    contenders: Mapping[Problem, Sequence[Settings]], card: Card, jobs: int
+    contenders: Mapping[Problem, Sequence[Settings]], gpu: DeviceInfo, jobs: int
 ) -> Iterator[tuple[int, int]]:
     """Fills Triton's cache, and yields how many kernels of how many are done.
 
     Failures are left for `run`, which meets them again and rejects those settings.
     """
     distinct = {
-        tuple(settings.launcher(problem, card).binaries((problem.dtype, None, False))): (settings, problem)
+        tuple(settings.launcher(problem, gpu).binaries((problem.dtype, None, False))): (settings, problem)
         for problem, candidates in contenders.items()
         for settings in candidates
     }
     # A forked process would inherit the CUDA context.
     with ProcessPoolExecutor(min(jobs, len(distinct)), multiprocessing.get_context("spawn")) as pool:
-        futures = [pool.submit(_compile, settings, problem, card) for settings, problem in distinct.values()]
+        futures = [pool.submit(_compile, settings, problem, gpu) for settings, problem in distinct.values()]
         try:
             for done, _ in enumerate(as_completed(futures), 1):
                 yield done, len(futures)
@@ -75,7 +75,7 @@ def _count_wrong(y: Tensor, exact: Tensor, allowance: Tensor) -> int:
     return y.numel() - int(((y - exact).abs_() <= allowance).sum())
 
 
-def run(problem: Problem, candidates: Sequence[Settings], card: Card, options: Options) -> Outcome:
+def run(problem: Problem, candidates: Sequence[Settings], gpu: DeviceInfo, options: Options) -> Outcome:
     """The first candidate is the default. Every output of each is checked against fp64, on dirty memory."""
     x, dense = operands(Case("", problem.m, problem.n, problem.k), options)
     w = quantize(dense, problem.format.name)
@@ -87,7 +87,7 @@ def run(problem: Problem, candidates: Sequence[Settings], card: Card, options: O
 
     calls, faults, times = {}, {}, {}
     for settings in candidates:
-        launcher = settings.launcher(problem, card)
+        launcher = settings.launcher(problem, gpu)
         try:
             launcher(x, None, weights[0], None, y.fill_(torch.nan))
         except torch.OutOfMemoryError:

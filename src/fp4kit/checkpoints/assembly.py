@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from fp4kit import checks
 from fp4kit.checkpoints.entries import FP8, Entry, Scheme
 from fp4kit.checkpoints.headers import Stored
-from fp4kit.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, Format
+from fp4kit.core import checks
+from fp4kit.core.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, Format
 from fp4kit.tensor import FP4Tensor
 
 FLOATS = ("BF16", "F16", "F32", "F64")

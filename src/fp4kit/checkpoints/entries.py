@@ -14,8 +14,8 @@ from fp4kit.checkpoints import companions
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.headers import Stored
 from fp4kit.checkpoints.sources import Folder
-from fp4kit.formats import FORMATS
-from fp4kit.treatment import ROTATIONS
+from fp4kit.core.activations import ROTATIONS
+from fp4kit.core.formats import FORMATS
 
 FP8 = "fp8"
 

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fp4kit.checkpoints.entries import Entry
 from fp4kit.checkpoints.errors import CheckpointError
-from fp4kit.reference.experts import halves
+from fp4kit.reference.experts import split_gate_up
 from fp4kit.tensor import FP4Tensor
 
 # The gate, up and down projections. The second is Mixtral's, which llm-compressor rewrites as the first.
@@ -208,7 +208,11 @@ def _members(stack: Entry, style: Style, read: Callable[[Callable[[], Tensor]], 
 
     def read_member(index: int, half: int) -> Tensor:
         def cut(whole: Tensor) -> Tensor:
-            matrix = whole[index] if len(roles) == 1 else halves(whole[index], style.is_interleaved, 0)[half]
+            matrix = (
+                whole[index]
+                if len(roles) == 1
+                else split_gate_up(whole[index], style.is_interleaved, 0)[half]
+            )
             return matrix.clone(memory_format=torch.contiguous_format)
 
         if not isinstance(tensor := read(stack.read), FP4Tensor):

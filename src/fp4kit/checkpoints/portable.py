@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from fp4kit.checkpoints import kv_cache
 from fp4kit.checkpoints.entries import FP8, Checkpoint, Entry
 from fp4kit.checkpoints.errors import CheckpointError, some_of
-from fp4kit.treatment import ACTIVATIONS
+from fp4kit.core.activations import ACTIVATIONS
 
 
 def activations_of(entry: Entry) -> str | None:

@@ -15,7 +15,7 @@ from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Checkpoint, Entry
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.headers import Header, Stored
-from fp4kit.formats import DTYPES_BY_NAME
+from fp4kit.core.formats import DTYPES_BY_NAME
 
 # Early compressed-tensors used the second.
 STATEMENT_KEYS = ("quantization_config", "compression_config")

@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fp4kit import optional
 from fp4kit.checkpoints import companions, documents, shards, staging
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.errors import CheckpointError, in_a_line
 from fp4kit.checkpoints.headers import Header, Reader, Stored
+from fp4kit.core import environment
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
@@ -58,7 +58,7 @@ class Repository(Folder):
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
-        self.hub = optional.require(
+        self.hub = environment.require(
             "huggingface_hub", "transformers", f"{name} is no file or folder, and the hub"
         )
         # The package does not import this by itself.

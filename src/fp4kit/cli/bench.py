@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from fp4kit import checks, files
 from fp4kit.bench import cases
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options
@@ -16,8 +15,9 @@ from fp4kit.cli import charts, outputs, records, sheets, suites
 from fp4kit.cli.command import STANDARD_OUTPUT
 from fp4kit.cli.options import Device, dtype_named
 from fp4kit.cli.terminal import note
-from fp4kit.environment import find_device
-from fp4kit.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
+from fp4kit.core import checks, files
+from fp4kit.core.environment import find_device
+from fp4kit.core.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
 
 WEIGHT_ROWS = (1, 16)
 # Each suite, and the options that it has no use for.

@@ -12,7 +12,7 @@ from rich import filesize
 from fp4kit.bench.measure import Options, Result, by_group
 from fp4kit.cli.options import DTYPE_NAMES
 from fp4kit.cli.terminal import printable
-from fp4kit.environment import describe
+from fp4kit.core.environment import describe
 from fp4kit.models.evaluation import Report
 
 _BLOCK_NUMBER = re.compile(r"(?<![^.])(\d+)\.")

@@ -11,19 +11,18 @@ import typer
 from rich import filesize
 from rich.console import Console
 
-from fp4kit import files
 from fp4kit.checkpoints import Checkpoint, open_checkpoint
 from fp4kit.checkpoints.summary import summarise
 from fp4kit.cli import charts, options, outputs
 from fp4kit.cli.progress import counting
 from fp4kit.cli.records import strict_json
 from fp4kit.cli.terminal import note, plain_table
-from fp4kit.environment import describe, find_device
+from fp4kit.core import files
+from fp4kit.core.environment import describe, find_device, require_transformers
 from fp4kit.models import texts
 from fp4kit.models.evaluation import Report, evaluate
 from fp4kit.models.recipe import check_activations
 from fp4kit.nn.state import FP4Module
-from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
 Examples:

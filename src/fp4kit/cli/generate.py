@@ -16,9 +16,8 @@ import typer
 from fp4kit.checkpoints import open_checkpoint
 from fp4kit.cli import options
 from fp4kit.cli.progress import counting
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device, require_transformers
 from fp4kit.models.recipe import check_activations
-from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
 Examples:

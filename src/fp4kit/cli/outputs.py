@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fp4kit import files, optional
+from fp4kit.core import environment, files
 
 CHART_TYPES = ("png", "svg", "pdf")
 
@@ -22,4 +22,4 @@ def check(json_file: Path | None, plot: Path | None, overwrite: bool) -> None:
     if plot is not None and chart_type(plot) not in CHART_TYPES:
         raise ValueError(f"--plot takes a .png, .svg or .pdf file, got {plot}")
     if plot is not None:
-        optional.require("matplotlib", "plot", "--plot")
+        environment.require("matplotlib", "plot", "--plot")

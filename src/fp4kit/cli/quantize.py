@@ -16,12 +16,11 @@ from fp4kit.checkpoints.writing import Destination
 from fp4kit.cli import options
 from fp4kit.cli.progress import counting
 from fp4kit.cli.summary import show
-from fp4kit.environment import find_device
+from fp4kit.core.environment import find_device, require_transformers
 from fp4kit.models import texts
 from fp4kit.models.quantize import quantize_layers
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.texts.windows import MAX_TOKENS
-from fp4kit.optional import require_transformers
 
 EXAMPLES = """\b
 Examples:

@@ -17,7 +17,7 @@ from fp4kit.bench.measure import Options, Result
 from fp4kit.bench.model import ModelResult
 from fp4kit.bench.trials import Outcome
 from fp4kit.cli.options import DTYPE_NAMES
-from fp4kit.environment import describe
+from fp4kit.core.environment import describe
 
 
 def of_bench(

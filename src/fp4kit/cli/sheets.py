@@ -18,7 +18,7 @@ from fp4kit.bench.measure import Options, Result, by_group
 from fp4kit.bench.model import LARGE_BATCH, ModelResult
 from fp4kit.cli.options import DTYPE_NAMES
 from fp4kit.cli.terminal import printable
-from fp4kit.environment import describe
+from fp4kit.core.environment import describe
 
 # A table, and the lines that explain it.
 Sheet = tuple[Table, str]

@@ -13,7 +13,7 @@ from fp4kit.bench import model as whole_model
 from fp4kit.bench.cases import Case
 from fp4kit.bench.measure import Options, Peer, Result, measure
 from fp4kit.cli.progress import counting, progress_bar
-from fp4kit.optional import require_transformers
+from fp4kit.core.environment import require_transformers
 
 # A measurement, and its label.
 Job = tuple[str, Callable[[], Any]]

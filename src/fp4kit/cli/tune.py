@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from fp4kit import checks, dispatch, files
+from fp4kit import dispatch
 from fp4kit.bench import cases, trials
 from fp4kit.bench.measure import Options
 from fp4kit.bench.trials import Outcome
@@ -23,12 +23,13 @@ from fp4kit.cli.command import STANDARD_OUTPUT
 from fp4kit.cli.options import dtype_named
 from fp4kit.cli.progress import progress_bar
 from fp4kit.cli.terminal import note, printable
+from fp4kit.core import checks, files
+from fp4kit.core.environment import find_device
+from fp4kit.core.formats import FORMATS, Format, format_named
 from fp4kit.dispatch import tuning_file
-from fp4kit.environment import find_device
-from fp4kit.formats import FORMATS, Format, format_named
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment import heuristic
 from fp4kit.kernels.fragment.settings import Problem
+from fp4kit.kernels.problem import DeviceInfo
 
 DTYPES = ("bf16", "fp16")
 DEFAULT_ROWS = (1, 16, 64, 256)
@@ -90,13 +91,13 @@ def tune(
         if json_file.resolve() == tuning_file.path().resolve():
             raise ValueError(f"--json names the tuning file itself, {json_file}")
     platform = dispatch.platform_of(target)
-    if platform.family != "fragment" or platform.card is None:
+    if platform.family != "fragment" or platform.gpu is None:
         reason = "only a GPU's kernels have settings to choose" if target.type == "cpu" else platform.reason
         raise ValueError(f"there is nothing to tune on {target}: {reason}")
     file = None if dry_run else _usable_tuning_file()
 
     with platform.current():
-        outcomes = _search(problems, platform.card, target, separated, jobs, file)
+        outcomes = _search(problems, platform.gpu, target, separated, jobs, file)
 
     record = records.of_tune(outcomes, target, separated)
     if json == STANDARD_OUTPUT:
@@ -154,31 +155,36 @@ def _usable_tuning_file() -> Path:
 
 
 def _search(
-    problems: list[Problem], card: Card, device: torch.device, separated: bool, jobs: int, file: Path | None
+    problems: list[Problem],
+    gpu: DeviceInfo,
+    device: torch.device,
+    separated: bool,
+    jobs: int,
+    file: Path | None,
 ) -> list[Outcome]:
-    contenders = {problem: heuristic.contenders(problem, card) for problem in problems}
+    contenders = {problem: heuristic.contenders(problem, gpu) for problem in problems}
     outcomes = []
     with progress_bar() as progress:
         compiling = progress.add_task("compiling", total=None)
-        for done, total in trials.compile_all(contenders, card, jobs):
+        for done, total in trials.compile_all(contenders, gpu, jobs):
             progress.update(compiling, completed=done, total=total, refresh=True)
 
         timing = progress.add_task("timing", total=len(problems))
         for problem, candidates in contenders.items():
-            outcome = trials.run(problem, candidates, card, Options(device, problem.dtype, None, separated))
+            outcome = trials.run(problem, candidates, gpu, Options(device, problem.dtype, None, separated))
             outcomes.append(outcome)
             for settings, fault in outcome.faults.items():
                 progress.print(
                     printable(f"Rejected {settings} for {tuning_file.entry_name(problem)}: {fault}")
                 )
             # One by one, so that an interrupted run keeps what it has found.
-            if file is not None and (set_aside := _save(outcome, card, file)):
+            if file is not None and (set_aside := _save(outcome, gpu, file)):
                 progress.print(printable(f"The tuning file was damaged. It is now {set_aside}"))
             progress.update(timing, advance=1, refresh=True)
     return outcomes
 
 
-def _save(outcome: Outcome, card: Card, file: Path) -> Path | None:
+def _save(outcome: Outcome, gpu: DeviceInfo, file: Path) -> Path | None:
     if outcome.best is None:
         return None
     entry = {
@@ -186,7 +192,7 @@ def _save(outcome: Outcome, card: Card, file: Path) -> Path | None:
         "microseconds": round(outcome.final[outcome.best], 2),
     }
     return tuning_file.update(
-        file, tuning_file.section_name(card), {tuning_file.entry_name(outcome.problem): entry}
+        file, tuning_file.section_name(gpu), {tuning_file.entry_name(outcome.problem): entry}
     )
 
 

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
+from fp4kit import dispatch
 from fp4kit.compat import layouts
-from fp4kit.formats import MXFP4
-from fp4kit.layouts import AITER
+from fp4kit.core import checks
+from fp4kit.core.formats import MXFP4
+from fp4kit.core.layouts import AITER
+from fp4kit.core.packed import Packed
 from fp4kit.ops.registry import resolved
-from fp4kit.packed import Packed
 
 __all__ = ["custom_kernel", "generate_input"]
 

@@ -12,10 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.layouts import TILED_LAYOUTS
-from fp4kit.layouts.tiled import AITER_CODES, AITER_SCALES, BLOCKED_SCALES
-from fp4kit.layouts.tiling import Tiling
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.layouts import AITER_CODES, AITER_SCALES, BLOCKED_SCALES, TILED_LAYOUTS, Tiling
 from fp4kit.ops.quantize import checked
 
 __all__ = [

@@ -7,7 +7,7 @@ import weakref
 
 import torch
 
-from fp4kit.packed import Packed, Reach
+from fp4kit.core.packed import ExactDtype, Packed
 
 # fp4kit's own, which are never replayed after the call that captured them.
 short_lived: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
@@ -26,7 +26,7 @@ def is_capturing(device_index: int) -> bool:
     )
 
 
-def note(packed: Packed, needed: Reach) -> None:
+def note(packed: Packed, needed: ExactDtype) -> None:
     """Records that a graph has captured a kernel which is right only for scales of this reach."""
     # On the codes, since an operator gets the parts and not the record.
     facts = vars(packed.codes)
@@ -35,7 +35,7 @@ def note(packed: Packed, needed: Reach) -> None:
 
 def check_copy(target: Packed, source: Packed, is_in_place: bool) -> None:
     needed = vars(target.codes).get("_captured_reach")
-    if needed is None or (is_in_place and source.reach >= needed) or not any_alive():
+    if needed is None or (is_in_place and source.exact_dtype >= needed) or not any_alive():
         return
     cause = (
         "block scales that its kernel cannot decode" if is_in_place else "more global scales than it reads"

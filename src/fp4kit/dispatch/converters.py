@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import Format
+from fp4kit.core.packed import BAND_ROWS, Packed, as_matrices
 from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.dispatch.trials import Noise, Trial, like
-from fp4kit.formats import Format
-from fp4kit.kernels import cpu
-from fp4kit.packed import BAND_ROWS, Packed, as_matrices
-from fp4kit.treatment import Treatment
+from fp4kit.kernels.cpu import torch_tiles
 
 # It suits standard normal values.
 GLOBAL_SCALE = 2.0**-8
@@ -39,7 +39,7 @@ def _blank(packed: Packed) -> Packed:
 def _filled(noise: Noise, packed: Packed) -> Packed:
     band = _blank(packed)
     values = noise(band.codes.new_empty(as_matrices(band.shape), dtype=torch.float32))
-    cpu.quantize(values, band, band.format.activation_rule)
+    torch_tiles.quantize(values, band, band.format.activation_rule)
     return band
 
 
@@ -47,8 +47,8 @@ def _scales(noise: Noise, scales: Tensor | None) -> Tensor | None:
     return noise(scales, GLOBAL_SCALE / 16, GLOBAL_SCALE)
 
 
-def _for_prepare(noise: Noise, x: Tensor, treatment: Treatment, scale: Tensor | None) -> tuple[Any, ...]:
-    return noise(x), treatment, _scales(noise, scale)
+def _for_prepare(noise: Noise, x: Tensor, act_quant: ActQuant, scale: Tensor | None) -> tuple[Any, ...]:
+    return noise(x), act_quant, _scales(noise, scale)
 
 
 def _for_fake_quantize(
@@ -75,20 +75,25 @@ def _ties(first: object, second: object, rule: str, *rest: object) -> float:
 
 
 TRIALS = {
-    "matrix_peaks": Trial(cpu.matrix_peaks, lambda noise, x, rotation: (noise(_top(x)), rotation)),
+    "matrix_amax": Trial(torch_tiles.matrix_amax, lambda noise, x, rotation: (noise(_top(x)), rotation)),
     "quantize": Trial(
-        cpu.quantize, lambda noise, x, out, rule: (noise(_top(x)), _blank(out), rule), (1,), ties=_ties
+        torch_tiles.quantize,
+        lambda noise, x, out, rule: (noise(_top(x)), _blank(out), rule),
+        (1,),
+        ties=_ties,
     ),
-    "repack": Trial(cpu.repack, lambda noise, packed, out: (_filled(noise, packed), _blank(out)), (1,)),
-    "scale_ranges": Trial(cpu.scale_ranges, lambda noise, packed: (_filled(noise, packed),)),
+    "repack": Trial(
+        torch_tiles.repack, lambda noise, packed, out: (_filled(noise, packed), _blank(out)), (1,)
+    ),
+    "scale_ranges": Trial(torch_tiles.scale_ranges, lambda noise, packed: (_filled(noise, packed),)),
     "dequantize": Trial(
-        cpu.dequantize,
+        torch_tiles.dequantize,
         lambda noise, packed, out, first: (_filled(noise, packed), noise(_top(out)), first),
         (1,),
     ),
-    "prepare": Trial(cpu.prepare, _for_prepare, sampled=(0, 2)),
-    "fake_quantize": Trial(cpu.fake_quantize, _for_fake_quantize, (5, 6), ties=_ties),
-    "drop_clipped": Trial(cpu.drop_clipped, _for_drop_clipped, (3,)),
+    "quantize_activations": Trial(torch_tiles.quantize_activations, _for_prepare, sampled=(0, 2)),
+    "fake_quantize": Trial(torch_tiles.fake_quantize, _for_fake_quantize, (5, 6), ties=_ties),
+    "drop_clipped": Trial(torch_tiles.drop_clipped, _for_drop_clipped, (3,)),
 }
 
 
@@ -96,5 +101,5 @@ TRIALS = {
 def converters_of(platform: Platform) -> Any:
     """It has the functions of `kernels.convert`, or of `kernels.cpu`, that `TRIALS` names."""
     if platform.family == "cpu":
-        return cpu
+        return torch_tiles
     return SimpleNamespace(**self_check.all_checked(platform, "fp4kit.kernels.convert", TRIALS))

@@ -11,12 +11,12 @@ from torch import Tensor
 from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.dispatch.trials import Noise, Trial
-from fp4kit.reference import decoding as reference
-from fp4kit.reference.decoding import Context, Heads
+from fp4kit.reference import decode
+from fp4kit.reference.decode import AttentionLayer, DecodeState
 
 
 def _for_attend(
-    noise: Noise, q: Tensor, k: Tensor, v: Tensor, heads: Heads, context: Context
+    noise: Noise, q: Tensor, k: Tensor, v: Tensor, heads: AttentionLayer, context: DecodeState
 ) -> tuple[Any, ...]:
     return (
         noise(q),
@@ -32,10 +32,10 @@ def _all_noise(noise: Noise, *arguments: Any) -> list[Any]:
 
 
 TRIALS = {
-    "attend": Trial(reference.attend, _for_attend, outputs=(3,)),
+    "decode_attention": Trial(decode.decode_attention, _for_attend, outputs=(3,)),
     **{
-        name: Trial(getattr(reference, name), _all_noise)
-        for name in ("add_and_normalise", "gate", "score", "choose")
+        name: Trial(getattr(decode, name), _all_noise)
+        for name in ("fused_add_rms_norm", "silu_and_mul", "router_logits", "topk_softmax")
     },
 }
 
@@ -43,8 +43,6 @@ TRIALS = {
 @functools.cache
 def kernels_for(platform: Platform) -> Any:
     """It has the functions of `reference.decoding`. None, if the platform runs no Triton."""
-    if platform.card is None or platform.family == "cpu":
+    if platform.gpu is None or platform.family == "cpu":
         return None
-    return SimpleNamespace(
-        **self_check.all_checked(platform, "fp4kit.kernels.decoding", TRIALS, platform.card)
-    )
+    return SimpleNamespace(**self_check.all_checked(platform, "fp4kit.kernels.decode", TRIALS, platform.gpu))

@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fp4kit.core.environment import warn_once
 from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import Platform, platform_of
-from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.dispatch.trials import Noise, Trial
-from fp4kit.kernels.card import Card
-from fp4kit.kernels.dense import settings
-from fp4kit.kernels.dense.settings import Product
+from fp4kit.kernels import gemm_dense
+from fp4kit.kernels.problem import DenseProblem, DeviceInfo
 
 # TMA moves 16 aligned bytes.
 ALIGNMENT = 16
@@ -39,25 +38,25 @@ def _stand_ins(
 
 
 @functools.lru_cache(maxsize=4096)
-def _launcher(platform: Platform, card: Card, product: Product) -> Callable[..., None]:
+def _launcher(platform: Platform, gpu: DeviceInfo, product: DenseProblem) -> Callable[..., None]:
     verdict, trial = _verdict(platform), Trial(_with_torch, _stand_ins, outputs=(5,), sampled=(0, 2, 5))
     with verdict.watching():
-        from fp4kit.kernels.dense.launcher import DenseLauncher
+        from fp4kit.kernels.gemm_dense import DenseLauncher
 
-        launcher = DenseLauncher(settings.choose(product.m, product.n, card), product, card)
+        launcher = DenseLauncher(gemm_dense.choose_tile(product.m, product.n, gpu), product, gpu)
         return self_check.checked(verdict, launcher, trial, shape=(product.n, product.k))
     return _with_torch
 
 
 def _platform_obstacle(platform: Platform) -> str | None:
-    if (card := platform.card) is None or platform.is_forced:
+    if (gpu := platform.gpu) is None or platform.is_forced:
         return platform.reason
-    if card.capability not in settings.TMA_CAPABILITIES:
-        return f"the TMA kernel needs Hopper or a data-centre Blackwell, and this is {card.architecture}"
+    if gpu.capability not in TMA_CAPABILITIES:
+        return f"the TMA kernel needs Hopper or a data-centre Blackwell, and this is {gpu.architecture}"
     return _verdict(platform).fault
 
 
-def plan(a: Tensor, b: Tensor, c: Tensor | None) -> Product | str:
+def plan(a: Tensor, b: Tensor, c: Tensor | None) -> DenseProblem | str:
     """The product as the kernel takes it, or why it cannot. There are few reasons, since each warns once."""
     (m, k), n = a.shape, b.shape[1]
     if obstacle := _platform_obstacle(platform_of(a.device)):
@@ -73,13 +72,15 @@ def plan(a: Tensor, b: Tensor, c: Tensor | None) -> Product | str:
         return f"TMA needs N to be a multiple of {VECTOR}"
     if c is not None and not (c.shape == (m, n) and c.dtype == a.dtype and _has_tma_rows(c)):
         return "TMA needs c to have the result's shape and dtype, and rows that are contiguous and aligned"
-    return Product(a.dtype, m, n, k, a_is_transposed, b_is_transposed, c is not None)
+    return DenseProblem(a.dtype, m, n, k, a_is_transposed, b_is_transposed, c is not None)
 
 
 def describe(a: Tensor, b: Tensor) -> str:
-    product, card = plan(a, b, None), platform_of(a.device).card
+    product, gpu = plan(a, b, None), platform_of(a.device).gpu
     return (
-        str(settings.choose(product.m, product.n, card)) if card and isinstance(product, Product) else "torch"
+        str(gemm_dense.choose_tile(product.m, product.n, gpu))
+        if gpu and isinstance(product, DenseProblem)
+        else "torch"
     )
 
 
@@ -90,8 +91,8 @@ def _with_torch(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: floa
         return
     # With beta = 1, cuBLAS may round the product before it adds c. Many CPUs have no fast 16-bit product.
     dtype = torch.float64 if torch.float64 in (a.dtype, getattr(c, "dtype", None)) else torch.float32
-    sums, card = torch.empty_like(out, dtype=dtype), platform_of(a.device).card
-    if card and card.capability >= 80 and (a.itemsize, sums.itemsize) == (2, 4) and a.numel() and b.numel():
+    sums, gpu = torch.empty_like(out, dtype=dtype), platform_of(a.device).gpu
+    if gpu and gpu.capability >= 80 and (a.itemsize, sums.itemsize) == (2, 4) and a.numel() and b.numel():
         torch.mm(a, b, out_dtype=dtype, out=sums)
     else:
         torch.mm(a.to(dtype), b.to(dtype), out=sums)
@@ -109,9 +110,13 @@ def matmul(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) ->
     out = a.new_empty((a.shape[0], b.shape[1]))
     if a.is_cuda and a.numel() and b.numel():
         product, platform = plan(a, b, c), platform_of(device)
-        if isinstance(product, Product):
-            _launcher(platform, platform.card, product)(a, b, c, alpha, beta, out)
+        if isinstance(product, DenseProblem):
+            _launcher(platform, platform.gpu, product)(a, b, c, alpha, beta, out)
             return out
         warn_once(f"matmul is using torch's product, because {product}")
     _with_torch(a, b, c, alpha, beta, out)
     return out
+
+
+# The RTX 50 series has TMA too, but shared memory for only two stages of a large tile.
+TMA_CAPABILITIES = (90, 100, 103)

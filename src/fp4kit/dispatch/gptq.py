@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fp4kit.core.formats import Format
 from fp4kit.dispatch import self_check
 from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.dispatch.trials import Noise, Trial
-from fp4kit.formats import Format
 from fp4kit.reference import gptq as reference
 
 # A rounding that tips the other way changes the rest of its row.

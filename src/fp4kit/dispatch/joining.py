@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fp4kit.core.packed import Packed
 from fp4kit.dispatch.packing import fence
-from fp4kit.packed import Packed
 
 
 def lie_together(tensors: Sequence[Tensor]) -> bool:
@@ -63,8 +63,8 @@ def join(parts: Sequence[Packed]) -> Packed:
             ("codes", "scales"), first.layout.storage_shapes(shape, first.format), strict=True
         )
     )
-    reach = min(part.reach for part in parts)
-    whole = Packed(first.format, first.layout, shape, codes, scales, None, None, reach, first.rotation)
+    exact_dtype = min(part.exact_dtype for part in parts)
+    whole = Packed(first.format, first.layout, shape, codes, scales, None, None, exact_dtype, first.rotation)
     if global_scales := [part.global_scale for part in parts if part.global_scale is not None]:
         whole.global_scale = torch.cat(
             [each.expand(n, 1) for each, n in zip(global_scales, rows, strict=True)]

@@ -8,15 +8,15 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fp4kit import checks, reference
+from fp4kit import reference
+from fp4kit.core import checks
+from fp4kit.core.formats import Format
+from fp4kit.core.layouts import FRAGMENT, PORTABLE, Layout
+from fp4kit.core.packed import ExactDtype, Packed, as_matrices, scan_scales
 from fp4kit.dispatch import captures
 from fp4kit.dispatch.converters import converters_of
 from fp4kit.dispatch.platforms import Platform, platform_of
-from fp4kit.formats import Format
-from fp4kit.kernels import cpu
-from fp4kit.kernels.reach import survey
-from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
-from fp4kit.packed import Packed, Reach, as_matrices
+from fp4kit.kernels.cpu import torch_tiles
 
 
 def _has_data(packed: Packed) -> bool:
@@ -51,21 +51,21 @@ def quantize_into(
     with platform.current():
         if format.has_global_scale and global_scale is None:
             if _has_data(packed):
-                peaks = converters_of(platform).matrix_peaks(matrices, rotation)
+                amaxes = converters_of(platform).matrix_amax(matrices, rotation)
             else:
-                peaks = x.new_zeros(len(matrices), dtype=torch.float32)
+                amaxes = x.new_zeros(len(matrices), dtype=torch.float32)
             per_matrix = (*shape[:-2], 1, 1) if len(shape) > 2 else ()
-            packed.global_scale = reference.global_scale_for(peaks, rule).view(per_matrix)
+            packed.global_scale = reference.global_scale_for(amaxes, rule).view(per_matrix)
         if _has_data(packed):
             converters_of(platform).quantize(matrices, packed, rule)
     return packed
 
 
-def peak(matrix: Tensor, rotation: int | None) -> float:
+def amax(matrix: Tensor, rotation: int | None) -> float:
     """The largest finite magnitude once rotated, from which `quantize` would take a global scale."""
     platform = platform_of(matrix.device)
     with platform.current():
-        return converters_of(platform).matrix_peaks(matrix.detach()[None], rotation).item()
+        return converters_of(platform).matrix_amax(matrix.detach()[None], rotation).item()
 
 
 def from_portable(
@@ -99,7 +99,7 @@ def in_layout(packed: Packed, layout: Layout, platform: Platform | None = None) 
         platform = platform or platform_of(packed.device)
         with platform.current():
             converters_of(platform).repack(packed, out)
-        cpu.repack_corrections(packed, out)
+        torch_tiles.repack_corrections(packed, out)
     return out
 
 
@@ -112,7 +112,7 @@ def sealed(packed: Packed, platform: Platform) -> Packed:
         facts["least"], facts["greatest"] = packed.global_scale.aminmax()
     if packed.layout is not PORTABLE:
         with platform.current():
-            packed.row_exponents, facts["reach"] = survey(
+            packed.row_exponents, facts["reach"] = scan_scales(
                 packed.format, *converters_of(platform).scale_ranges(packed)
             )
     # A graph cannot wait for the answer. What is quantised in one is x, whose reach is not needed.
@@ -120,7 +120,7 @@ def sealed(packed: Packed, platform: Platform) -> Packed:
         return packed
 
     values = dict(zip(facts, torch.stack([fact.float() for fact in facts.values()]).tolist(), strict=True))
-    packed.reach = Reach(int(values.pop("reach", Reach.UNKNOWN)))
+    packed.exact_dtype = ExactDtype(int(values.pop("reach", ExactDtype.UNKNOWN)))
     checks.positive_global_scales(values.values())
     return packed
 
@@ -165,7 +165,7 @@ def copy_into(target: Packed, source: Packed) -> None:
             setattr(target, name, part.clone())
     # Autograd saves the parts, and below a subclass's dispatch nothing counts their versions.
     torch.autograd.graph.increment_version(held.values())
-    target.reach = source.reach
+    target.exact_dtype = source.exact_dtype
     fence(target)
 
 
@@ -178,6 +178,6 @@ def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None))
         platform = platform_of(packed.device)
         with platform.current():
             if out.is_cuda and torch.cuda.is_current_stream_capturing():
-                captures.note(packed, Reach.UNKNOWN)
+                captures.note(packed, ExactDtype.UNKNOWN)
             converters_of(platform).dequantize(packed, out.view(matrices, n, stop - first), first)
     return out

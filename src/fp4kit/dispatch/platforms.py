@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fp4kit.kernels.card import Card
-from fp4kit.kernels.scaled.settings import UNITS
-from fp4kit.layouts import FRAGMENT, PORTABLE, Layout
+from fp4kit.core.layouts import FRAGMENT, PORTABLE, Layout
+from fp4kit.kernels.gemm_scaled import ARCH_SPECS
+from fp4kit.kernels.problem import DeviceInfo
 
 # The test suite has been run on this pair. Everywhere else each kernel checks itself on first use.
 TESTED_ARCHITECTURE = "sm_90"
@@ -27,7 +27,7 @@ class Platform:
     # The fastest family that suits it: "fragment", "scaled", "general" or "cpu".
     family: str
     reason: str
-    card: Card | None = None
+    gpu: DeviceInfo | None = None
     # Whether the test suite has been run on this architecture with this Triton.
     is_tested: bool = False
     # Whether the user has ruled out the kernels that are written for particular hardware.
@@ -35,8 +35,8 @@ class Platform:
 
     @property
     def layout(self) -> Layout:
-        if self.family == "scaled" and self.card is not None:
-            return UNITS[self.card.architecture].layout
+        if self.family == "scaled" and self.gpu is not None:
+            return ARCH_SPECS[self.gpu.architecture].layout
         return FRAGMENT if self.family == "fragment" else PORTABLE
 
     def current(self) -> contextlib.AbstractContextManager[object]:
@@ -71,7 +71,7 @@ def _detect(device: torch.device) -> Platform:
         import triton
     except ImportError as error:
         return Platform(device, "cpu", f"Triton cannot be imported ({error})")
-    return choose_platform(device, Card.of(device), triton.__version__)
+    return choose_platform(device, DeviceInfo.of(device), triton.__version__)
 
 
 def has_cuda_bindings() -> bool:
@@ -83,17 +83,17 @@ def has_cuda_bindings() -> bool:
     return True
 
 
-def choose_platform(device: torch.device, card: Card, triton_version: str) -> Platform:
+def choose_platform(device: torch.device, gpu: DeviceInfo, triton_version: str) -> Platform:
     """The fastest family that suits the card."""
-    architecture = card.architecture
+    architecture = gpu.architecture
     is_tested = architecture == TESTED_ARCHITECTURE and triton_version.startswith(TESTED_TRITON)
     is_tested = is_tested and has_cuda_bindings()
     if is_forced := _wants_portable():
         family, reason = "general", FORCED_PORTABLE
     elif architecture in FRAGMENT_ARCHITECTURES:
         family, reason = "fragment", f"{architecture} has tuned kernels"
-    elif architecture in UNITS:
+    elif architecture in ARCH_SPECS:
         family, reason = "scaled", f"{architecture} has FP4 units, whose kernels are untuned"
     else:
         family, reason = "general", f"{architecture} has no tuned kernels"
-    return Platform(device, family, reason, card, is_tested, is_forced)
+    return Platform(device, family, reason, gpu, is_tested, is_forced)

@@ -41,6 +41,6 @@ TRIALS = {
 
 @functools.cache
 def steps_for(platform: Platform) -> Steps:
-    if platform.card is None or platform.family == "cpu":
+    if platform.gpu is None or platform.family == "cpu":
         return IN_TORCH
-    return Steps(**self_check.all_checked(platform, "fp4kit.kernels.routing", TRIALS, platform.card))
+    return Steps(**self_check.all_checked(platform, "fp4kit.kernels.moe", TRIALS, platform.gpu))

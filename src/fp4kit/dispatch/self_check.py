@@ -18,8 +18,8 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fp4kit.core.environment import warn_once
 from fp4kit.dispatch.platforms import Platform
-from fp4kit.dispatch.slow_paths import warn_once
 from fp4kit.dispatch.trials import Trial, tensors_in
 from fp4kit.kernels.variants import record
 
@@ -61,7 +61,7 @@ class Verdict:
 
     def blame(self, error: Exception) -> None:
         """Raises the error again if it says nothing of the kernel."""
-        is_trusted = self.platform.is_tested and self.platform.card is not None
+        is_trusted = self.platform.is_tested and self.platform.gpu is not None
         if (
             is_trusted
             or isinstance(error, (torch.OutOfMemoryError, MemoryError, Warning))
@@ -71,7 +71,7 @@ class Verdict:
         self._fail(describe_failure(error))
 
     def _fail(self, finding: str) -> None:
-        where = self.platform.card.name if self.platform.card else "this CPU"
+        where = self.platform.gpu.name if self.platform.gpu else "this CPU"
         self.fault = f"the {self.name} failed its check on {where}: {finding}"
         warn_once(self.fault)
 

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.core.environment import warn_once
+from fp4kit.core.formats import Format
+from fp4kit.core.layouts import PORTABLE, Layout
+from fp4kit.core.packed import Packed
 from fp4kit.dispatch.platforms import Platform
 from fp4kit.dispatch.self_check import Verdict, describe_failure
-from fp4kit.dispatch.slow_paths import warn_once
-from fp4kit.formats import Format
-from fp4kit.kernels import cpu
-from fp4kit.kernels.simd import settings, teams  # noqa: F401 (teams must hear of every fork)
-from fp4kit.kernels.simd.settings import Settings
-from fp4kit.kernels.simd.units import Unit
-from fp4kit.layouts import PORTABLE, Layout
-from fp4kit.packed import Packed
+from fp4kit.kernels.cpu import (
+    config,
+    parallel,  # noqa: F401 (teams must hear of every fork)
+    torch_tiles,
+)
+from fp4kit.kernels.cpu.config import CpuConfig, Isa
 from fp4kit.reference import relative_error
 
 # Between them, M's rows need every tile of every kernel. N and K are ragged, and span more than a panel.
@@ -37,19 +39,19 @@ class Choice(NamedTuple):
 
 
 @functools.cache
-def available() -> tuple[tuple[Unit, ...], str]:
+def available() -> tuple[tuple[Isa, ...], str]:
     """This CPU's units with the fastest first, and a reason that lists them or says why there are none."""
     try:
-        from fp4kit.kernels.simd.compiler import host_units
+        from fp4kit.kernels.cpu.compiler import host_isas
 
-        units = host_units()
+        isas = host_isas()
     except Exception as error:  # A Numba that does not suit this NumPy or LLVM fails in many ways.
         return (), f"Numba cannot be used ({describe_failure(error)})"
-    return units, f"the CPU has {', '.join(map(str, units)) or 'no vector unit that there is a kernel for'}"
+    return isas, f"the CPU has {', '.join(map(str, isas)) or 'no vector isa that there is a kernel for'}"
 
 
-def _errors(chosen: Settings, format: Format) -> Iterator[str]:
-    from fp4kit.kernels.simd.launcher import launcher_for
+def _errors(chosen: CpuConfig, format: Format) -> Iterator[str]:
+    from fp4kit.kernels.cpu.launch import launcher_for
 
     generator, k = torch.Generator("cpu").manual_seed(0), K + format.block_size
     weight, x = (
@@ -66,7 +68,7 @@ def _errors(chosen: Settings, format: Format) -> Iterator[str]:
 
 
 @functools.cache
-def _fault_in(chosen: Settings, format: Format, platform: Platform) -> str | None:
+def _fault_in(chosen: CpuConfig, format: Format, platform: Platform) -> str | None:
     verdict = Verdict(platform, f"{chosen} kernel")
     verdict.check(lambda: next(_errors(chosen, format), None))
     return verdict.fault
@@ -74,25 +76,25 @@ def _fault_in(chosen: Settings, format: Format, platform: Platform) -> str | Non
 
 def choose(platform: Platform, format: Format, layout: Layout, dtype: torch.dtype, rows: int) -> Choice:
     """For `rows` of x to each matrix. The kernel is compiled now, or read from the cache."""
-    if platform.device.type != "cpu" or platform.card is not None:
+    if platform.device.type != "cpu" or platform.gpu is not None:
         return Choice(platform.reason)
     if platform.is_forced:
         warn_once(f"using the slower torch tiles, because {platform.reason}")
         return Choice(platform.reason)
     if format.has_corrections or layout is not PORTABLE:
         return Choice(f"the CPU's vector kernels do not read {format} in the {layout.name} layout")
-    units, reason = available()
-    for chosen in settings.candidates(units, dtype, rows):
+    isas, reason = available()
+    for chosen in config.candidates(isas, dtype, rows):
         if (fault := _fault_in(chosen, format, platform)) is None:
             return Choice(reason, str(chosen), _with_fallback(chosen, platform))
         reason = fault
-    if not units:
+    if not isas:
         warn_once(f"using the slower torch tiles, because {reason}")
     return Choice(reason)
 
 
-def _with_fallback(chosen: Settings, platform: Platform) -> Callable[..., None]:
-    from fp4kit.kernels.simd.launcher import launcher_for
+def _with_fallback(chosen: CpuConfig, platform: Platform) -> Callable[..., None]:
+    from fp4kit.kernels.cpu.launch import launcher_for
 
     launch = launcher_for(chosen)
 
@@ -109,9 +111,11 @@ def _with_fallback(chosen: Settings, platform: Platform) -> Callable[..., None]:
         # The fused kernel in fp32 never declines.
         exact = choose(platform, w.format, w.layout, torch.float32, 1).run
         if offsets is None:
-            (exact or cpu.linear)(x.reshape(-1, w.shape[1]), x_scales, w, bias, out.view(-1, w.shape[0]))
+            (exact or torch_tiles.linear)(
+                x.reshape(-1, w.shape[1]), x_scales, w, bias, out.view(-1, w.shape[0])
+            )
         else:
-            (exact or cpu.grouped_linear)(x, x_scales, w, bias, out, offsets)
+            (exact or torch_tiles.grouped_linear)(x, x_scales, w, bias, out, offsets)
 
     run.takes_any_rank = True  # type: ignore[attr-defined]
     return run

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from fp4kit.core.formats import Format
+from fp4kit.core.packed import as_matrices, row_scales
 from fp4kit.dispatch.converters import converters_of
 from fp4kit.dispatch.platforms import platform_of
-from fp4kit.formats import Format
-from fp4kit.packed import as_matrices, row_scales
 
 
 def fake_quantize(

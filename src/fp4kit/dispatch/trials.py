@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp4kit.core.packed import Packed
 from fp4kit.kernels.variants import record
-from fp4kit.packed import Packed
 from fp4kit.reference import relative_error
 
 # Relative L2 errors. Both sides are rounded to the output's dtype, and some kernels round an operand too.

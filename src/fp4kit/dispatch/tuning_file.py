@@ -12,9 +12,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from fp4kit import environment, files
-from fp4kit.kernels.card import Card
+from fp4kit.core import environment, files
 from fp4kit.kernels.fragment.settings import Problem, Settings, WarpSettings
+from fp4kit.kernels.problem import DeviceInfo
 
 VERSION = 1
 MAX_BYTES = 16 << 20
@@ -35,10 +35,10 @@ def path() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "fp4kit", "tuning.json")
 
 
-def section_name(card: Card) -> str:
+def section_name(gpu: DeviceInfo) -> str:
     """The multiprocessors tell a slice of a card from the whole."""
     versions = ", ".join(f"{name} {version}" for name, version in environment.versions().items())
-    return f"{card.name}, {card.multiprocessors} multiprocessors, {versions}"
+    return f"{gpu.name}, {gpu.num_sms} multiprocessors, {versions}"
 
 
 def entry_name(problem: Problem) -> str:

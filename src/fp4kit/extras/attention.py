@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4kit import checks
+from fp4kit.core import checks
 from fp4kit.ops.registry import compute_dtype
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.environment import find_device
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.environment import find_device
 from fp4kit.kernels.l2.ledger import Ledger
 from fp4kit.kernels.l2.window import Window, cover, extent, share_of
 from fp4kit.wrapper import PackedTensor

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit import checks
+from fp4kit.core import checks
 from fp4kit.dispatch import dense
 from fp4kit.ops import registry
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.formats import NVFP4, RESIDUAL
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.formats import NVFP4, RESIDUAL
 from fp4kit.ops.linear import product
 from fp4kit.ops.quantize import checked
 from fp4kit.wrapper import PackedTensor, unpickled

@@ -1,1 +1,1 @@
-"""Raw tensors in and out. `cpu`, `card` and whatever chooses launch settings import without Triton."""
+"""Kernels and their launchers, on raw tensors. `problem`, `cpu` and the fragment configs need no Triton."""

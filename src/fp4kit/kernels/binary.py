@@ -89,8 +89,8 @@ def _type(argument: Argument) -> object:
 @functools.cache
 def _source_digest() -> str:
     package = Path(__file__).parents[1]
-    folders = (package / name for name in ("kernels", "layouts", "reference"))
-    files = [package / "formats.py", *sorted(file for folder in folders for file in folder.rglob("*.py"))]
+    folders = (package / name for name in ("core", "kernels", "reference"))
+    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 

@@ -15,8 +15,8 @@ import torch
 from cuda.bindings import driver as cuda
 
 from fp4kit.kernels.binary import SCRATCH_SIZES, TENSOR_MAP_BYTES, Binary
-from fp4kit.kernels.card import Card
-from fp4kit.kernels.cuda_calls import call
+from fp4kit.kernels.cuda_driver import call
+from fp4kit.kernels.problem import DeviceInfo
 from fp4kit.kernels.tensor_maps import aligned_buffer
 from fp4kit.kernels.variants import record
 
@@ -29,7 +29,7 @@ def load(binary: Binary, device_index: int) -> tuple[cuda.CUfunction, int, int]:
     function = call(cuda.cuModuleGetFunction, module, compiled.name.encode())
     attributes = cuda.CUfunction_attribute
     static = call(cuda.cuFuncGetAttribute, attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function)
-    limit = Card.of(torch.device("cuda", device_index)).shared_memory - static
+    limit = DeviceInfo.of(torch.device("cuda", device_index)).shared_memory - static
     call(cuda.cuFuncSetAttribute, function, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, limit)
     call(cuda.cuFuncSetCacheConfig, function, cuda.CUfunc_cache.CU_FUNC_CACHE_PREFER_SHARED)
     return function, compiled.metadata.num_warps, compiled.metadata.shared

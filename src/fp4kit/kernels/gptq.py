@@ -1,4 +1,4 @@
-"""`reference.gptq` in one launch. In torch every column takes a dozen, and the GPU waits for the host."""
+"""`reference/gptq.py` in one launch. In torch every column takes a dozen launches, which is host-bound."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fp4kit.formats import Format
+from fp4kit.core.formats import Format
 from fp4kit.kernels import codecs
 from fp4kit.kernels.variants import launch
 
-# Rows times candidates times columns.
+# A CTA's rows times candidates times columns.
 TILE_ELEMENTS = 2048
 
 
@@ -30,7 +30,7 @@ def best_block_kernel(
     BLOCK_COUNT: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = FORMAT.block_size
-    # Whatever lies past the last row or candidate repeats it.
+    # Lanes past the last row or candidate repeat it.
     rows = tl.minimum(tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), n - 1)[
         :, None, None
     ]
@@ -59,9 +59,21 @@ def best_block(ideal: Tensor, factor: Tensor, candidates: Tensor, format: Format
     elements, scales = ideal.new_empty(ideal.shape), candidates.new_empty(n)
     block_count = triton.next_power_of_2(count)
     block_rows = TILE_ELEMENTS // (block_count * format.block_size)
-    launch(best_block_kernel, (triton.cdiv(n, block_rows),))(
-        *(ideal, ideal.stride(), factor, factor.stride(), candidates.contiguous(), elements, scales, n),
-        *(format, count, block_rows, block_count),
+    launch(
+        best_block_kernel,
+        (triton.cdiv(n, block_rows),),
+        ideal_ptr=ideal,
+        ideal_strides=ideal.stride(),
+        factor_ptr=factor,
+        factor_strides=factor.stride(),
+        candidates_ptr=candidates.contiguous(),
+        elements_ptr=elements,
+        scales_ptr=scales,
+        n=n,
+        FORMAT=format,
+        COUNT=count,
+        BLOCK_ROWS=block_rows,
+        BLOCK_COUNT=block_count,
         **codecs.OPTIONS,
     )
     return elements, scales

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from cuda.bindings import driver as cuda
 
 from fp4kit.kernels.binary import TENSOR_MAP_BYTES
-from fp4kit.kernels.cuda_calls import bind_context, call
+from fp4kit.kernels.cuda_driver import bind_context, call
 
 
 def aligned_buffer(size: int) -> ctypes.Array[ctypes.c_char]:

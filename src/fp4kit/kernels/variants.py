@@ -1,13 +1,13 @@
-"""Records which compiled variants a call launches, so that the self-check can tell a new one.
+"""Launches Triton kernels, and records which compiled variants ran, so that self-tests can spot new ones.
 
-Triton compiles a kernel anew for dtypes, alignments and the values of some integers. Recording what was
-launched needs no copy of those rules.
+Triton specialises a kernel on dtypes, alignments and the values of some integers. Recording what was launched
+avoids copying those rules.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 
@@ -19,11 +19,7 @@ class _Record(threading.local):
 record = _Record()
 
 
-def launch(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
-    """`kernel[grid]`, recorded. Every Triton launch goes through this, or else through `driver.Launch`."""
-
-    def run(*arguments: Any, **options: Any) -> None:
-        # The interpreter compiles nothing, and returns None.
-        record.launched.add(kernel[grid](*arguments, **options) or kernel)
-
-    return run
+def launch(kernel: Any, grid: tuple[int, ...], /, **args: Any) -> None:
+    """Runs `kernel[grid](**args)`, and records it. Every launch goes through this or `runtime.Launch`."""
+    # The interpreter compiles nothing, and returns None.
+    record.launched.add(kernel[grid](**args) or kernel)

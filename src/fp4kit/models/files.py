@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from fp4kit import checks
 from fp4kit.checkpoints import dialects, open_checkpoint
 from fp4kit.checkpoints.writing import Destination
-from fp4kit.formats import DTYPES_BY_NAME
+from fp4kit.core import checks
+from fp4kit.core.environment import require_transformers
+from fp4kit.core.formats import DTYPES_BY_NAME
 from fp4kit.models.recipe import check_activations
 from fp4kit.models.sharding import is_sharded
 from fp4kit.models.structure import is_from_transformers
-from fp4kit.optional import require_transformers
 
 
 def load_model(

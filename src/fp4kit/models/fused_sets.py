@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fp4kit.formats import E2M1_MAX, E4M3_MAX
+from fp4kit.core.formats import E2M1_MAX, E4M3_MAX
 from fp4kit.models.structure import owner_of, unwrapped, weight_of
 from fp4kit.tensor import FP4Tensor
 
@@ -51,7 +51,7 @@ def groups(
     return list({id(group): group for group in group_of.values()}.values())
 
 
-def joined_scale(earlier: Sequence[Any], peak: float) -> float | None:
+def joined_scale(earlier: Sequence[Any], amax: float) -> float | None:
     """The global scale of a set's NVFP4 weights, for new members with this largest magnitude.
 
     If those would saturate, the scale is doubled and the block scales halved, which changes no value.
@@ -60,9 +60,9 @@ def joined_scale(earlier: Sequence[Any], peak: float) -> float | None:
     if len(scales := {scale for weight in earlier for scale in weight.global_scale.flatten().tolist()}) != 1:
         return None
     (scale,) = scales
-    if peak <= (largest := scale * E4M3_MAX * E2M1_MAX):
+    if amax <= (largest := scale * E4M3_MAX * E2M1_MAX):
         return scale
-    factor = 2.0 ** math.ceil(math.log2(peak / largest))
+    factor = 2.0 ** math.ceil(math.log2(amax / largest))
     exact = [weight.scales.view(torch.float8_e4m3fn).float() / factor for weight in earlier]
     halved = [each.to(torch.float8_e4m3fn) for each in exact]
     if not all(torch.equal(each.float(), wanted) for each, wanted in zip(halved, exact, strict=True)):

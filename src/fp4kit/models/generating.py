@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fp4kit.dispatch.slow_paths import warn_once
+from fp4kit.core.environment import warn_once
 
 
 def generate(model: Any, inputs: Tensor | None = None, **options: Any) -> Any:

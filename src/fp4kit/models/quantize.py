@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from fp4kit import checks, nn
+from fp4kit import nn
 from fp4kit.checkpoints import CheckpointError
+from fp4kit.core import checks
 from fp4kit.models import fused_sets, stacks
 from fp4kit.models.calibration import Outcome, batches, calibrate, key_of
 from fp4kit.models.recipe import Recipe
@@ -105,12 +106,12 @@ def _shared_scales(model: torch.nn.Module, groups: list[list[str]], recipe: Reci
     is_servable = any(map(is_from_transformers, modules.values()))
     scales = {}
     for names in groups:
-        peaks = {modules[name]: recipe.peak(modules[name].weight) for name in names}
-        top, begun = max(peaks.values()), earlier.get(fused_sets.bond_of(names[0], modules), ())
+        amaxes = {modules[name]: recipe.amax(modules[name].weight) for name in names}
+        top, begun = max(amaxes.values()), earlier.get(fused_sets.bond_of(names[0], modules), ())
         shared = fused_sets.joined_scale(begun, top) or recipe.scale_for(top)
-        for layer, peak in peaks.items():
-            is_dwarfed = not is_servable and 0 < peak < top / MAX_SPREAD
-            scales[layer] = recipe.scale_for(peak) if is_dwarfed else shared
+        for layer, amax in amaxes.items():
+            is_dwarfed = not is_servable and 0 < amax < top / MAX_SPREAD
+            scales[layer] = recipe.scale_for(amax) if is_dwarfed else shared
     return scales
 
 

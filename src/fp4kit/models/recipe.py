@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch, reference
-from fp4kit.formats import FORMATS, format_named
+from fp4kit import dispatch, reference
+from fp4kit.core import checks
+from fp4kit.core.activations import ACTIVATIONS, ActQuant
+from fp4kit.core.formats import FORMATS, format_named
 from fp4kit.ops.quantize import quantize
 from fp4kit.tensor import FP4Tensor
-from fp4kit.treatment import ACTIVATIONS, Treatment
 
 # For `activations` on loading: each layer's are as its checkpoint says.
 AS_STORED = "checkpoint"
@@ -32,8 +33,8 @@ class Recipe:
             checks.activations(self.activations, 0)
 
     @property
-    def treatment(self) -> Treatment:
-        return Treatment(self.activations, self.rotation)
+    def act_quant(self) -> ActQuant:
+        return ActQuant(self.activations, self.rotation)
 
     @property
     def has_global_scale(self) -> bool:
@@ -41,14 +42,14 @@ class Recipe:
 
     def shared_scale(self, weights: Iterable[Tensor]) -> float:
         """The global scale that these would get as one matrix. It looks at one of them at a time."""
-        return self.scale_for(max(map(self.peak, weights)))
+        return self.scale_for(max(map(self.amax, weights)))
 
-    def peak(self, weight: Tensor) -> float:
-        return 0.0 if weight.is_meta else dispatch.peak(weight, self.rotation)
+    def amax(self, weight: Tensor) -> float:
+        return 0.0 if weight.is_meta else dispatch.amax(weight, self.rotation)
 
-    def scale_for(self, peak: float) -> float:
+    def scale_for(self, amax: float) -> float:
         return reference.global_scale_for(
-            torch.tensor(peak, dtype=torch.float32, device="cpu"), self.scale_rule
+            torch.tensor(amax, dtype=torch.float32, device="cpu"), self.scale_rule
         ).item()
 
     def quantize(self, weight: Tensor, global_scale: float | None) -> FP4Tensor:

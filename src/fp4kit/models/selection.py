@@ -13,7 +13,7 @@ from torch.nn import Module
 
 from fp4kit.checkpoints import fused
 from fp4kit.checkpoints.errors import some_of
-from fp4kit.formats import DTYPES
+from fp4kit.core.formats import DTYPES
 from fp4kit.models import fused_sets, stacks
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.structure import owner_of, tensors_of, ties, unwrapped, weight_of
@@ -201,7 +201,7 @@ def _why_not_weight(weight: torch.Tensor, k: int, recipe: Recipe) -> str | None:
         return f"its weight is {weight.dtype}"
     if not weight.numel():
         return "it is empty"
-    multiple = recipe.treatment.column_multiple(recipe.format)
+    multiple = recipe.act_quant.k_multiple(recipe.format)
     return f"K = {k} is not a multiple of {multiple}" if k % multiple else None
 
 

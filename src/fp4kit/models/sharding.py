@@ -118,7 +118,7 @@ def _check_members(
 
 
 def _columns_of(name: str, layer: Any) -> Limit:
-    k, multiple = layer.in_features, slicing.column_multiple(layer)
+    k, multiple = layer.in_features, slicing.k_multiple(layer)
     return Limit(name, f"{k} inputs in blocks of {multiple}", k // multiple)
 
 

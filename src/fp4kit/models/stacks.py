@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit import checks, nn
+from fp4kit import nn
+from fp4kit.core import checks
 from fp4kit.nn.experts import PROJECTIONS, OwnGating
 from fp4kit.reference.experts import GATINGS, Gating, gate
 

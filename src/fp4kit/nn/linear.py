@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fp4kit import checks
+from fp4kit.core import checks
 from fp4kit.nn.state import FP4Module
 from fp4kit.ops.linear import linear
 from fp4kit.ops.quantize import quantize

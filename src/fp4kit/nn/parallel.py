@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.core.activations import ActQuant
 from fp4kit.nn import collectives, slicing
 from fp4kit.nn.collectives import Gathered, Shared, Summed
 from fp4kit.nn.experts import Experts
@@ -17,7 +18,6 @@ from fp4kit.nn.slicing import Share, part_of, with_tensors
 from fp4kit.ops import arguments, library
 from fp4kit.ops.linear import linear
 from fp4kit.ops.registry import compute_dtype
-from fp4kit.treatment import Treatment
 from fp4kit.wrapper import operands
 
 
@@ -101,7 +101,7 @@ class RowParallelLinear(Sharded):
     def __init__(self, layer: torch.nn.Linear, mesh: Any) -> None:
         super().__init__(mesh)
         check_layer(layer, "layer")
-        k, multiple = layer.in_features, slicing.column_multiple(layer)
+        k, multiple = layer.in_features, slicing.k_multiple(layer)
         if k % (multiple * self._share.ranks):
             what = f"{k} inputs in blocks of {multiple}"
             raise slicing.refusal("layer", what, self._share.ranks, slicing.divisors(k // multiple))
@@ -119,7 +119,7 @@ class RowParallelLinear(Sharded):
         if not isinstance(layer := self.local, Linear):
             return layer(x).float()
         w, activations, scale = layer.weight, layer.activations, layer.input_scale
-        if scale is not None or not Treatment(activations).has_row_scales:
+        if scale is not None or not ActQuant(activations).has_row_scales:
             return linear(x, w, activations=activations, input_scale=scale, out_dtype=torch.float32)
         n, k = arguments.check_operands(x, w, activations)
         rows = x.reshape(-1, k)
@@ -130,10 +130,10 @@ class RowParallelLinear(Sharded):
 
     def _row_scales(self, rows: Tensor, activations: str | None) -> Tensor:
         """From the whole row's peak. A maximum may lose a NaN, so that travels as infinity."""
-        peaks = rows.abs().amax(-1).float().nan_to_num(nan=torch.inf, posinf=torch.inf)
-        peaks = collectives.largest(peaks, self._mesh.get_group())
-        scales = reference.global_scale_for(peaks, "fp8" if activations == "fp8" else "absmax")
-        return scales.where(peaks.isfinite(), torch.nan)
+        amaxes = rows.abs().amax(-1).float().nan_to_num(nan=torch.inf, posinf=torch.inf)
+        amaxes = collectives.largest(amaxes, self._mesh.get_group())
+        scales = reference.global_scale_for(amaxes, "fp8" if activations == "fp8" else "absmax")
+        return scales.where(amaxes.isfinite(), torch.nan)
 
 
 class ParallelExperts(Sharded):

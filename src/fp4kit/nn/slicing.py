@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fp4kit.core.activations import ActQuant
 from fp4kit.tensor import FP4Tensor
-from fp4kit.treatment import Treatment
 
 
 class Share(NamedTuple):
@@ -47,11 +47,11 @@ def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
     return copy.deepcopy(module, memo)
 
 
-def column_multiple(layer: Any) -> int:
+def k_multiple(layer: Any) -> int:
     """No block, of the weight or of x, and no rotation may straddle two ranks."""
     if not isinstance(weight := layer.weight, FP4Tensor):
         return 1
-    return Treatment(layer.activations, weight.rotation).column_multiple(weight.format)
+    return ActQuant(layer.activations, weight.rotation).k_multiple(weight.format)
 
 
 def divisors(count: int) -> list[int]:

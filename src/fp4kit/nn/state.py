@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from fp4kit import checks
-from fp4kit.formats import FORMATS
+from fp4kit.core import checks
+from fp4kit.core.formats import FORMATS
 from fp4kit.nn import save_guard
 from fp4kit.tensor import FP4Tensor
 

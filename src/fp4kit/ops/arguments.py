@@ -7,7 +7,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from fp4kit import checks, formats
+from fp4kit.core import checks, formats
 from fp4kit.ops.registry import resolved
 from fp4kit.tensor import FP4Tensor
 from fp4kit.wrapper import PackedTensor

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.formats import FORMATS
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.formats import FORMATS
 from fp4kit.ops import registry
 from fp4kit.ops.quantize import checked
 

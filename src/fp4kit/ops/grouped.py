@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4kit import checks
+from fp4kit.core import checks
 from fp4kit.dispatch import grouped
 from fp4kit.ops import arguments, library
 from fp4kit.ops.registry import compute_dtype, is_lazy, torch_must_see

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from fp4kit import dispatch
+from fp4kit.core.activations import ROTATIONS
+from fp4kit.core.packed import Packed
 from fp4kit.dispatch import grouped
 from fp4kit.ops import registry
-from fp4kit.packed import Packed
-from fp4kit.reference.experts import sums_by_expert
-from fp4kit.treatment import ROTATIONS
+from fp4kit.reference.experts import sum_by_expert
 from fp4kit.wrapper import from_operands
 
 # The backward pass expands about this many weights at a time.
@@ -26,7 +26,7 @@ BAND_ALIGNMENT = max(ROTATIONS)
 _PACKED_SCHEMA = (
     "Tensor {0}_codes, Tensor {0}_scales, Tensor? {0}_global_scale, Tensor? {0}_row_exponents, "
     "Tensor? {0}_corrections, str {0}_format, str {0}_layout, SymInt[] {0}_shape, "
-    "int {0}_reach, int? {0}_rotation"
+    "int {0}_exact_dtype, int? {0}_rotation"
 )
 _WEIGHT_TENSORS, _WEIGHT_ARGUMENTS = 5, 10
 Arguments = tuple[Any, ...]
@@ -133,7 +133,7 @@ def _grouped_linear_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     *weight, offsets = ctx.saved_tensors
     wants_x, _, wants_bias = ctx.needs_input_grad[_WEIGHT_ARGUMENTS : _WEIGHT_ARGUMENTS + 3]
     dx = grouped_input_gradient(*weight, *ctx.constants, dy, offsets, dy.dtype) if wants_x else None
-    dbias = sums_by_expert(dy, offsets).to(ctx.dtypes[2]) if wants_bias else None
+    dbias = sum_by_expert(dy, offsets).to(ctx.dtypes[2]) if wants_bias else None
     return *[None] * _WEIGHT_ARGUMENTS, dx, None, dbias, None, None, None
 
 

@@ -7,7 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from fp4kit import checks, dispatch
+from fp4kit import dispatch
+from fp4kit.core import checks
 from fp4kit.dispatch import Explanation, grouped
 from fp4kit.ops import arguments, library
 from fp4kit.ops.registry import compute_dtype, torch_must_see

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from fp4kit import checks, dispatch
-from fp4kit.formats import Format, format_named
+from fp4kit import dispatch
+from fp4kit.core import checks
+from fp4kit.core.formats import Format, format_named
 from fp4kit.ops.registry import resolved
 from fp4kit.tensor import FP4Tensor
 from fp4kit.wrapper import PackedTensor

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4kit import checks, dispatch
+from fp4kit import dispatch
+from fp4kit.core import checks
 from fp4kit.ops.linear import product
 from fp4kit.wrapper import PackedTensor, unsupported
 

@@ -1,25 +1,25 @@
-"""The specification: quantise and multiply in plain torch, on the portable layout."""
+"""The specification: quantisation and GEMM in plain torch, on the portable layout."""
 
-from fp4kit.reference.linear import linear, prepare, relative_error
-from fp4kit.reference.quantize import (
+from fp4kit.reference.gemm import linear, quantize_activations, relative_error
+from fp4kit.reference.quantization import (
     corrections,
     dequantize,
-    finite_peak,
+    finite_amax,
     global_scale_for,
-    in_scales,
     quantize,
+    rotate,
+    scaled_values,
 )
-from fp4kit.reference.rotation import rotate
 
 __all__ = [
     "corrections",
     "dequantize",
-    "finite_peak",
+    "finite_amax",
     "global_scale_for",
-    "in_scales",
     "linear",
-    "prepare",
     "quantize",
+    "quantize_activations",
     "relative_error",
     "rotate",
+    "scaled_values",
 ]

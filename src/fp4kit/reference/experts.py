@@ -1,4 +1,4 @@
-"""What a mixture of experts does round its two products. Nothing here waits for the device."""
+"""The operations around a mixture of experts' two grouped GEMMs. None of them syncs."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch import Tensor
 class Gating(NamedTuple):
     """`gate · sigmoid(alpha · gate) · (up + shift)`, with the gate capped and up clipped at `limit`."""
 
-    # Whether gates and ups alternate, in place of all the gates coming first.
+    # Whether gate and up columns alternate. Otherwise all gate columns come first.
     is_interleaved: bool = False
     alpha: float = 1.0
     limit: float = math.inf
@@ -24,30 +24,30 @@ GATINGS = {"silu": Gating(), "gpt-oss": Gating(True, 1.702, 7.0, 1.0)}
 
 
 class Routing(NamedTuple):
-    """A pair is a token and one of its chosen experts."""
+    """Tokens sorted by expert. A pair is a token and one of its chosen experts."""
 
-    # [pairs, width]: the pairs' tokens, by expert and then in order. Those with no such expert come last.
+    # [pairs, width]: each pair's token, in a stable sort by expert. Pairs with an invalid expert come last.
     rows: Tensor
-    # int32 [experts]: where each one's rows end.
+    # int32 [experts]: where each expert's rows end.
     offsets: Tensor
-    # [tokens, top k]: each pair's row, or -1 if there is no such expert.
+    # [tokens, top k]: each pair's row, or -1 if its expert is invalid.
     places: Tensor
 
 
-def bounded(offsets: Tensor, rows: int) -> Tensor:
-    """What any offsets mean: each is held between the one before it and the end of x."""
+def clamp_offsets(offsets: Tensor, rows: int) -> Tensor:
+    """Clamps each offset between the previous one and the number of rows, as every kernel does."""
     return offsets.clamp(0, rows).cummax(0).values
 
 
-def experts_of(offsets: Tensor, rows: int) -> Tensor:
-    """Each row's. Past the last offset, it is the number of experts."""
+def expert_ids(offsets: Tensor, rows: int) -> Tensor:
+    """Returns each row's expert. Rows past the last offset get the number of experts."""
     indices = torch.arange(rows, dtype=offsets.dtype, device=offsets.device)
-    return torch.searchsorted(bounded(offsets, rows), indices, right=True)
+    return torch.searchsorted(clamp_offsets(offsets, rows), indices, right=True)
 
 
-def sums_by_expert(rows: Tensor, offsets: Tensor) -> Tensor:
-    """[experts, width] in fp32. Adding by index would take floating-point atomics."""
-    edges = F.pad(bounded(offsets, rows.shape[0]), (1, 0))
+def sum_by_expert(rows: Tensor, offsets: Tensor) -> Tensor:
+    """Sums each expert's rows into fp32 [experts, width], without floating-point atomics."""
+    edges = F.pad(clamp_offsets(offsets, rows.shape[0]), (1, 0))
     # torch's own check of the offsets would wait for the device.
     return torch.segment_reduce(rows.float(), "sum", offsets=edges, unsafe=True)
 
@@ -56,24 +56,24 @@ def route(x: Tensor, chosen: Tensor, experts: int) -> Routing:
     exists = (chosen >= 0) & (chosen < experts)
     keys, order = chosen.long().where(exists, experts).flatten().sort(stable=True)
     offsets = torch.searchsorted(keys, torch.arange(experts, device=x.device), right=True, out_int32=True)
-    # A permutation of copies. Picking a row twice would have its gradients added in no fixed order.
+    # Copy, then permute. Indexing one row twice would add its gradients in no fixed order.
     rows = x[:, None].expand(-1, chosen.shape[1], -1).flatten(0, 1)[order]
     return Routing(rows, offsets, order.argsort().view(chosen.shape).where(exists, -1))
 
 
-def halves(both: Tensor, is_interleaved: bool, dim: int = -1) -> tuple[Tensor, ...]:
-    """The gates and the ups."""
+def split_gate_up(both: Tensor, is_interleaved: bool, dim: int = -1) -> tuple[Tensor, ...]:
+    """Splits a fused projection into its gate and up halves."""
     dim %= both.dim()
     return both.unflatten(dim, (-1, 2) if is_interleaved else (2, -1)).unbind(dim + is_interleaved)
 
 
 def gate(both: Tensor, gating: Gating) -> Tensor:
     is_interleaved, alpha, limit, shift = gating
-    gates, ups = halves(both.float(), is_interleaved)
+    gates, ups = split_gate_up(both.float(), is_interleaved)
     gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
     return (gates * torch.sigmoid(alpha * gates) * (ups + shift)).to(both.dtype)
 
 
 def combine(rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
-    """Each token's weighted sum, in fp32. The last row is zero if any place is -1."""
+    """Returns each token's weighted sum of its rows. The last row must be zero if any place is -1."""
     return (rows[places].float() * weights.float().where(places >= 0, 0)[..., None]).sum(1).to(dtype)

@@ -1,16 +1,16 @@
-"""GPTQ within one block of columns, under several candidate scales at once."""
+"""GPTQ within one block of columns, trying several candidate scales at once."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from fp4kit import formats
-from fp4kit.formats import Format
+from fp4kit.core import formats
+from fp4kit.core.formats import Format
 
 
 def best_block(ideal: Tensor, factor: Tensor, candidates: Tensor, format: Format) -> tuple[Tensor, Tensor]:
-    """Each row's elements [block, N] and scale byte [N] with the least |factorᵀ·error|².
+    """Returns each row's elements [block, N] and scale byte [N] that minimise |factorᵀ·error|².
 
     Args:
         ideal: fp32 [block, N], the values to be rounded.

@@ -15,7 +15,7 @@ from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.experts import is_expert
 from fp4kit.checkpoints.readers import TRANSFORMERS, VLLM
-from fp4kit.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
+from fp4kit.core.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
 
 PACKINGS = {f"{name}-pack-quantized": name for name in FORMATS}
 MIXED = "mixed-precision"

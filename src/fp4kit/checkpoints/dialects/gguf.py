@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4kit import optional
 from fp4kit.checkpoints import assembly, documents
 from fp4kit.checkpoints.dialects.base import Dialect, Pool
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.errors import CheckpointError, in_a_line
 from fp4kit.checkpoints.headers import Header, Stamp, Stored, check_unchanged, stamp_of
-from fp4kit.formats import MXFP4, NVFP4, Format, pack_nibbles
+from fp4kit.core import environment
+from fp4kit.core.formats import MXFP4, NVFP4, Format, pack_nibbles
 
 SUFFIX = ".gguf"
 # Each with the number of blocks whose scales stand together, ahead of their codes.
@@ -28,7 +28,7 @@ _PLAIN = ("F16", "F32", "F64", "I8", "I16", "I32", "I64")
 
 def read_header(file: Path) -> Header:
     """FP4 tensors are listed as their bytes. ggml's other quantised types read as fp32."""
-    gguf = optional.require("gguf", "gguf", f"Reading {file}")
+    gguf = environment.require("gguf", "gguf", f"Reading {file}")
     documents.check_content(file)
     stamp = stamp_of(file)
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp4kit.checkpoints import assembly, experts
 from fp4kit.checkpoints.dialects.base import Contents, Description, Pool, WritableDialect
 from fp4kit.checkpoints.entries import Entry, Scheme
-from fp4kit.formats import MXFP4
+from fp4kit.core.formats import MXFP4
 from fp4kit.tensor import FP4Tensor
 
 # transformers joins the two with an underscore, and OpenAI's own files with a dot.

@@ -14,7 +14,7 @@ from fp4kit.checkpoints.dialects.base import Dialect, Pool, WritableDialect
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.headers import Stored
-from fp4kit.formats import FORMATS
+from fp4kit.core.formats import FORMATS
 from fp4kit.tensor import FP4Tensor
 
 SCALES = "weight_scale"

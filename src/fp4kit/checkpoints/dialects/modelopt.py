@@ -10,7 +10,7 @@ from fp4kit.checkpoints.dialects.base import Contents, Description
 from fp4kit.checkpoints.dialects.layered import Spelling, WritableLayeredDialect
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Scheme
-from fp4kit.formats import FORMATS
+from fp4kit.core.formats import FORMATS
 
 MIXED = "MIXED_PRECISION"
 _STATIC_FP8 = "static float8 (tensor)"

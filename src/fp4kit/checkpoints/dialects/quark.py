@@ -8,7 +8,7 @@ import glob
 from fp4kit.checkpoints.dialects.layered import LayeredDialect, Spelling
 from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Scheme
-from fp4kit.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
+from fp4kit.core.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
 
 _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
 

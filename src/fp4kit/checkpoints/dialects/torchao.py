@@ -13,8 +13,8 @@ from fp4kit.checkpoints.documents import Section
 from fp4kit.checkpoints.entries import Entry, Scheme
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.headers import Stored
-from fp4kit.formats import DTYPES_BY_NAME, MXFP4, NVFP4, Format
-from fp4kit.layouts.tiled import BLOCKED_SCALES
+from fp4kit.core.formats import DTYPES_BY_NAME, MXFP4, NVFP4, Format
+from fp4kit.core.layouts import BLOCKED_SCALES
 
 _FORMATS = {"MXTensor": MXFP4, "NVFP4Tensor": NVFP4, "Float8Tensor": None}
 _KNOWN_PARTS = {"qdata", "scale", "per_tensor_scale", "act_per_tensor_scale"}

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp4kit.compat.fireecho.dense import tma_matmul
 from fp4kit.compat.fireecho.gemm import mxfp4_gemm, nvfp4_gemm
 from fp4kit.compat.fireecho.weights import quantize_to_mxfp4, quantize_to_nvfp4
-from fp4kit.environment import describe, find_device
+from fp4kit.core.environment import describe, find_device
 from fp4kit.ops import linear
 from fp4kit.reference import relative_error
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4kit import formats
+from fp4kit.core import formats
 
 
 def compress(mask: Tensor) -> Tensor:

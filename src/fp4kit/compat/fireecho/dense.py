@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4kit import checks, extras
+from fp4kit import extras
+from fp4kit.core import checks
 
 
 def _cast(tensor: Tensor, name: str, dtype: torch.dtype) -> Tensor:

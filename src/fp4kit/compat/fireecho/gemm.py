@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4kit import checks
 from fp4kit.compat.fireecho.weights import MXFP4Weights, NativeMXFP4, NVFP4Weights, Weights
+from fp4kit.core import checks
+from fp4kit.core.formats import FORMATS
 from fp4kit.extras import ResidualTensor, residual_linear
-from fp4kit.formats import FORMATS
 from fp4kit.ops import fake_quantize, linear
 
 

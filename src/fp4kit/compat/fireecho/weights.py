@@ -8,11 +8,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from fp4kit import checks, formats
 from fp4kit.compat import layouts
 from fp4kit.compat.fireecho import clip_mask as masks
+from fp4kit.core import checks, formats
+from fp4kit.core.formats import MXFP4, NVFP4, Format
 from fp4kit.extras import ResidualTensor, quantize_residual
-from fp4kit.formats import MXFP4, NVFP4, Format
 from fp4kit.ops import quantize
 from fp4kit.ops.fake_quantize import with_clipped_bits
 from fp4kit.tensor import FP4Tensor

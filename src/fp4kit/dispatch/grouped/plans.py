@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from fp4kit.core.packed import Packed
 from fp4kit.dispatch.product import Explanation
-from fp4kit.kernels import cpu
-from fp4kit.kernels.card import Card
+from fp4kit.kernels import gemm_general
+from fp4kit.kernels.cpu import torch_tiles
 from fp4kit.kernels.fragment.grouped import choices
 from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
-from fp4kit.kernels.general import settings as general_settings
-from fp4kit.packed import Packed
+from fp4kit.kernels.problem import DeviceInfo
 
 
 class Plan(NamedTuple):
@@ -25,23 +25,23 @@ class Plan(NamedTuple):
     differentiate: Callable[[Tensor, Packed, Tensor, Tensor], None]
 
 
-def plan_in(family: str, reason: str, card: Card | None, problem: GroupedProblem) -> Plan:
-    if family == "cpu" or card is None:
+def plan_in(family: str, reason: str, gpu: DeviceInfo | None, problem: GroupedProblem) -> Plan:
+    if family == "cpu" or gpu is None:
         return Plan(
             Explanation("cpu", "torch tiles for each expert", reason),
-            cpu.grouped_linear,
-            cpu.grouped_gradient,
+            torch_tiles.grouped_linear,
+            torch_tiles.grouped_gradient,
         )
-    from fp4kit.kernels.general.grouped import grouped_gradient, grouped_linear
+    from fp4kit.kernels.gemm_general import grouped_gradient, grouped_linear
 
-    settings = general_settings.choose(problem.m // problem.experts, problem.dtype, card)
+    settings = gemm_general.choose_config(problem.m // problem.experts, problem.dtype, gpu)
     differentiate = functools.partial(grouped_gradient, settings)
     if family == "general":
         run = functools.partial(grouped_linear, settings)
         return Plan(Explanation(family, f"grouped {settings}", reason), run, differentiate)
     from fp4kit.kernels.fragment.grouped.launcher import launcher_for
 
-    tile = choices.choose(problem, card)
+    tile = choices.choose(problem, gpu)
     return Plan(
-        Explanation(family, f"grouped {tile}", reason), launcher_for(tile, problem, card), differentiate
+        Explanation(family, f"grouped {tile}", reason), launcher_for(tile, problem, gpu), differentiate
     )

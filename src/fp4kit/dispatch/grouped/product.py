@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.core import packed
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.environment import warn_once
+from fp4kit.core.packed import ExactDtype, Packed
 from fp4kit.dispatch import captures, gemm_trials, self_check, simd
 from fp4kit.dispatch.converters import converters_of
 from fp4kit.dispatch.grouped import plans
@@ -16,30 +20,28 @@ from fp4kit.dispatch.grouped.plans import Plan
 from fp4kit.dispatch.platforms import Platform, platform_of
 from fp4kit.dispatch.product import Explanation, step_down
 from fp4kit.dispatch.self_check import Verdict
-from fp4kit.dispatch.slow_paths import warn_once
-from fp4kit.kernels import reach
 from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
-from fp4kit.packed import Packed, Reach
-from fp4kit.reference.experts import experts_of
-from fp4kit.treatment import Treatment
+from fp4kit.reference.experts import expert_ids
 
 
 @functools.lru_cache(maxsize=8192)
-def plan(platform: Platform, problem: GroupedProblem, weight_reach: Reach) -> Plan:
+def plan(platform: Platform, problem: GroupedProblem, exact_dtype: ExactDtype) -> Plan:
     family, reason = platform.family, platform.reason
     if family == "scaled":
         family, reason = "general", "the kernels for FP4 units take one matrix, and not a stack of experts"
-    elif family == "fragment" and (obstacle := reach.obstacle(problem.format, weight_reach, problem.dtype)):
+    elif family == "fragment" and (
+        obstacle := packed.inexact_reason(problem.format, exact_dtype, problem.dtype)
+    ):
         family, reason = "general", obstacle
-    while platform.card and family != "cpu":
+    while platform.gpu and family != "cpu":
         verdict = self_check.verdict_on(platform, f"grouped {family} GEMM")
         if verdict.fault is None:
             with verdict.watching():
                 return _checked(
-                    plans.plan_in(family, reason, platform.card, problem), verdict, problem, weight_reach
+                    plans.plan_in(family, reason, platform.gpu, problem), verdict, problem, exact_dtype
                 )
         family, reason = step_down(family), str(verdict.fault)
-    found = plans.plan_in(family, reason, platform.card, problem)
+    found = plans.plan_in(family, reason, platform.gpu, problem)
     if platform.family != "cpu":
         return found
     rows = problem.m // problem.experts
@@ -48,10 +50,10 @@ def plan(platform: Platform, problem: GroupedProblem, weight_reach: Reach) -> Pl
     return Plan(Explanation(family, kernel, reason), run or found.run, found.differentiate)
 
 
-def _checked(found: Plan, verdict: Verdict, problem: GroupedProblem, weight_reach: Reach) -> Plan:
+def _checked(found: Plan, verdict: Verdict, problem: GroupedProblem, exact_dtype: ExactDtype) -> Plan:
     def plan_again(*arguments: Any) -> None:
         plan.cache_clear()
-        plan(verdict.platform, problem, weight_reach).run(*arguments)
+        plan(verdict.platform, problem, exact_dtype).run(*arguments)
 
     shape, of_gradient = (
         (problem.n, problem.k),
@@ -67,17 +69,17 @@ def _checked(found: Plan, verdict: Verdict, problem: GroupedProblem, weight_reac
 
 def _plan_for(m: int, dtype: torch.dtype, w: Packed) -> Plan:
     experts, n, k = w.shape
-    return plan(platform_of(w.device), GroupedProblem(w.format, dtype, m, n, k, experts), w.reach)
+    return plan(platform_of(w.device), GroupedProblem(w.format, dtype, m, n, k, experts), w.exact_dtype)
 
 
 def explain(x: Tensor, w: Packed, activations: str | None) -> Explanation:
     """x need only have the right shape and dtype."""
     if len(x) == 0 or 0 in w.shape:
         return Explanation(platform_of(w.device).family, "none", "the product is empty")
-    treatment = Treatment(activations, w.rotation)
-    found = _plan_for(len(x), treatment.result_dtype(x.dtype), w).explanation
+    act_quant = ActQuant(activations, w.rotation)
+    found = _plan_for(len(x), act_quant.result_dtype(x.dtype), w).explanation
     return Explanation(
-        found.backend, f"{treatment}, then " * treatment.changes_x + found.kernel, found.reason
+        found.backend, f"{act_quant}, then " * act_quant.changes_x + found.kernel, found.reason
     )
 
 
@@ -100,19 +102,21 @@ def linear(
     if m == 0 or 0 in w.shape:
         if bias is None or k:
             return out.zero_()
-        return out.copy_(torch.cat((bias, bias.new_zeros(1, n)))[experts_of(offsets, m)])
+        return out.copy_(torch.cat((bias, bias.new_zeros(1, n)))[expert_ids(offsets, m)])
 
     x_scales = None
     if activations is not None or w.rotation is not None:
         if input_scale is not None and input_scale.dim():
-            input_scale = input_scale[experts_of(offsets, m).clamp_(max=experts - 1)]
-        treatment = Treatment(activations, w.rotation, input_scale is not None)
-        x, x_scales = converters_of(platform).prepare(x, treatment, input_scale)
+            input_scale = input_scale[expert_ids(offsets, m).clamp_(max=experts - 1)]
+        act_quant = ActQuant(activations, w.rotation, input_scale is not None)
+        x, x_scales = converters_of(platform).quantize_activations(x, act_quant, input_scale)
     explanation, run, _ = _plan_for(m, x.dtype, w)
     if explanation.backend != "fragment" and not x.is_cpu:
         warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
     if x.is_cuda and captures.is_capturing(x.get_device()):
-        captures.note(w, reach.needed_for(x.dtype) if explanation.backend == "fragment" else Reach.UNKNOWN)
+        captures.note(
+            w, packed.exact_dtype_for(x.dtype) if explanation.backend == "fragment" else ExactDtype.UNKNOWN
+        )
     run(x, x_scales, w, None if bias is None else bias.contiguous(), out, offsets.contiguous())
     return out
 

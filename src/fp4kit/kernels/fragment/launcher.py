@@ -7,11 +7,11 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from fp4kit.core.packed import Packed
 from fp4kit.kernels.binary import Binary, Value, pointer
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.fragment.settings import Problem
-from fp4kit.packed import Packed
+from fp4kit.kernels.problem import DeviceInfo
 
 # The output's dtype, the bias's if there is one, and whether x has row scales.
 Variant = tuple[torch.dtype, torch.dtype | None, bool]
@@ -43,8 +43,8 @@ class Launcher(ABC):
 
     takes_any_rank = True
 
-    def __init__(self, problem: Problem, card: Card, layout: str, scratch_bytes: int) -> None:
-        self._problem, self._card, self._scratch_bytes = problem, card, scratch_bytes
+    def __init__(self, problem: Problem, gpu: DeviceInfo, layout: str, scratch_bytes: int) -> None:
+        self._problem, self._gpu, self._scratch_bytes = problem, gpu, scratch_bytes
         self._has_row_exponents = layout == "fragment"
         self._launches: dict[Variant, list[Launch]] = {}
 

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from fp4kit.formats import Format
-from fp4kit.kernels.card import Card
+from fp4kit.core.formats import Format
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.warp.tile import WarpTile
-from fp4kit.kernels.request import Request
+from fp4kit.kernels.problem import DeviceInfo, Request
 
 if TYPE_CHECKING:
     from fp4kit.kernels.fragment.launcher import Launcher
@@ -45,10 +44,10 @@ class WarpSettings:
         parts = f", K in {self.splits} parts" if self.splits > 1 else ""
         return f"{self.tile}{parts}" + (f", room for {self.room}" if self.room else "")
 
-    def launcher(self, problem: Problem, card: Card) -> Launcher:
+    def launcher(self, problem: Problem, gpu: DeviceInfo) -> Launcher:
         from fp4kit.kernels.fragment.warp.launcher import WarpLauncher
 
-        return WarpLauncher(self, problem, card)
+        return WarpLauncher(self, problem, gpu)
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,10 @@ class PipelineSettings:
             return f"{text} in clusters of {self.cluster}"
         return f"{text} sharing {self.shared_tiles} tiles" if self.shared_tiles else text
 
-    def launcher(self, problem: Problem, card: Card) -> Launcher:
+    def launcher(self, problem: Problem, gpu: DeviceInfo) -> Launcher:
         from fp4kit.kernels.fragment.pipeline.launcher import PipelineLauncher
 
-        return PipelineLauncher(self, problem, card)
+        return PipelineLauncher(self, problem, gpu)
 
 
 Tile = WarpTile | PipelineTile

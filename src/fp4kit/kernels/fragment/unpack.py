@@ -15,14 +15,14 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels import reach
+from fp4kit.core import packed
 from fp4kit.kernels.fragment import aiter, alu, ptx
 from fp4kit.kernels.fragment.alu import BF16_CODES, HALVES, SIGNS
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Weight
 from fp4kit.kernels.fragment.settings import Tile
 
-BF16_UNSHIFTED_BYTE = gl.constexpr(reach.BF16_UNSHIFTED_BYTE)
+BF16_UNSHIFTED_BYTE = gl.constexpr(packed.BF16_UNSHIFTED_BYTE)
 FIVE_BITS = gl.constexpr(0x001F001F)
 SIGNS_BY_3 = gl.constexpr(0x00040004)
 FP16_CODES = gl.constexpr(0x8E008E00 - (1 << 32))

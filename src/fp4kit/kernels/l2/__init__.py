@@ -1,1 +1,1 @@
-"""The L2 cache's access windows, and the part of it that is set aside for them."""
+"""L2 access policy windows, and the part of the L2 that is set aside for persisting lines."""

@@ -1,4 +1,4 @@
-"""One GPU's L2, as the CUDA driver shows it. That GPU must be the current device."""
+"""One GPU's L2 controls, through the CUDA driver. That GPU must be the current device."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from cuda.bindings import driver as cuda
 
-from fp4kit.kernels.cuda_calls import call
+from fp4kit.kernels.cuda_driver import call
 from fp4kit.kernels.l2.window import Window
 
 _LIMIT = cuda.CUlimit.CU_LIMIT_PERSISTING_L2_CACHE_SIZE
@@ -34,15 +34,15 @@ class Driver:
         )
 
     def is_capturing(self) -> bool:
-        """Setting the limit would then wreck the graph."""
+        """Whether a CUDA graph is being captured. Setting the limit would then invalidate the capture."""
         return torch.cuda.is_current_stream_capturing()
 
     def limit(self) -> int:
-        """The bytes that are set aside for persisting lines."""
+        """Returns the bytes that are set aside for persisting lines."""
         return int(call(cuda.cuCtxGetLimit, _LIMIT))
 
     def set_limit(self, nbytes: int) -> None:
-        """The driver rounds it up to a sixteenth of the L2, on Hopper."""
+        """Sets aside `nbytes`. On Hopper the driver rounds up to a multiple of a sixteenth of the L2."""
         call(cuda.cuCtxSetLimit, _LIMIT, nbytes)
 
     def window(self, stream: int) -> Window:
@@ -62,5 +62,5 @@ class Driver:
         call(cuda.cuStreamSynchronize, stream)
 
     def release_lines(self) -> None:
-        """Persisting lines stay so until this, whatever becomes of their window."""
+        """Makes persisting lines normal again. Removing their window does not."""
         call(cuda.cuCtxResetPersistingL2Cache)

@@ -1,4 +1,4 @@
-"""Who has changed what in a GPU's L2, so that it can be put back in any order."""
+"""Tracks which owner changed which L2 setting, so that the changes can be undone in any order."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 
 class Ledger:
-    """All streams share the device's limit, which is kept large enough for every window."""
+    """One GPU's windows, by stream and owner. The streams share one limit, kept large enough for all."""
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
-        # Held from asking for room until taking it.
+        # Held from `room_for` until `set_window`.
         self.lock = threading.Lock()
-        # For each stream, each owner's window. The last is in force, and None owns the one that was found.
+        # For each stream, each owner's window. The last one is in force. The original window's owner is None.
         self._windows: dict[int, dict[object, Window]] = {}
         self._found_limit = 0
 
@@ -27,7 +27,7 @@ class Ledger:
         return sum(self.driver.window(stream).pinned_bytes for stream in streams)
 
     def room_for(self, stream: int) -> int:
-        """The bytes that this stream's window could pin."""
+        """Returns the bytes that this stream's window could pin."""
         most = self.driver.limit() if self.driver.is_capturing() else self.driver.max_persisting
         return max(0, most - self._pinned_bytes(but_for=stream))
 
@@ -57,7 +57,7 @@ class Ledger:
             raise RuntimeError("the L2's limit cannot be restored while a CUDA graph is being captured")
         for stream in streams:
             if not is_capturing:
-                # Work that is still queued needs its room, and would pin its lines again.
+                # Queued kernels still need the set-aside, and would pin their lines again.
                 self.driver.synchronize(stream)
             windows = self._windows[stream]
             del windows[owner]

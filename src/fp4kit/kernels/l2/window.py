@@ -1,4 +1,4 @@
-"""A stream's access window, and how to lay one over tensors."""
+"""A stream's L2 access policy window, and how to place one over tensors."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-# torch's allocator rounds sizes up to this, so tensors that are nearer have nothing between them.
+# torch's allocator rounds sizes up to this, so tensors that are closer have nothing between them.
 ADJACENT_BYTES = 512
 
 
@@ -29,20 +29,20 @@ class Window:
 
 
 def extent(tensor: Tensor) -> tuple[int, int]:
-    """The addresses from its first byte to past its last, with any gaps."""
+    """Returns the address range that a tensor spans, gaps included."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize * (tensor.numel() > 0)
 
 
 def share_of(tensor: Tensor, window: Window) -> float:
-    """How much of the tensor gets the window's policy."""
+    """Returns the fraction of the tensor that gets the window's policy."""
     start, stop = extent(tensor)
     inside = min(stop, window.address + window.nbytes) - max(start, window.address)
     return window.hit_ratio * inside / (stop - start) if inside > 0 else 0.0
 
 
 def cover(extents: Iterable[tuple[int, int]], most_bytes: int) -> tuple[int, int]:
-    """A range's address and size. It starts as the first extent, and grows over each that it touches."""
+    """Returns the address and size of a range that starts as the first extent and absorbs adjacent ones."""
     (low, high), *others = extents
     high = min(high, low + most_bytes)
     for start, stop in others:

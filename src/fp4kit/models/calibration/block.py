@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fp4kit import reference
-from fp4kit.formats import FORMATS
+from fp4kit.core.formats import FORMATS
 from fp4kit.models import stacks
 from fp4kit.models.calibration import experts, gptq
 from fp4kit.models.calibration.moments import Moments, as_multiplied
@@ -43,7 +43,7 @@ Watcher = Callable[[Any, Tensor], Tensor | None]
 class Block:
     def __init__(self, module: Module, recipe: Recipe, device: torch.device) -> None:
         self._module, self._recipe, self._device = module, recipe, device
-        self._treatment = recipe.treatment
+        self._act_quant = recipe.act_quant
         # Many CPUs have no fast 16-bit product.
         self._dtype = torch.float32 if device.type == "cpu" else None
         tensors = {**dict(module.named_parameters()), **dict(module.named_buffers())}
@@ -82,11 +82,11 @@ class Block:
         return self._run(self._quantised, call, {**rounding, **(watchers or {})})
 
     def _rounded(self, layer: Module, x: Tensor) -> Tensor:
-        rows = as_multiplied(x.reshape(-1, x.shape[-1]), self._treatment, self._input_scales[layer])
+        rows = as_multiplied(x.reshape(-1, x.shape[-1]), self._act_quant, self._input_scales[layer])
         return reference.rotate(rows, self._recipe.rotation).to(x.dtype).view(x.shape)
 
     def moments_of(self, layer: Any, samples: Sequence[Sample]) -> Moments:
-        moments = Moments(layer.weight.shape[1], self._treatment, self._device)
+        moments = Moments(layer.weight.shape[1], self._act_quant, self._device)
         for original, quantised, mask in samples:
             x = _input_of(layer, functools.partial(self.run_quantised, quantised))
             if x is None:

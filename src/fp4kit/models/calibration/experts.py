@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.formats import FORMATS
+from fp4kit.core.formats import FORMATS
 from fp4kit.models import stacks
 from fp4kit.models.calibration import gptq
 from fp4kit.models.calibration.moments import Moments, as_multiplied
@@ -52,7 +52,7 @@ class _Stack:
         """From its inputs in both models. Returns what its weights have become."""
         recipe, expert = self._recipe, len(self._matrices)
         weight = self._weights[expert]
-        moments = Moments(weight.shape[1], recipe.treatment, weight.device)
+        moments = Moments(weight.shape[1], recipe.act_quant, weight.device)
         for x, x0 in inputs:
             moments.add(x, x0)
         if obstacle := moments.obstacle():
@@ -94,7 +94,7 @@ def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe:
     """`tensors` are the module's parameters, where the work is to be done."""
     weights = [stacks.matrices(module, tensors[projection]) for projection in PROJECTIONS]
     first, second = (_Stack(each, recipe) for each in weights)
-    treatment, biases = recipe.treatment, tensors.get("gate_up_proj_bias")
+    act_quant, biases = recipe.act_quant, tensors.get("gate_up_proj_bias")
 
     def gated(x: Tensor, weight: Tensor, expert: int) -> Tensor:
         return module._apply_gate(
@@ -102,7 +102,7 @@ def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe:
         )
 
     def as_seen(x: Tensor) -> Tensor:
-        return reference.rotate(as_multiplied(x, treatment, None), recipe.rotation)
+        return reference.rotate(as_multiplied(x, act_quant, None), recipe.rotation)
 
     for expert, original in enumerate(weights[0]):
         rows = (tokens.chosen == expert).any(1).nonzero()[:, 0]

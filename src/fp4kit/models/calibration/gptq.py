@@ -10,10 +10,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fp4kit import formats
+from fp4kit.core import formats
+from fp4kit.core.formats import Format
 from fp4kit.dispatch.gptq import best_block
-from fp4kit.formats import Format
-from fp4kit.reference.scale_rules import choose_scales
+from fp4kit.reference.quantization import choose_scales
 
 # The scale bytes that are tried, counted from that of a plain rule. They put a block's peak at 3 to 8 scales.
 CANDIDATES = {

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.treatment import Treatment
+from fp4kit.core.activations import ActQuant
 
 # Added to each input's second moment, as a share of the mean. It alone holds a dead input's weights in place.
 FLOOR = 0.01
@@ -19,9 +19,9 @@ SHRINKAGE = 0.3
 CATCH_UP = 0.5
 
 
-def as_multiplied(rows: Tensor, treatment: Treatment, input_scale: Tensor | None) -> Tensor:
+def as_multiplied(rows: Tensor, act_quant: ActQuant, input_scale: Tensor | None) -> Tensor:
     """Rotated and rounded, in fp32."""
-    values, row_scales = reference.prepare(rows.float(), treatment, input_scale)
+    values, row_scales = reference.quantize_activations(rows.float(), act_quant, input_scale)
     return values.float() if row_scales is None else values * row_scales[:, None]
 
 
@@ -31,8 +31,8 @@ class Moments:
     Both are scaled to about unit length first.
     """
 
-    def __init__(self, width: int, treatment: Treatment, device: torch.device) -> None:
-        self.treatment, self.tokens = treatment, 0
+    def __init__(self, width: int, act_quant: ActQuant, device: torch.device) -> None:
+        self.act_quant, self.tokens = act_quant, 0
         self._peak = torch.zeros((), dtype=torch.float32, device=device)
         # Σ x·xᵀ, which is half the Hessian of the squared error, and Σ x·(x₀ - x)ᵀ.
         self._second, self._drift = (self._peak.new_zeros(width, width) for _ in range(2))
@@ -40,7 +40,7 @@ class Moments:
     def add(self, rows: Tensor, original_rows: Tensor | None) -> None:
         if not len(rows):
             return
-        rotation, x = self.treatment.rotation, as_multiplied(rows, self.treatment, None)
+        rotation, x = self.act_quant.rotation, as_multiplied(rows, self.act_quant, None)
         self.tokens += len(rows)
         self._peak = torch.maximum(self._peak, reference.rotate(rows, rotation).abs().max())
         x0 = x if original_rows is None else reference.rotate(original_rows, rotation).float()

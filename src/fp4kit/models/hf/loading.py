@@ -13,10 +13,12 @@ import torch
 import transformers
 from torch import Tensor
 
-from fp4kit import checks, nn
+from fp4kit import nn
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, portable
 from fp4kit.checkpoints.errors import some_of
-from fp4kit.formats import FORMATS
+from fp4kit.core import checks
+from fp4kit.core.activations import ACTIVATIONS
+from fp4kit.core.formats import FORMATS
 from fp4kit.models import stacks
 from fp4kit.models.hf import architecture, experts, logs, origin
 from fp4kit.models.hf.placement import Placement
@@ -26,7 +28,6 @@ from fp4kit.models.structure import owner_of
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.nn.rotated import RotatedLinear
 from fp4kit.tensor import FP4Tensor
-from fp4kit.treatment import ACTIVATIONS
 
 # A layer's `activations` and `input_scale`.
 Rounding = tuple[str | None, Tensor | None]
@@ -73,7 +74,7 @@ def load(
     placement = Placement(skeleton, checkpoint.entries)
     placement.check(checkpoint)
     packed = _packed(checkpoint, placement)
-    treatments = {target: _treatment(entry, activations) for target, entry in packed.items()}
+    treatments = {target: _act_quant(entry, activations) for target, entry in packed.items()}
     _check_stacks_agree(packed, treatments, placement)
     # A quantised head is no longer the embedding, whatever the config says.
     untied = {twin for target in packed for twin in placement.ties[target] if twin in placement.filled}
@@ -147,7 +148,7 @@ def _packed(checkpoint: Checkpoint, placement: Placement) -> dict[str, Entry]:
     return packed
 
 
-def _treatment(entry: Entry, asked: str | None) -> Rounding:
+def _act_quant(entry: Entry, asked: str | None) -> Rounding:
     assert entry.scheme is not None
     kind = entry.scheme.activations if asked == AS_STORED else asked
     if kind is None:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit import checks
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, Scheme, writing
 from fp4kit.checkpoints.experts import Style, is_stack, separated
 from fp4kit.checkpoints.writing import Destination
+from fp4kit.core import checks
 from fp4kit.models import stacks
 from fp4kit.models.hf import architecture, readers
 from fp4kit.models.hf.experts import separate_experts, with_stacks

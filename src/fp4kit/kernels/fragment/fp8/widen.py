@@ -5,7 +5,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.formats import MXFP4
+from fp4kit.core.formats import MXFP4
 from fp4kit.kernels.fragment import ptx, unpack
 from fp4kit.kernels.fragment.indexing import indices
 
@@ -36,7 +36,7 @@ def widen_kernel(
     n: gl.tensor,
     out_rows: gl.tensor,
     k: gl.tensor,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     """Each matrix has n rows, and `out_rows` in the output: as many, or zeros up to a whole strip."""
     chunk_count = gl.cdiv(k, 64)
@@ -44,7 +44,7 @@ def widen_kernel(
     band, first_chunk = gl.program_id(0) // across, gl.program_id(0) % across * CHUNKS
     matrix, first_strip = (band // down).to(gl.int64), band % down * STRIPS
     row_exponents_ptr += matrix * n
-    if OVERLAP:
+    if PDL:
         ptx.start_next_launch()
         ptx.wait_for_previous_launch()
 

@@ -10,10 +10,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem, GroupedTile
 from fp4kit.kernels.fragment.settings import ceil_div
 from fp4kit.kernels.fragment.warp.tile import WarpTile
+from fp4kit.kernels.problem import DeviceInfo
 
 DECODE_TILE = WarpTile(8, 32, warps=4, slices=4, stages=3, resident=6)
 # Each with the most rows that an expert should have on average. An even load is within two square roots of
@@ -37,8 +37,8 @@ SHORT_K = 1536
 LEAST_STAGES = 3
 
 
-def tiles_for(card: Card) -> list[GroupedTile]:
-    return [DECODE_TILE, *(ELASTIC_TILES if card.is_hopper else WARP_TILES)]
+def tiles_for(gpu: DeviceInfo) -> list[GroupedTile]:
+    return [DECODE_TILE, *(ELASTIC_TILES if gpu.is_hopper else WARP_TILES)]
 
 
 def _likely_tiles(tile: GroupedTile, problem: GroupedProblem) -> int:
@@ -46,24 +46,22 @@ def _likely_tiles(tile: GroupedTile, problem: GroupedProblem) -> int:
     return tiles_m * ceil_div(problem.n, tile.block_n)
 
 
-def _limits(problem: GroupedProblem, card: Card) -> Mapping[Any, float]:
-    if not card.is_hopper:
+def _limits(problem: GroupedProblem, gpu: DeviceInfo) -> Mapping[Any, float]:
+    if not gpu.is_hopper:
         return WARP_TILES
     return {
-        tile: most
-        for tile, most in ELASTIC_TILES.items()
-        if tile.stages_beside(problem, card) >= LEAST_STAGES
+        tile: most for tile, most in ELASTIC_TILES.items() if tile.stages_beside(problem, gpu) >= LEAST_STAGES
     }
 
 
-def choose(problem: GroupedProblem, card: Card) -> GroupedTile:
+def choose(problem: GroupedProblem, gpu: DeviceInfo) -> GroupedTile:
     """A tile widens while the load is too much for it, and every multiprocessor would still get one."""
-    rows, limits = problem.m / problem.experts, _limits(problem, card)
-    in_waves = _likely_tiles(DECODE_TILE, problem) > 2 * DECODE_TILE.resident * card.multiprocessors
-    if rows <= DECODE_ROWS and not (card.is_hopper and in_waves and problem.k < SHORT_K):
+    rows, limits = problem.m / problem.experts, _limits(problem, gpu)
+    in_waves = _likely_tiles(DECODE_TILE, problem) > 2 * DECODE_TILE.resident * gpu.num_sms
+    if rows <= DECODE_ROWS and not (gpu.is_hopper and in_waves and problem.k < SHORT_K):
         return DECODE_TILE
     chosen, *wider = limits
     for tile in wider:
-        if rows > limits[chosen] and _likely_tiles(tile, problem) >= card.multiprocessors:
+        if rows > limits[chosen] and _likely_tiles(tile, problem) >= gpu.num_sms:
             chosen = tile
     return chosen

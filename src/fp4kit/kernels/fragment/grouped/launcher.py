@@ -7,9 +7,10 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from fp4kit.core.packed import Packed, global_scale_strides
 from fp4kit.kernels.binary import TENSOR_MAP, Argument, Binary, Value, pointer
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.driver import Launch
+from fp4kit.kernels.expert_offsets import ExpertOffsets
 from fp4kit.kernels.fragment.grouped.pipeline import grouped_pipeline_kernel
 from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem, GroupedTile
 from fp4kit.kernels.fragment.grouped.warp import grouped_warp_kernel
@@ -19,10 +20,8 @@ from fp4kit.kernels.fragment.pipeline.schedule import Divisor
 from fp4kit.kernels.fragment.pipeline.tile import BARRIER_BYTES
 from fp4kit.kernels.fragment.settings import ceil_div
 from fp4kit.kernels.fragment.warp.tile import WarpTile
-from fp4kit.kernels.groups import Groups
-from fp4kit.kernels.request import most_tiles
+from fp4kit.kernels.problem import DeviceInfo, max_m_tiles
 from fp4kit.kernels.tensor_maps import Matrix, describe_matrix
-from fp4kit.packed import Packed, global_scale_strides
 
 SHORT = Value("i32")
 
@@ -33,8 +32,8 @@ class GroupedLauncher(ABC):
     # The last of the kernel's arguments.
     _sizes: tuple[int, ...]
 
-    def __init__(self, problem: GroupedProblem, card: Card) -> None:
-        self._problem, self._card = problem, card
+    def __init__(self, problem: GroupedProblem, gpu: DeviceInfo) -> None:
+        self._problem, self._gpu = problem, gpu
         self._launches: dict[Variant, Launch] = {}
 
     @abstractmethod
@@ -61,7 +60,7 @@ class GroupedLauncher(ABC):
             "row_stride": SHORT,
             "bias": pointer(bias_dtype),
             "out": pointer(out_dtype, aligned=True),
-            "grouping": Groups(pointer(torch.int32), SHORT, SHORT),
+            "grouping": ExpertOffsets(pointer(torch.int32), SHORT, SHORT),
             "n": Value("i32", multiple_of_16=self._problem.n % 16 == 0),
         }
         return tuple(values.values())
@@ -84,25 +83,25 @@ class GroupedLauncher(ABC):
 
 
 class GroupedWarpLauncher(GroupedLauncher):
-    def __init__(self, tile: WarpTile, problem: GroupedProblem, card: Card) -> None:
-        super().__init__(problem, card)
+    def __init__(self, tile: WarpTile, problem: GroupedProblem, gpu: DeviceInfo) -> None:
+        super().__init__(problem, gpu)
         self._tile, self._sizes = tile, (problem.k,)
 
     def binary(self, variant: Variant) -> Binary:
-        tile, card, words = self._tile, self._card, pointer(torch.int32, aligned=True)
+        tile, gpu, words = self._tile, self._gpu, pointer(torch.int32, aligned=True)
         operands = pointer(self._problem.dtype, aligned=True), Value("i64", multiple_of_16=True), words, words
         values = (*operands, *self._shared_values(variant), Value("i32", multiple_of_16=True))
-        constants, overlap = (self._problem.format, tile, card.is_hopper), card.is_hopper
+        constants, overlap = (self._problem.format, tile, gpu.is_hopper), gpu.is_hopper
         return Binary(
-            grouped_warp_kernel, values, constants, card.capability, tile.warps, overlap, tile.registers
+            grouped_warp_kernel, values, constants, gpu.capability, tile.warps, overlap, tile.registers
         )
 
     def _load(self, binary: Binary, device_index: int) -> Launch:
-        tile, card, (format, _, m, n, _, experts) = self._tile, self._card, self._problem
-        blocks = most_tiles(m, experts, tile.block_m) * ceil_div(n, tile.block_n)
+        tile, gpu, (format, _, m, n, _, experts) = self._tile, self._gpu, self._problem
+        blocks = max_m_tiles(m, experts, tile.block_m) * ceil_div(n, tile.block_n)
         # An overlapped launch would pile onto the first multiprocessors to come free.
-        share = ceil_div(blocks, card.multiprocessors)
-        claim = card.least_claim_for(share) if card.is_hopper and share < tile.resident else 0
+        share = ceil_div(blocks, gpu.num_sms)
+        claim = gpu.shared_memory_to_cap_ctas(share) if gpu.is_hopper and share < tile.resident else 0
         return Launch(binary, device_index, (blocks, 1), max(claim, tile.shared_memory(format)))
 
     def _operands(self, x: Tensor, w: Packed) -> tuple[int | bytes, ...]:
@@ -110,11 +109,11 @@ class GroupedWarpLauncher(GroupedLauncher):
 
 
 class GroupedPipelineLauncher(GroupedLauncher):
-    def __init__(self, tile: ElasticTile, problem: GroupedProblem, card: Card) -> None:
-        super().__init__(problem, card)
+    def __init__(self, tile: ElasticTile, problem: GroupedProblem, gpu: DeviceInfo) -> None:
+        super().__init__(problem, gpu)
         format, _, m, n, k, experts = problem
         self._tile, strips = tile, experts * ceil_div(n, 16)
-        self._sizes = tile.steps(k), tile.stages_beside(problem, card), *divisor(ceil_div(n, tile.block_n))
+        self._sizes = tile.steps(k), tile.stages_beside(problem, gpu), *divisor(ceil_div(n, tile.block_n))
         self._x = Matrix(2, (m, k), (tile.grain, 64), is_swizzled=True)
         self._codes, self._scales = (
             matrix_of_strips(size, strips, k, tile) for size in (512, 1024 // format.block_size)
@@ -126,7 +125,7 @@ class GroupedPipelineLauncher(GroupedLauncher):
             grouped_pipeline_kernel,
             (*[TENSOR_MAP] * 3, *self._shared_values(variant), SHORT, SHORT, Divisor(SHORT, Value("i64"))),
             (self._problem.format, DTYPES[self._problem.dtype], tile),
-            self._card.capability,
+            self._gpu.capability,
             tile.warps,
             overlap=True,
             registers=tile.registers,
@@ -134,10 +133,10 @@ class GroupedPipelineLauncher(GroupedLauncher):
         )
 
     def _load(self, binary: Binary, device_index: int) -> Launch:
-        tile, card, (_, _, m, n, _, experts) = self._tile, self._card, self._problem
-        tiles = most_tiles(m, experts, tile.block_m) * ceil_div(n, tile.block_n)
-        blocks = min(tiles, tile.resident * card.multiprocessors)
-        return Launch(binary, device_index, (blocks, 1), card.share_of_shared_memory(tile.resident))
+        tile, gpu, (_, _, m, n, _, experts) = self._tile, self._gpu, self._problem
+        tiles = max_m_tiles(m, experts, tile.block_m) * ceil_div(n, tile.block_n)
+        blocks = min(tiles, tile.resident * gpu.num_sms)
+        return Launch(binary, device_index, (blocks, 1), gpu.shared_memory_per_cta(tile.resident))
 
     def _operands(self, x: Tensor, w: Packed) -> tuple[int | bytes, ...]:
         return (
@@ -147,7 +146,7 @@ class GroupedPipelineLauncher(GroupedLauncher):
         )
 
 
-def launcher_for(tile: GroupedTile, problem: GroupedProblem, card: Card) -> GroupedLauncher:
+def launcher_for(tile: GroupedTile, problem: GroupedProblem, gpu: DeviceInfo) -> GroupedLauncher:
     if isinstance(tile, WarpTile):
-        return GroupedWarpLauncher(tile, problem, card)
-    return GroupedPipelineLauncher(tile, problem, card)
+        return GroupedWarpLauncher(tile, problem, gpu)
+    return GroupedPipelineLauncher(tile, problem, gpu)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fp4kit.kernels.expert_offsets import ExpertOffsets
 from fp4kit.kernels.fragment import epilogue, ptx
 from fp4kit.kernels.fragment.grouped import roster as rosters
 from fp4kit.kernels.fragment.grouped import stack as stacks
@@ -21,7 +22,6 @@ from fp4kit.kernels.fragment.pipeline import hopper, loop, producers, ring, wgmm
 from fp4kit.kernels.fragment.pipeline.ring import Cursor
 from fp4kit.kernels.fragment.pipeline.schedule import Divisor
 from fp4kit.kernels.fragment.pipeline.tile import BAND, PRODUCER_REGISTERS, PRODUCER_WARPS
-from fp4kit.kernels.groups import Groups
 
 _BAND, _PRODUCER_WARPS = gl.constexpr(BAND), gl.constexpr(PRODUCER_WARPS)
 _PRODUCER_REGISTERS = gl.constexpr(PRODUCER_REGISTERS)
@@ -150,7 +150,7 @@ def grouped_pipeline_kernel(
     row_stride: gl.tensor,
     bias_ptr: gl.tensor,
     out_ptr: gl.tensor,
-    grouping: Groups,
+    grouping: ExpertOffsets,
     n: gl.tensor,
     steps: gl.tensor,
     stages: gl.tensor,

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels import groups
+from fp4kit.kernels import expert_offsets
+from fp4kit.kernels.expert_offsets import Cumulative, ExpertOffsets
 from fp4kit.kernels.fragment import ptx
 from fp4kit.kernels.fragment.grouped import stack
 from fp4kit.kernels.fragment.pipeline import schedule
 from fp4kit.kernels.fragment.pipeline.schedule import Divisor
-from fp4kit.kernels.groups import Groups, Total
 
 
 class Roster(NamedTuple):
@@ -36,12 +36,12 @@ class Stint(NamedTuple):
 
 
 @gluon.jit
-def write(address: gl.tensor, grouping: Groups, tiles_n: Divisor, TILE: gl.constexpr) -> gl.tuple:
+def write(address: gl.tensor, grouping: ExpertOffsets, tiles_n: Divisor, TILE: gl.constexpr) -> gl.tuple:
     """The roster, which holds from the next barrier on, and the first row of the tail."""
-    lanes, total = stack.expert_lanes(), Total(gl.to_tensor(0), gl.to_tensor(0))
+    lanes, total = stack.expert_lanes(), Cumulative(gl.to_tensor(0), gl.to_tensor(0))
     for first in range(0, grouping.experts, stack.WINDOW):
         experts = first + lanes
-        _, ends, total = groups.window(grouping, experts, total, gl.constexpr(TILE.block_m))
+        _, ends, total = expert_offsets.scan_experts(grouping, experts, total, gl.constexpr(TILE.block_m))
         is_mine = (experts < grouping.experts) & (ptx.thread() < 32)
         ptx.store_two_words(address + (experts + 1) * 8, ends.rows, ends.tiles, is_mine)
     ptx.store_two_words(address, 0, 0, ptx.thread() == 0)

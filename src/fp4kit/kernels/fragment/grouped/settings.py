@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from fp4kit.formats import Format
-from fp4kit.kernels.card import Card
+from fp4kit.core.formats import Format
 from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
 from fp4kit.kernels.fragment.warp.tile import WarpTile
+from fp4kit.kernels.problem import DeviceInfo
 
 
 class GroupedProblem(NamedTuple):
@@ -46,9 +46,9 @@ class ElasticTile(PipelineTile):
         """ptxas gives each width registers of its own for two batches, and serialises if they run out."""
         return 1 if self.narrower else super().batch
 
-    def stages_beside(self, problem: GroupedProblem, card: Card) -> int:
+    def stages_beside(self, problem: GroupedProblem, gpu: DeviceInfo) -> int:
         """The roster comes after the slots."""
-        room = card.share_of_shared_memory(self.resident) - 8 * (problem.experts + 1)
+        room = gpu.shared_memory_per_cta(self.resident) - 8 * (problem.experts + 1)
         return self.stages(problem.format, room)
 
 

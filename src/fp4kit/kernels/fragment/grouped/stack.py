@@ -7,11 +7,11 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels import groups
+from fp4kit.kernels import expert_offsets
 from fp4kit.kernels.fragment import epilogue, unpack
 from fp4kit.kernels.fragment.operands import Weight
 
-WINDOW = groups.WINDOW
+WINDOW = expert_offsets.SCAN_WIDTH
 
 
 class Stack(NamedTuple):
@@ -63,4 +63,4 @@ def expert_lanes() -> gl.tensor:
 @gluon.jit
 def clear_tail(out_ptr: gl.tensor, first_row: gl.tensor, m: gl.tensor, n: gl.tensor) -> None:
     lanes = gl.arange(0, 256 * gl.num_warps(), gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
-    groups.clear_tail(out_ptr, first_row, m, n, lanes)
+    expert_offsets.clear_tail(out_ptr, first_row, m, n, lanes)

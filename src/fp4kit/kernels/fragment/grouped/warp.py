@@ -5,7 +5,8 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels import groups
+from fp4kit.kernels import expert_offsets
+from fp4kit.kernels.expert_offsets import ExpertOffsets
 from fp4kit.kernels.fragment import epilogue, ptx
 from fp4kit.kernels.fragment.grouped import stack as stacks
 from fp4kit.kernels.fragment.grouped.stack import Stack
@@ -13,7 +14,6 @@ from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.operands import Activations
 from fp4kit.kernels.fragment.warp import loop, ring
 from fp4kit.kernels.fragment.warp.kernel import Block
-from fp4kit.kernels.groups import Groups
 
 
 @gluon.jit
@@ -29,22 +29,24 @@ def grouped_warp_kernel(
     row_stride: gl.tensor,
     bias_ptr: gl.tensor,
     out_ptr: gl.tensor,
-    grouping: Groups,
+    grouping: ExpertOffsets,
     n: gl.tensor,
     k: gl.tensor,
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = x_ptr.dtype.element_ty
     stack = Stack(row_exponents_ptr, global_scale_ptr, expert_stride, row_stride, bias_ptr, n)
     tiles_n, chunks = gl.cdiv(n, TILE.block_n), gl.cdiv(k, 64)
     tile_m, first_n = gl.program_id(0) // tiles_n, gl.program_id(0) % tiles_n * TILE.block_n
-    if OVERLAP:
+    if PDL:
         # Until the offsets are written, nobody knows which weights to fetch.
         ptx.wait_for_previous_launch()
         ptx.start_next_launch()
-    place, tail = groups.find(grouping, tile_m, stacks.expert_lanes(), gl.constexpr(TILE.block_m))
+    place, tail = expert_offsets.find_tile(
+        grouping, tile_m, stacks.expert_lanes(), gl.constexpr(TILE.block_m)
+    )
 
     if place.first_m < place.end_m:
         block = Block(place.first_m, first_n, gl.to_tensor(0), chunks, k)

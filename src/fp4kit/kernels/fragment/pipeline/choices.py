@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.estimating import overlapped, reading_time
 from fp4kit.kernels.fragment.pipeline.tile import GROUP_M, PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
+from fp4kit.kernels.problem import DeviceInfo
 
 
 class Cost(NamedTuple):
@@ -76,17 +76,17 @@ CLUSTER_SIZES = (2, 3, 4, 6, 8)
 GPC_MULTIPROCESSORS = 16
 
 
-def _most_clusters(size: int, card: Card) -> int:
+def _most_clusters(size: int, gpu: DeviceInfo) -> int:
     """How many surely run at once, one block to a multiprocessor. Cards have one GPC that is cut short."""
     if size == 2:
-        return card.multiprocessors // 2
-    return (card.multiprocessors // GPC_MULTIPROCESSORS - 1) * (GPC_MULTIPROCESSORS // size)
+        return gpu.num_sms // 2
+    return (gpu.num_sms // GPC_MULTIPROCESSORS - 1) * (GPC_MULTIPROCESSORS // size)
 
 
-def candidates(tile: PipelineTile, problem: Problem, card: Card) -> Iterator[PipelineSettings]:
-    tiles, steps, slots = tile.blocks(problem.m, problem.n), tile.steps(problem.k), card.multiprocessors
+def candidates(tile: PipelineTile, problem: Problem, gpu: DeviceInfo) -> Iterator[PipelineSettings]:
+    tiles, steps, slots = tile.blocks(problem.m, problem.n), tile.steps(problem.k), gpu.num_sms
     for room in range(1, tile.resident + 1):
-        claim = card.share_of_shared_memory(room)
+        claim = gpu.shared_memory_per_cta(room)
         for per_multiprocessor in range(1, room + 1):
             most, fewest = per_multiprocessor * slots, (per_multiprocessor - 1) * slots + 1
             if tiles >= fewest:
@@ -98,20 +98,20 @@ def candidates(tile: PipelineTile, problem: Problem, card: Card) -> Iterator[Pip
                 yield PipelineSettings(tile, most, claim, shared)
 
             for size in CLUSTER_SIZES:
-                fits = fewest <= tiles * size and tiles <= per_multiprocessor * _most_clusters(size, card)
+                fits = fewest <= tiles * size and tiles <= per_multiprocessor * _most_clusters(size, gpu)
                 if fits and _can_share(tiles * size, tiles * steps) and tile.has_inbox(size, claim):
                     yield PipelineSettings(tile, tiles * size, claim, tiles, size)
 
 
 def _can_share(blocks: int, steps: int) -> bool:
     """Every block needs a step, and the schedule multiplies the two in 32 bits."""
-    return blocks <= steps < (1 << 31) // blocks
+    return blocks <= steps < (1 << 31) // (blocks + 1)
 
 
-def _main_loop(settings: PipelineSettings, problem: Problem, card: Card) -> float:
+def _main_loop(settings: PipelineSettings, problem: Problem, gpu: DeviceInfo) -> float:
     tile, cost = settings.tile, TILES[settings.tile]
     tiles, steps = tile.blocks(problem.m, problem.n), tile.steps(problem.k)
-    together = ceil_div(settings.blocks, card.multiprocessors)
+    together = ceil_div(settings.blocks, gpu.num_sms)
 
     # A slot refills while the consumers work through the others, of which they are slow to release one.
     refill = REFILL / (tile.chunks * (tile.stages(problem.format, settings.shared_memory) - 1.5))
@@ -119,33 +119,33 @@ def _main_loop(settings: PipelineSettings, problem: Problem, card: Card) -> floa
 
     whole_steps = ceil_div(tiles - settings.shared_tiles, settings.blocks) * steps
     shared_steps = ceil_div(settings.shared_tiles * steps, settings.blocks)
-    load = tiles * steps / ((whole_steps + shared_steps) * together * card.multiprocessors)
+    load = tiles * steps / ((whole_steps + shared_steps) * together * gpu.num_sms)
     slowdown = 1 - IDLE_REFUND * (1 - load)
-    if settings.cluster > 2 and _leaves_room(settings, card):
+    if settings.cluster > 2 and _leaves_room(settings, gpu):
         slowdown *= 1 + CLUSTER_CROWDING * load**2
     x_bytes = min(problem.m, GROUP_M * tile.block_m) * problem.k * 2
     out_of_step = OUT_OF_STEP * x_bytes / L2_BYTES if settings.uses_scratch else 0
     return (whole_steps + shared_steps * (1 + out_of_step)) * step * slowdown
 
 
-def _leaves_room(settings: PipelineSettings, card: Card) -> bool:
-    return settings.blocks <= card.multiprocessors and card.blocks_that_fit(settings.shared_memory) > 1
+def _leaves_room(settings: PipelineSettings, gpu: DeviceInfo) -> bool:
+    return settings.blocks <= gpu.num_sms and gpu.max_ctas_per_sm(settings.shared_memory) > 1
 
 
-def _handover(settings: PipelineSettings, card: Card) -> float:
-    megabytes = ceil_div(settings.blocks, card.multiprocessors) * settings.tile.sum_bytes / 1e6
+def _handover(settings: PipelineSettings, gpu: DeviceInfo) -> float:
+    megabytes = ceil_div(settings.blocks, gpu.num_sms) * settings.tile.sum_bytes / 1e6
     if settings.uses_scratch:
         helpers = max(1.0, settings.blocks / settings.shared_tiles)
         return DEPOT + (1 + helpers) * (DEPOT_PER_HELPER + DEPOT_PER_MB * megabytes)
     return CLUSTER + CLUSTER_PER_MB * megabytes if settings.cluster > 1 else 0.0
 
 
-def estimate(settings: PipelineSettings, problem: Problem, card: Card) -> float:
+def estimate(settings: PipelineSettings, problem: Problem, gpu: DeviceInfo) -> float:
     stints = max(1.0, settings.tile.blocks(problem.m, problem.n) / settings.blocks)
     return (
         LAUNCH
-        + (0.0 if _leaves_room(settings, card) else NO_HEAD_START)
-        + overlapped(_main_loop(settings, problem, card), reading_time(problem))
+        + (0.0 if _leaves_room(settings, gpu) else NO_HEAD_START)
+        + overlapped(_main_loop(settings, problem, gpu), reading_time(problem))
         + stints * TILES[settings.tile].stint
-        + _handover(settings, card)
+        + _handover(settings, gpu)
     )

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from triton.experimental.gluon import language as gl
 
+from fp4kit.core.packed import Packed
 from fp4kit.kernels.binary import TENSOR_MAP, Binary, Value, flatten
-from fp4kit.kernels.card import Card
-from fp4kit.kernels.cuda_calls import GridTooLarge
+from fp4kit.kernels.cuda_driver import GridTooLarge
 from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.fragment.launcher import Launcher, Variant
 from fp4kit.kernels.fragment.pipeline.depot import Depot
@@ -19,8 +19,8 @@ from fp4kit.kernels.fragment.pipeline.kernel import pipeline_kernel
 from fp4kit.kernels.fragment.pipeline.schedule import Divisor, Schedule
 from fp4kit.kernels.fragment.pipeline.tile import BARRIER_BYTES, GROUP_M, PipelineTile
 from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, ceil_div
+from fp4kit.kernels.problem import DeviceInfo
 from fp4kit.kernels.tensor_maps import Matrix, describe_matrix
-from fp4kit.packed import Packed
 
 # What a raised flag holds; see `Depot`. No result depends on it.
 TOKEN = secrets.randbits(63) | 1
@@ -39,7 +39,7 @@ def matrix_of_strips(chunk_bytes: int, strips: int, k: int, tile: PipelineTile) 
 
 
 class PipelineLauncher(Launcher):
-    def __init__(self, settings: PipelineSettings, problem: Problem, card: Card) -> None:
+    def __init__(self, settings: PipelineSettings, problem: Problem, gpu: DeviceInfo) -> None:
         format, _, m, n, k = problem
         self._settings, tile = settings, settings.tile
         tiles_m, tiles_n = ceil_div(m, tile.block_m), ceil_div(n, tile.block_n)
@@ -69,7 +69,7 @@ class PipelineLauncher(Launcher):
 
         self._unsplit: PipelineLauncher | None = None
         scratch_bytes = settings.blocks * (tile.sum_bytes + 8) if settings.uses_scratch else 0
-        super().__init__(problem, card, tile.layout, scratch_bytes)
+        super().__init__(problem, gpu, tile.layout, scratch_bytes)
 
     def binaries(self, variant: Variant) -> list[Binary]:
         format, dtype, _, n, _ = self._problem
@@ -92,7 +92,7 @@ class PipelineLauncher(Launcher):
                 pipeline_kernel,
                 tuple(values.values()),
                 (format, DTYPES[dtype], tile),
-                self._card.capability,
+                self._gpu.capability,
                 tile.warps,
                 overlap=True,
                 registers=tile.registers,
@@ -113,7 +113,7 @@ class PipelineLauncher(Launcher):
             except GridTooLarge:
                 blocks = min(self._settings.blocks, self.schedule.tiles)
                 settings = replace(self._settings, blocks=blocks, shared_tiles=0)
-                self._unsplit = PipelineLauncher(settings, self._problem, self._card)
+                self._unsplit = PipelineLauncher(settings, self._problem, self._gpu)
         return self._unsplit.run(*arguments)
 
     def _launch(

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fp4kit.formats import Format
-from fp4kit.kernels import forms
+from fp4kit.core.formats import Format
+from fp4kit.kernels import problem
 from fp4kit.kernels.fragment.geometry import Geometry
 
 # Sums are held, handed over and stored in bands of this many rows of x.
@@ -44,8 +44,8 @@ class PipelineTile(Geometry):
         return f"{kind}wgmma {self.block_m}x{self.block_n}x{64 * self.chunks}"
 
     @property
-    def x_form(self) -> forms.Form:
-        return forms.AITER_VALUES if self.layout == "aiter" else forms.VALUES
+    def act_format(self) -> problem.ActFormat:
+        return problem.AITER_VALUES if self.layout == "aiter" else problem.VALUES
 
     @property
     def step_chunks(self) -> int:

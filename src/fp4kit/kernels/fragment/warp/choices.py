@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.fragment.estimating import overlapped, reading_time
 from fp4kit.kernels.fragment.settings import Problem, WarpSettings, ceil_div
 from fp4kit.kernels.fragment.warp.tile import MAX_SPLITS, WarpTile
+from fp4kit.kernels.problem import DeviceInfo
 
 
 class Cost(NamedTuple):
@@ -70,31 +70,31 @@ SUM_LAUNCH = 1.6
 SUM_PER_ELEMENT = 1.45e-6
 
 
-def _resident(tile: WarpTile, problem: Problem, card: Card) -> int:
-    return min(tile.resident, card.blocks_that_fit(tile.shared_memory(problem.format)))
+def _resident(tile: WarpTile, problem: Problem, gpu: DeviceInfo) -> int:
+    return min(tile.resident, gpu.max_ctas_per_sm(tile.shared_memory(problem.format)))
 
 
-def candidates(tile: WarpTile, problem: Problem, card: Card) -> Iterator[WarpSettings]:
-    resident, tiles = _resident(tile, problem, card), tile.blocks(problem.m, problem.n)
+def candidates(tile: WarpTile, problem: Problem, gpu: DeviceInfo) -> Iterator[WarpSettings]:
+    resident, tiles = _resident(tile, problem, gpu), tile.blocks(problem.m, problem.n)
     chunks = ceil_div(problem.k, 64)
     # Four blocks keep any multiprocessor busy, and bound the parts to some tens of megabytes.
-    most_splits = max(1, min(4 * card.multiprocessors // tiles, MAX_SPLITS)) if tile.may_split else 1
+    most_splits = max(1, min(4 * gpu.num_sms // tiles, MAX_SPLITS)) if tile.may_split else 1
     for splits in range(1, most_splits + 1):
         leaves_a_part_empty = ceil_div(chunks, ceil_div(chunks, splits)) < splits
         if leaves_a_part_empty or resident == 0:
             continue
         # An overlapped launch piles onto the first multiprocessors to come free, which costs up to
         # 40%. So its blocks claim enough memory that none can take more than its share.
-        blocks = ceil_div(tiles * splits, card.multiprocessors)
-        yield WarpSettings(tile, splits, blocks if card.is_hopper and blocks < resident else None)
-        if card.is_hopper and 2 * blocks <= resident:
+        blocks = ceil_div(tiles * splits, gpu.num_sms)
+        yield WarpSettings(tile, splits, blocks if gpu.is_hopper and blocks < resident else None)
+        if gpu.is_hopper and 2 * blocks <= resident:
             yield WarpSettings(tile, splits, 2 * blocks)
 
 
-def estimate(settings: WarpSettings, problem: Problem, card: Card) -> float:
+def estimate(settings: WarpSettings, problem: Problem, gpu: DeviceInfo) -> float:
     tile, splits, cost = settings.tile, settings.splits, TILES[settings.tile]
-    resident = _resident(tile, problem, card)
-    blocks = ceil_div(tile.blocks(problem.m, problem.n) * splits, card.multiprocessors)
+    resident = _resident(tile, problem, gpu)
+    blocks = ceil_div(tile.blocks(problem.m, problem.n) * splits, gpu.num_sms)
     waves, steps = ceil_div(blocks, resident), ceil_div(problem.k, 64 * tile.slices * splits)
     work = overlapped(steps * (waves * cost.step_latency + blocks * cost.step_work), reading_time(problem))
     time = LAUNCH + waves * WAVE + blocks * cost.block + work

@@ -63,14 +63,14 @@ def warp_kernel(
     chunks_per_split: gl.tensor,
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
-    OVERLAP: gl.constexpr,
+    PDL: gl.constexpr,
 ) -> None:
     DTYPE: gl.constexpr = x_ptr.dtype.element_ty
     x = Activations(m, x_scales_ptr)
     weight = Weight(row_exponents_ptr, global_scale_ptr, global_scale_stride, n)
     block = _locate(m, n, k, chunks_per_split, TILE)
 
-    if OVERLAP and TILE.layout == "aiter":
+    if PDL and TILE.layout == "aiter":
         # These weights are the caller's, and come with no fence.
         ptx.wait_for_previous_launch()
     # Other weights are never written by the launch just ahead, so they can fill the ring while it ends.
@@ -78,7 +78,7 @@ def warp_kernel(
     for stage in gl.static_range(gl.constexpr(TILE.stages)):
         ring.fetch_weights(weights, stage, FORMAT, TILE)
     tops = unpack.load_tops(weight, block.first_n, FORMAT, DTYPE, TILE)
-    if OVERLAP:
+    if PDL:
         ptx.wait_for_previous_launch()
         # Any sooner, and a whole queue of launches starts at once and crowds onto a few multiprocessors.
         ptx.start_next_launch()
@@ -101,10 +101,10 @@ def warp_kernel(
 
 @gluon.jit
 def sum_parts_kernel(
-    parts_ptr: gl.tensor, splits: gl.tensor, out_ptr: gl.tensor, size: gl.tensor, OVERLAP: gl.constexpr
+    parts_ptr: gl.tensor, splits: gl.tensor, out_ptr: gl.tensor, size: gl.tensor, PDL: gl.constexpr
 ) -> None:
     """Adds the parts in order, so the bits repeat. A launch of its own needs no counters or atomics."""
-    if OVERLAP:
+    if PDL:
         ptx.start_next_launch()
         ptx.wait_for_previous_launch()
     offsets = gl.program_id(0) * OUTPUTS + gl.arange(

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import torch
 
+from fp4kit.core.packed import Packed
 from fp4kit.kernels.binary import Binary, Value, pointer
-from fp4kit.kernels.card import Card
 from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.fragment.launcher import Launcher, Variant, address_of
 from fp4kit.kernels.fragment.settings import Problem, WarpSettings
 from fp4kit.kernels.fragment.warp.kernel import sum_parts_kernel, warp_kernel
 from fp4kit.kernels.fragment.warp.tile import SUM_BLOCK
-from fp4kit.packed import Packed
+from fp4kit.kernels.problem import DeviceInfo
 
 
 class WarpLauncher(Launcher):
-    def __init__(self, settings: WarpSettings, problem: Problem, card: Card) -> None:
+    def __init__(self, settings: WarpSettings, problem: Problem, gpu: DeviceInfo) -> None:
         _, _, m, n, k = problem
         chunks = -(-k // 64)
         chunks_per_split = -(-chunks // settings.splits)
         self._settings, self._splits = settings, -(-chunks // chunks_per_split)
         self._part_size = m * n if self._splits > 1 else 0
         self._sizes = self._part_size, m, n, k, chunks_per_split
-        super().__init__(problem, card, settings.tile.layout, self._splits * self._part_size * 4)
+        super().__init__(problem, gpu, settings.tile.layout, self._splits * self._part_size * 4)
 
     def binaries(self, variant: Variant) -> list[Binary]:
         words, parts = pointer(torch.int32, aligned=True), pointer(torch.float32, aligned=True)
@@ -41,7 +41,7 @@ class WarpLauncher(Launcher):
             "k": Value("i32", multiple_of_16=True),
             "chunks_per_split": Value("i32"),
         }
-        tile, capability, overlap = self._settings.tile, self._card.capability, self._card.is_hopper
+        tile, capability, overlap = self._settings.tile, self._gpu.capability, self._gpu.is_hopper
         product_values, constants = tuple(values.values()), (self._problem.format, tile, overlap)
         binaries = [
             Binary(warp_kernel, product_values, constants, capability, tile.warps, overlap, tile.registers)
@@ -55,7 +55,7 @@ class WarpLauncher(Launcher):
         product, *sums = self.binaries(variant)
         tile, room = self._settings.tile, self._settings.room
         grid = tile.blocks(self._problem.m, self._problem.n), self._splits
-        claim = self._card.least_claim_for(room) if room else 0
+        claim = self._gpu.shared_memory_to_cap_ctas(room) if room else 0
         shared_memory = max(claim, tile.shared_memory(self._problem.format))
         return [
             Launch(product, device_index, grid, shared_memory),

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.formats import Format
+from fp4kit.core.formats import Format
 from fp4kit.kernels.fragment import ptx
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.warp.tile import WarpTile

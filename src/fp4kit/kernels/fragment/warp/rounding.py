@@ -29,9 +29,9 @@ def _peaks(left: gl.tuple, right: gl.tuple) -> gl.tensor:
         own += (
             alu.max_of_bf16(first, alu.max_of_bf16(alu.abs_of_bf16(pairs[2]), alu.abs_of_bf16(pairs[3]))),
         )
-    peaks = alu.max_of_bf16(alu.pick_bytes(own[0], own[1], 0x5410), alu.pick_bytes(own[0], own[1], 0x7632))
-    peaks = alu.max_of_bf16(peaks, alu.from_partner(peaks, 1))
-    return alu.max_of_bf16(peaks, alu.from_partner(peaks, 2))
+    amaxes = alu.max_of_bf16(alu.pick_bytes(own[0], own[1], 0x5410), alu.pick_bytes(own[0], own[1], 0x7632))
+    amaxes = alu.max_of_bf16(amaxes, alu.from_partner(amaxes, 1))
+    return alu.max_of_bf16(amaxes, alu.from_partner(amaxes, 2))
 
 
 @gluon.jit
@@ -45,13 +45,13 @@ def _nearest_element(ratios: gl.tensor) -> gl.tensor:
 @gluon.jit
 def to_mxfp4(left: gl.tuple, right: gl.tuple) -> gl.tuple:
     """A lane's four pairs of each of two blocks, under the `even` rule. Returns all eight."""
-    peaks = _peaks(left, right)
+    amaxes = _peaks(left, right)
     # Four times the scale. From 1.75 up, the mantissa carries into the exponent.
-    binades = (peaks + 0x20 * HALVES) & EXPONENTS
+    binades = (amaxes + 0x20 * HALVES) & EXPONENTS
     binades = alu.min_of_bf16(alu.max_of_bf16(binades, (2 << 7) * HALVES), (254 << 7) * HALVES)
     reciprocals = SIGNS - binades
     # A peak that is not finite, times zero, makes the scale NaN.
-    scales = alu.multiply_add_bf16(peaks, 0, alu.multiply_pairs(binades, QUARTER, gl.bfloat16))
+    scales = alu.multiply_add_bf16(amaxes, 0, alu.multiply_pairs(binades, QUARTER, gl.bfloat16))
     rounded: gl.tuple = ()
     for index in gl.static_range(8):
         ratios = alu.multiply_by_half((left + right)[index], reciprocals, index // 4, gl.bfloat16)

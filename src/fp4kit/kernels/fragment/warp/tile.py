@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fp4kit.formats import Format
-from fp4kit.kernels import forms
+from fp4kit.core.formats import Format
+from fp4kit.kernels import problem
 from fp4kit.kernels.fragment.geometry import Geometry
 
 # The most parts that blocks split K into, and how many outputs one block adds up afterwards.
@@ -30,7 +30,7 @@ class WarpTile(Geometry):
     # Whether the weight has corrections.
     corrects: bool = False
 
-    x_form = forms.VALUES
+    act_format = problem.VALUES
 
     def __str__(self) -> str:
         loop = "mma" if self.slices == 1 else f"{self.slices}-slice decode"

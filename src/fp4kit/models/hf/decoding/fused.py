@@ -16,7 +16,7 @@ from fp4kit.models import stacks
 from fp4kit.models.hf.decoding.graph import Step, as_graph
 from fp4kit.models.hf.decoding.prompt import Prefilled
 from fp4kit.models.hf.decoding.siblings import is_intercepted, together
-from fp4kit.reference.decoding import Context, Heads
+from fp4kit.reference.decode import AttentionLayer, DecodeState
 
 ARCHITECTURES = tuple(
     f"{name}ForCausalLM" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "GptOss", "Mixtral", "Qwen3Moe")
@@ -56,7 +56,7 @@ def suits(model: Any, max_length: int) -> bool:
 class Block(NamedTuple):
     modules: Any
     qkv: Callable[[Tensor], Sequence[Tensor]]
-    heads: Heads
+    heads: AttentionLayer
     mlp: Callable[[Tensor], Tensor]
 
 
@@ -68,12 +68,12 @@ def _router_of(mlp: Any) -> Any:
 def _mlp(mlp: Any, kernels: Any, may_move: Callable[[], bool]) -> Callable[[Tensor], Tensor]:
     if (router := _router_of(mlp)) is None:
         gate_and_up = together(may_move, mlp.gate_proj, mlp.up_proj)
-        return lambda x: mlp.down_proj(kernels.gate(*gate_and_up(x)))
+        return lambda x: mlp.down_proj(kernels.silu_and_mul(*gate_and_up(x)))
 
     def mix(x: Tensor) -> Tensor:
-        logits = kernels.score(x, router.weight, getattr(router, "bias", None))
+        logits = kernels.router_logits(x, router.weight, getattr(router, "bias", None))
         renormalises = getattr(router, "norm_topk_prob", True)
-        return mlp.experts(x, *kernels.choose(logits, router.top_k, renormalises))
+        return mlp.experts(x, *kernels.topk_softmax(logits, router.top_k, renormalises))
 
     return mix
 
@@ -81,7 +81,7 @@ def _mlp(mlp: Any, kernels: Any, may_move: Callable[[], bool]) -> Callable[[Tens
 def _block(modules: Any, keys: Tensor, values: Tensor, kernels: Any, may_move: Callable[[], bool]) -> Block:
     attention = modules.self_attn
     norms = [getattr(attention, name).weight for name in ("q_norm", "k_norm") if hasattr(attention, name)]
-    heads = Heads(keys, values, attention.scaling, *norms)._replace(
+    heads = AttentionLayer(keys, values, attention.scaling, *norms)._replace(
         epsilon=attention.config.rms_norm_eps,
         sinks=getattr(attention, "sinks", None),
         window=getattr(attention, "sliding_window", None),
@@ -129,17 +129,17 @@ class FusedDecoder(Prefilled):
             each[:, 0].repeat(1, 2) if each.shape[-1] < size else each[:, 0].contiguous()
             for each in (cos, sin)
         )
-        context = Context(length, visible, *angles)
+        context = DecodeState(length, visible, *angles)
         residual, update = body.embed_tokens(tokens), None
 
         def normalised(update: Tensor | None, norm: Any) -> Tensor:
             nonlocal residual
-            residual, rows = kernels.add_and_normalise(residual, update, norm.weight, norm.variance_epsilon)
+            residual, rows = kernels.fused_add_rms_norm(residual, update, norm.weight, norm.variance_epsilon)
             return rows
 
         for modules, qkv, heads, mlp in blocks:
             q, k, v = qkv(normalised(update, modules.input_layernorm))
-            update = modules.self_attn.o_proj(kernels.attend(q, k, v, heads, context))
+            update = modules.self_attn.o_proj(kernels.decode_attention(q, k, v, heads, context))
             update = mlp(normalised(update, modules.post_attention_layernorm))
         logits = self.model.lm_head(normalised(update, body.norm))
         length += 1

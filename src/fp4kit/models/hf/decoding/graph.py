@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fp4kit.checkpoints.errors import in_a_line
+from fp4kit.core.environment import warn_once
 from fp4kit.dispatch import captures
 from fp4kit.dispatch.platforms import has_cuda_bindings
-from fp4kit.dispatch.slow_paths import warn_once
 
 Step = Callable[[Tensor], Tensor]
 
@@ -40,7 +40,7 @@ def _rehearse(step: Step, tokens: Tensor) -> str | None:
         return None
     from cuda.bindings import driver as cuda
 
-    from fp4kit.kernels.cuda_calls import call
+    from fp4kit.kernels.cuda_driver import call
 
     stream = torch.cuda.current_stream().cuda_stream
     call(cuda.cuStreamBeginCapture, stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)

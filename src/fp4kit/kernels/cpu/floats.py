@@ -1,0 +1,80 @@
+"""Converts bf16 and fp16 to fp32 and back, by their bits. Numba has neither type, and some CPUs lack F16C."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fp4kit.kernels.cpu.job import as_pointer, inline_llvm
+
+# Indices into `formats.DTYPES`.
+BF16, FP16, FP32 = range(3)
+
+_INFINITY = 0x7F800000
+_FP16_REBIAS = (127 - 15) << 23
+_FP16_MIN_NORMAL = (127 - 14) << 23
+
+
+@inline_llvm
+def _float(bits: int) -> np.float32:
+    return np.uint32(bits).view(np.float32)
+
+
+@inline_llvm
+def _bits(value: np.float32) -> int:
+    return np.int32(np.float32(value).view(np.int32))  # type: ignore[return-value]
+
+
+@inline_llvm
+def _from_fp16(bits: int) -> np.float32:
+    magnitude = bits & 0x7FFF
+    if magnitude < 0x400:
+        value = np.float32(np.int32(magnitude)) * np.float32(2.0**-24)
+    else:
+        value = _float((magnitude << 13) + _FP16_REBIAS | (_INFINITY if magnitude >= 0x7C00 else 0))
+    return -value if bits & 0x8000 else value
+
+
+@inline_llvm
+def _to_nearest_even(bits: int, dropped: int) -> int:
+    return (bits + (1 << dropped - 1) - 1 + (bits >> dropped & 1)) >> dropped
+
+
+@inline_llvm
+def _to_fp16(value: np.float32) -> int:
+    magnitude = _bits(abs(value))
+    if magnitude < _FP16_MIN_NORMAL:
+        # The ulp of 0.5 is fp16's smallest subnormal, so this addition does the rounding.
+        bits = _bits(abs(value) + np.float32(0.5)) & 0x7FF
+    else:
+        bits = min(_to_nearest_even(magnitude - _FP16_REBIAS, 13), 0x7C00)
+    return 0x7E00 if magnitude > _INFINITY else bits | _bits(value) >> 16 & 0x8000
+
+
+@inline_llvm
+def read(source: int, dtype: int, start: int, stride: int, target: int, size: int) -> None:
+    """Converts strided elements of any dtype to contiguous fp32."""
+    values, words = as_pointer(target, np.float32), as_pointer(source + 2 * start, np.uint16)
+    if dtype == FP32:
+        for index in range(size):
+            values[index] = as_pointer(source + 4 * start, np.float32)[index * stride]
+    elif dtype == BF16:
+        for index in range(size):
+            values[index] = _float(np.int64(words[index * stride]) << 16)
+    else:
+        for index in range(size):
+            values[index] = _from_fp16(np.int64(words[index * stride]))
+
+
+@inline_llvm
+def write(source: int, target: int, dtype: int, start: int, size: int) -> None:
+    """Converts contiguous fp32 to any dtype, rounding to nearest even."""
+    values, words = as_pointer(source, np.float32), as_pointer(target + 2 * start, np.uint16)
+    if dtype == FP32:
+        for index in range(size):
+            as_pointer(target + 4 * start, np.float32)[index] = values[index]
+    elif dtype == BF16:
+        for index in range(size):
+            words[index] = 0x7FC0 if np.isnan(values[index]) else _to_nearest_even(_bits(values[index]), 16)
+    else:
+        for index in range(size):
+            words[index] = _to_fp16(values[index])

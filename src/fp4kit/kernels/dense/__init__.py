@@ -1,1 +1,0 @@
-"""The dense 16-bit product, on TMA."""

@@ -1,1 +1,0 @@
-"""The product in portable Triton: any layout, any scale byte, any GPU, no inline assembly."""

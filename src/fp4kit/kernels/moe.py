@@ -1,0 +1,225 @@
+"""The MoE kernels around the two grouped GEMMs: routing, the gated activation and the weighted sum.
+
+They mirror `reference/experts.py`. All tensors are contiguous.
+"""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fp4kit.kernels import codecs, pdl
+from fp4kit.kernels.pdl import pdl_options
+from fp4kit.kernels.problem import DeviceInfo
+from fp4kit.kernels.variants import launch
+from fp4kit.reference.experts import Gating, Routing
+
+# Up to this many pairs, each finds its sorted position by comparing with all others, which saves a launch.
+FEW_PAIRS = 512
+SORT_BLOCK = 4096
+ROW_BLOCK = 4096
+COLUMN_BLOCK = 1024
+
+
+@triton.jit
+def _load_keys(chosen_ptr: tl.tensor, at: tl.tensor, pairs: tl.tensor, experts: tl.tensor) -> tl.tensor:
+    """Loads the pairs' experts. An invalid expert sorts last."""
+    chosen = tl.load(chosen_ptr + at, at < pairs, other=-1)
+    return tl.where((chosen >= 0) & (chosen < experts), chosen, experts).to(tl.int32)
+
+
+@triton.jit
+def _copy_row(source_ptr: tl.tensor, target_ptr: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+    first = 0
+    while first < width:
+        columns = first + tl.arange(0, BLOCK)
+        tl.store(target_ptr + columns, tl.load(source_ptr + columns, columns < width), columns < width)
+        first += BLOCK
+
+
+@triton.jit(do_not_specialize=["pairs", "experts", "top_k"])
+def route_few_kernel(
+    x_ptr: tl.tensor,
+    chosen_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    pairs: tl.tensor,
+    experts: tl.tensor,
+    top_k: tl.tensor,
+    width: tl.tensor,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Sorts and gathers in one launch. CTA i writes expert i's offset and pair i's row."""
+    index, others = tl.program_id(0), tl.arange(0, PAIRS)
+    pdl.pdl_wait(PDL)
+    keys, key = _load_keys(chosen_ptr, others, pairs, experts), _load_keys(chosen_ptr, index, pairs, experts)
+    if index < experts:
+        tl.store(offsets_ptr + index, tl.sum((keys <= index).to(tl.int32)))
+    place = tl.sum(((keys < key) | ((keys == key) & (others < index))).to(tl.int32))
+    tl.store(places_ptr + index, tl.where(key < experts, place, -1), index < pairs)
+    if key < experts:
+        _copy_row(
+            x_ptr + (index // top_k).to(tl.int64) * width, rows_ptr + place.to(tl.int64) * width, width, BLOCK
+        )
+
+
+@triton.jit(do_not_specialize=["pairs", "experts"])
+def sort_kernel(
+    chosen_ptr: tl.tensor,
+    offsets_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    pairs: tl.tensor,
+    experts: tl.tensor,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A counting sort with one CTA per expert, and so no atomics. One more CTA marks invalid experts."""
+    expert, lanes = tl.program_id(0), tl.arange(0, BLOCK)
+    pdl.pdl_wait(PDL)
+    earlier, first = tl.zeros([BLOCK], tl.int32), 0
+    while first < pairs:
+        earlier += (_load_keys(chosen_ptr, first + lanes, pairs, experts) < expert).to(tl.int32)
+        first += BLOCK
+    end, first = tl.sum(earlier), 0
+    while first < pairs:
+        is_mine = _load_keys(chosen_ptr, first + lanes, pairs, experts) == expert
+        places = tl.where(expert < experts, end + tl.cumsum(is_mine.to(tl.int32), 0) - 1, -1)
+        tl.store(places_ptr + first + lanes, places, is_mine & (first + lanes < pairs))
+        end += tl.sum(is_mine.to(tl.int32))
+        first += BLOCK
+    tl.store(offsets_ptr + expert, end, expert < experts)
+
+
+@triton.jit
+def scatter_kernel(
+    x_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    width: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pdl.pdl_wait(PDL)
+    values = tl.load(x_ptr + token * width + columns, columns < width)
+    for choice in tl.static_range(TOP_K):
+        place = tl.load(places_ptr + token * TOP_K + choice).to(tl.int64)
+        tl.store(rows_ptr + place * width + columns, values, (place >= 0) & (columns < width))
+
+
+def route(gpu: DeviceInfo, x: Tensor, chosen: Tensor, experts: int) -> Routing:
+    """Sorts the tokens by expert. The rows of pairs with an invalid expert are left unwritten."""
+    (tokens, width), top_k, pairs = x.shape, chosen.shape[1], chosen.numel()
+    rows, options = x.new_empty((pairs, width)), pdl_options(gpu)
+    offsets, places = (x.new_empty(shape, dtype=torch.int32) for shape in (experts, chosen.shape))
+    sort = dict(chosen_ptr=chosen, offsets_ptr=offsets, places_ptr=places, pairs=pairs, experts=experts)
+    copy = dict(x_ptr=x, rows_ptr=rows, width=width, **options)
+    if pairs <= FEW_PAIRS:
+        grid = (max(pairs, experts),)
+        launch(route_few_kernel, grid, **sort, **copy, top_k=top_k, PAIRS=FEW_PAIRS, BLOCK=ROW_BLOCK)
+    else:
+        launch(sort_kernel, (experts + 1,), **sort, BLOCK=SORT_BLOCK, num_warps=16, **options)
+        launch(
+            scatter_kernel, _grid(tokens, width), **copy, places_ptr=places, TOP_K=top_k, BLOCK=COLUMN_BLOCK
+        )
+    return Routing(rows, offsets, places)
+
+
+def _grid(rows: int, width: int) -> tuple[int, int]:
+    return rows, triton.cdiv(width, COLUMN_BLOCK)
+
+
+@triton.jit
+def gate_kernel(
+    both_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    width: tl.tensor,
+    alpha: tl.tensor,
+    limit: tl.tensor,
+    shift: tl.tensor,
+    IS_INTERLEAVED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    columns, both_ptr = first + tl.arange(0, BLOCK), both_ptr + row * 2 * width
+    pdl.pdl_wait(PDL)
+    if IS_INTERLEAVED:
+        either = 2 * first + tl.arange(0, 2 * BLOCK)
+        gates, ups = tl.split(tl.load(both_ptr + either, either < 2 * width).reshape(BLOCK, 2))
+    else:
+        gates, ups = (
+            tl.load(both_ptr + columns, columns < width),
+            tl.load(both_ptr + width + columns, columns < width),
+        )
+    gates, ups = codecs.widen(gates), codecs.saturate(codecs.widen(ups), limit)
+    gates = tl.where(gates > limit, limit, gates)
+    gated = gates * tl.sigmoid(alpha * gates) * (ups + shift)
+    tl.store(out_ptr + row * width + columns, codecs.narrow(gated, out_ptr.dtype.element_ty), columns < width)
+
+
+def gate(gpu: DeviceInfo, both: Tensor, gating: Gating) -> Tensor:
+    out = both.new_empty((len(both), both.shape[1] // 2))
+    launch(
+        gate_kernel,
+        _grid(*out.shape),
+        both_ptr=both,
+        out_ptr=out,
+        width=out.shape[1],
+        alpha=gating.alpha,
+        limit=gating.limit,
+        shift=gating.shift,
+        IS_INTERLEAVED=gating.is_interleaved,
+        BLOCK=COLUMN_BLOCK,
+        **pdl_options(gpu),
+    )
+    return out
+
+
+@triton.jit
+def combine_kernel(
+    rows_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    width: tl.tensor,
+    TOP_K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """Gathers and sums each token's rows in the order of its choices, so the result is deterministic."""
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    pdl.pdl_wait(PDL)
+    total = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        place = tl.load(places_ptr + token * TOP_K + choice).to(tl.int64)
+        weight = codecs.widen(tl.load(weights_ptr + token * TOP_K + choice))
+        row = tl.load(rows_ptr + place * width + columns, (place >= 0) & (columns < width), other=0.0)
+        total += tl.where(place >= 0, weight, 0.0) * codecs.widen(row)
+    tl.store(
+        out_ptr + token * width + columns, codecs.narrow(total, out_ptr.dtype.element_ty), columns < width
+    )
+
+
+def combine(gpu: DeviceInfo, rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
+    (tokens, top_k), width = places.shape, rows.shape[1]
+    out = rows.new_empty((tokens, width), dtype=dtype)
+    launch(
+        combine_kernel,
+        _grid(tokens, width),
+        rows_ptr=rows,
+        places_ptr=places,
+        weights_ptr=weights,
+        out_ptr=out,
+        width=width,
+        TOP_K=top_k,
+        BLOCK=COLUMN_BLOCK,
+        **pdl_options(gpu),
+    )
+    return out

@@ -1,0 +1,58 @@
+"""Activation quantisation, and the GEMM in fp64."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fp4kit.core.activations import NO_ACT_QUANT, ActQuant
+from fp4kit.core.formats import E4M3_MAX, FORMATS, Format
+from fp4kit.reference.quantization import dequantize, finite_amax, global_scale_for, quantize, rotate
+
+
+def relative_error(result: Tensor, exact: Tensor) -> float:
+    """Returns the relative L2 error. A NaN in the result makes it NaN, so compare it with `<`."""
+    return float(
+        (result.to(exact.device, torch.float64) - exact).norm() / exact.double().norm().clamp(min=1e-300)
+    )
+
+
+def _quantize_to_fp4(x: Tensor, format: Format, input_scale: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    rule = format.activation_rule
+    global_scale = None
+    if input_scale is not None:
+        global_scale = input_scale.expand(len(x))[:, None]
+    elif format.has_global_scale:
+        global_scale = global_scale_for(finite_amax(x), rule)
+    values = dequantize(*quantize(x, format, rule, global_scale), format, None)
+    return values, None if global_scale is None else global_scale.squeeze(-1)
+
+
+def _quantize_to_fp8(x: Tensor, input_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+    if input_scale is None:
+        scale = global_scale_for(x.abs().amax(-1, keepdim=True).float(), "fp8")
+    else:
+        scale = input_scale.expand(len(x))[:, None]
+    values = (x.float() / scale).clamp_(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
+    return values, torch.where(scale.isfinite(), scale, torch.nan).squeeze(-1)
+
+
+def quantize_activations(
+    x: Tensor, act_quant: ActQuant, input_scale: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Rotates and quantises x [M, K]. Returns the values that the GEMM takes, and any row scales [M]."""
+    values, row_scales = rotate(x, act_quant.rotation), None
+    if act_quant.format == "fp8":
+        values, row_scales = _quantize_to_fp8(values, input_scale)
+    elif act_quant.format is not None:
+        values, row_scales = _quantize_to_fp4(values, FORMATS[act_quant.format], input_scale)
+    return values.to(act_quant.result_dtype(x.dtype)), row_scales
+
+
+def linear(
+    x: Tensor, weight: Tensor, act_quant: ActQuant = NO_ACT_QUANT, input_scale: Tensor | None = None
+) -> Tensor:
+    """Returns `x @ weight.T` in fp64, for x [M, K] and a weight's stored values [N, K]."""
+    values, row_scales = quantize_activations(x, act_quant, input_scale)
+    rows = values.double() if row_scales is None else values.double() * row_scales[:, None]
+    return rows @ weight.double().T
