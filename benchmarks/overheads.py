@@ -77,14 +77,14 @@ def first_calls(m: int) -> dict[str, float]:
 
 def compiles(n: int, k: int) -> int:
     """How many kernels are built as M goes from 1 to 4096."""
-    from fp4kit.kernels import driver
+    from fp4kit.kernels import runtime
 
     w, x = fp4kit.quantize(normal(n, k)), normal(4096, k)
-    fp4kit.dispatch.product.plan.cache_clear()
-    driver.load.cache_clear()
+    fp4kit.dispatch.gemm.plan.cache_clear()
+    runtime.load.cache_clear()
     for m in (*range(1, 513), *range(520, 4097, 24)):
         fp4kit.linear(x[:m], w)
-    return driver.load.cache_info().misses
+    return runtime.load.cache_info().misses
 
 
 def quantising() -> dict[str, dict[str, float]]:

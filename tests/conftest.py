@@ -19,15 +19,8 @@ if not HAS_GPU:
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1" and importlib.util.find_spec("triton") is not None
 
 from fp4kit.core import environment
-from fp4kit.core.layouts import FRAGMENT
-from fp4kit.dispatch import (
-    grouped,
-    platforms,
-    product,
-    tuned,
-)
-from fp4kit.kernels import gemm_general
-from fp4kit.kernels.gemm_scaled import ARCH_SPECS
+from fp4kit.core.layouts import FRAGMENT, PORTABLE
+from fp4kit.dispatch import gemm, select, tuning
 from fp4kit.kernels.problem import ActQuantConfig, DeviceInfo
 from tests.kernels import cpus
 from tests.kernels.compiler import CARDS
@@ -44,9 +37,9 @@ settings.load_profile("seeded")
 
 CPU = torch.device("cpu")
 # With this variable set, the GPU's kernels check themselves, which shows up any false alarm.
-IS_TESTED = not os.environ.get("FP4KIT_TEST_SELF_CHECKS")
+IS_TESTED = not os.environ.get("FP4KIT_FORCE_SELF_TESTS")
 if not IS_TESTED:
-    platforms.TESTED_TRITON = "none"
+    select.TESTED_TRITON = "none"
 ALLOCATORS = torch.empty, torch.Tensor.new_empty
 BACKENDS = [
     "cpu",
@@ -56,13 +49,9 @@ BACKENDS = [
     "gpu-fragment",
     "gpu-sm_120",
 ]
+# The architectures with FP4 tensor cores. Their specs are in a module that needs Triton.
+FP4_ARCHITECTURES = ("gfx950", "sm_100", "sm_120")
 INTERPRETER = DeviceInfo("Triton's interpreter", "interpreter", 1, 0)
-
-
-class FragmentLayoutPlatform(platforms.Platform):
-    """Keeps weights as fragments whatever the family, as a GPU does for those that fall back."""
-
-    layout = FRAGMENT
 
 
 @dataclass
@@ -75,8 +64,8 @@ class Backend:
         return self.name.startswith("interpreter")
 
     @property
-    def family(self):
-        return platforms.platform_of(self.device).family
+    def dispatched_to(self):
+        return select.get_backend(self.device).name
 
 
 def pytest_configure():
@@ -101,7 +90,9 @@ def adjusted_interpreter():
 
 def emulate_fp4_units(architecture, device, monkeypatch):
     """The scaled family as that card would run it, less its converts, in the interpreter or on this GPU."""
+    from fp4kit.dispatch.scaled import ScaledBackend
     from fp4kit.kernels import gemm_scaled
+    from fp4kit.kernels.gemm_scaled import ARCH_SPECS
     from tests.kernels import stand_ins
 
     stand_ins.install(gemm_scaled, monkeypatch)
@@ -111,14 +102,23 @@ def emulate_fp4_units(architecture, device, monkeypatch):
     monkeypatch.setitem(ARCH_SPECS, architecture, replace(units, fp4_cvt=None, options={}, tiles=tiles))
     card = replace(CARDS[architecture], name="emulated")
     monkeypatch.setitem(
-        platforms._platforms, device, platforms.Platform(device, "scaled", "under test", card, IS_TESTED)
+        select._backends, device, ScaledBackend(device, "under test", card, IS_TESTED, layout=units.layout)
     )
+
+
+def described(name, device, gpu, **fields):
+    """The "general" or "fragment" backend of a GPU that need not be here."""
+    pytest.importorskip("triton")
+    from fp4kit.dispatch.fragment import FragmentBackend
+    from fp4kit.dispatch.general import GeneralBackend
+
+    return {"general": GeneralBackend, "fragment": FragmentBackend}[name](device, "under test", gpu, **fields)
 
 
 def untested(name, monkeypatch):
     """A back end's device, on which no kernel has been checked yet."""
     device = use_backend(name, monkeypatch).device
-    monkeypatch.setitem(platforms._platforms, device, replace(platforms.platform_of(device), is_tested=False))
+    monkeypatch.setitem(select._backends, device, replace(select.get_backend(device), is_tested=False))
     return device
 
 
@@ -135,27 +135,32 @@ def use_backend(name, monkeypatch):
     if name.startswith("interpreter"):
         if not INTERPRETING:
             pytest.skip("needs Triton with TRITON_INTERPRET=1")
+        from fp4kit.kernels import gemm_general
+
         # Its time goes by the number of blocks and steps, whatever their size.
         monkeypatch.setattr(ActQuantConfig, "choose", with_changes(ActQuantConfig.choose, rows=32))
         larger = with_changes(gemm_general.choose_config, block_m=32, block_n=64, block_k=128)
         monkeypatch.setattr(gemm_general, "choose_config", larger)
-        if (architecture := name.removeprefix("interpreter-")) in ARCH_SPECS:
+        if (architecture := name.removeprefix("interpreter-")) in FP4_ARCHITECTURES:
             emulate_fp4_units(architecture, CPU, monkeypatch)
             return Backend(name, CPU)
-        kind = FragmentLayoutPlatform if name == "interpreter-fragment" else platforms.Platform
-        monkeypatch.setitem(platforms._platforms, CPU, kind(CPU, "general", "under test", INTERPRETER, True))
+        # A GPU keeps weights as fragments for the general backend too, when that is its fallback.
+        layout = FRAGMENT if name == "interpreter-fragment" else PORTABLE
+        monkeypatch.setitem(
+            select._backends, CPU, described("general", CPU, INTERPRETER, is_tested=True, layout=layout)
+        )
         return Backend(name, CPU)
 
     if not HAS_GPU or INTERPRETING:
         pytest.skip("needs a GPU")
     device = torch.device("cuda", torch.cuda.current_device())
-    if (architecture := name.removeprefix("gpu-")) in ARCH_SPECS:
+    if (architecture := name.removeprefix("gpu-")) in FP4_ARCHITECTURES:
         emulate_fp4_units(architecture, device, monkeypatch)
     elif name == "gpu-general":
-        platform = platforms.Platform(device, "general", "under test", DeviceInfo.of(device), IS_TESTED)
-        monkeypatch.setitem(platforms._platforms, device, platform)
-    elif platforms.platform_of(device).family != "fragment":
-        pytest.skip(platforms.platform_of(device).reason)
+        general = described("general", device, DeviceInfo.of(device), is_tested=IS_TESTED)
+        monkeypatch.setitem(select._backends, device, general)
+    elif select.get_backend(device).name != "fragment":
+        pytest.skip(select.get_backend(device).reason)
     return Backend(name, device)
 
 
@@ -182,7 +187,9 @@ def backend(request, monkeypatch):
 
 
 @pytest.fixture(
-    params=[f"{where}-{architecture}" for where in ("interpreter", "gpu") for architecture in ARCH_SPECS]
+    params=[
+        f"{where}-{architecture}" for where in ("interpreter", "gpu") for architecture in FP4_ARCHITECTURES
+    ]
 )
 def fp4_units(request, monkeypatch):
     """Each architecture that has them."""
@@ -239,7 +246,7 @@ def dirty_memory(monkeypatch):
 @pytest.fixture(autouse=True)
 def no_failed_check():
     """A fixture's filter outranks the marks with which modules ignore slow paths."""
-    warnings.filterwarnings("error", "fp4kit: the .* failed its check")
+    warnings.filterwarnings("error", "fp4kit: the .* failed its self-test")
 
 
 @pytest.fixture(autouse=True)
@@ -261,9 +268,8 @@ def cache_folder(tmp_path_factory, monkeypatch):
 
 def forget_tuning():
     """As a new process would."""
-    tuned.entries.cache_clear()
-    product.plan.cache_clear()
-    grouped.product.plan.cache_clear()
+    tuning.entries.cache_clear()
+    gemm.plan.cache_clear()
 
 
 @pytest.fixture

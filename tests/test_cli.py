@@ -37,7 +37,7 @@ def test_info_as_a_module():
         check=True,
     ).stdout
     facts = dict(line.strip().split(maxsplit=1) for line in text.splitlines() if line[0] != " ")
-    assert (facts["family"], facts["torch"], facts["fp4kit"]) == (
+    assert (facts["backend"], facts["torch"], facts["fp4kit"]) == (
         "cpu",
         torch.__version__,
         fp4kit.__version__,
@@ -114,7 +114,9 @@ def test_the_l2_suite(device):
 
 
 def test_a_wrong_result_fails_the_run(monkeypatch):
-    monkeypatch.setattr("fp4kit.ops.linear", lambda *args, **kwargs: fp4kit.linear(*args, **kwargs) * 1.01)
+    monkeypatch.setattr(
+        "fp4kit.bench.measure.linear", lambda *args, **kwargs: fp4kit.linear(*args, **kwargs) * 1.01
+    )
     assert "2 of 2 results are wrong" in run(*SMALL, status=1).stderr
 
 

@@ -9,15 +9,15 @@ import fp4kit
 from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import FORMATS
 from fp4kit.core.packed import ExactDtype
-from fp4kit.dispatch import platforms, product
-from fp4kit.kernels.problem import Request
+from fp4kit.dispatch import gemm, select
+from fp4kit.kernels.problem import GemmProblem
 from tests.kernels.compiler import CARDS
 
 CUDA = torch.device("cuda", 0)
 
 
 @pytest.mark.parametrize(
-    ("architecture", "triton", "family", "is_tested"),
+    ("architecture", "triton", "name", "is_tested"),
     [
         ("sm_90", "3.6.0", "fragment", True),
         ("sm_90", "3.8.0", "fragment", False),
@@ -28,12 +28,13 @@ CUDA = torch.device("cuda", 0)
         ("gfx942", "3.6.0", "general", False),
     ],
 )
-def test_only_one_pair_is_trusted(monkeypatch, architecture, triton, family, is_tested):
-    monkeypatch.setattr(platforms, "TESTED_TRITON", "3.6.")
-    platform = platforms.choose_platform(CUDA, CARDS[architecture], triton)
-    assert (platform.family, platform.is_tested) == (family, is_tested)
+def test_only_one_pair_is_trusted(monkeypatch, architecture, triton, name, is_tested):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(select, "TESTED_TRITON", "3.6.")
+    backend = select.choose_backend(CUDA, CARDS[architecture], triton)
+    assert (backend.name, backend.is_tested) == (name, is_tested)
     layouts = {"sm_100": "blocked", "sm_120": "blocked", "gfx950": "aiter", "gfx942": "portable"}
-    assert platform.layout.name == layouts.get(architecture, "fragment")
+    assert backend.layout.name == layouts.get(architecture, "fragment")
 
 
 @pytest.mark.parametrize("architecture", CARDS)
@@ -44,7 +45,7 @@ def test_a_variable_forces_the_portable_kernels(monkeypatch, architecture):
 
 
 def test_the_variable_holds_on_a_cpu_and_is_checked(monkeypatch):
-    monkeypatch.setattr(platforms, "_platforms", {})
+    monkeypatch.setattr(select, "_backends", {})
     monkeypatch.setenv("FP4KIT_PORTABLE", "yes")
     with pytest.raises(ValueError, match="FP4KIT_PORTABLE must be 0 or 1, got 'yes'"):
         fp4kit.quantize(torch.ones(4, 32))
@@ -56,7 +57,7 @@ def test_the_variable_holds_on_a_cpu_and_is_checked(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("format", "reach", "dtype", "family", "reason"),
+    ("format", "exact_dtype", "dtype", "name", "reason"),
     [
         ("mxfp4", ExactDtype.FP16, torch.float16, "fragment", "tuned"),
         ("mxfp4", ExactDtype.BF16, torch.bfloat16, "fragment", "tuned"),
@@ -67,30 +68,30 @@ def test_the_variable_holds_on_a_cpu_and_is_checked(monkeypatch):
         ("mxfp4", ExactDtype.UNKNOWN, torch.bfloat16, "general", "in a CUDA graph"),
     ],
 )
-def test_what_the_fragment_family_hands_on(format, reach, dtype, family, reason):
+def test_what_the_fragment_family_hands_on(format, exact_dtype, dtype, name, reason):
     pytest.importorskip("triton")
-    platform = platforms.choose_platform(CUDA, CARDS["sm_90"], "3.6.0")
-    plan = product.plan(platform, FORMATS[format], platform.layout, reach, 1, 4096, 4096, dtype, dtype)
-    assert (plan.explanation.backend, plan.is_fallback) == (family, family == "general")
+    backend = select.choose_backend(CUDA, CARDS["sm_90"], "3.6.0")
+    plan = gemm.plan(backend, FORMATS[format], dtype, 1, 4096, 4096, None, backend.layout, exact_dtype, dtype)
+    assert (plan.explanation.backend, plan.is_fallback) == (name, name == "general")
     assert reason in plan.explanation.reason
 
 
 def explained(architecture, format, m, rounding, *, k=4096, rotation=None, static=False, **changes):
     pytest.importorskip("triton")
-    platform = platforms.choose_platform(CUDA, CARDS[architecture], "3.6.0")
-    reach, act_quant = (
+    backend = select.choose_backend(CUDA, CARDS[architecture], "3.6.0")
+    exact_dtype, act_quant = (
         ExactDtype.FP8 if format == "mxfp4" else ExactDtype.FP16,
         ActQuant(rounding, rotation, static),
     )
-    request = Request(FORMATS[format], platform.layout, reach, m, 4096, k, torch.bfloat16, torch.bfloat16)
-    return product.plan(platform, *request._replace(act_quant=act_quant, **changes)).explanation
+    problem = GemmProblem(FORMATS[format], torch.bfloat16, m, 4096, k, None, backend.layout, exact_dtype)
+    return gemm.plan(backend, *problem._replace(act_quant=act_quant, **changes)).explanation
 
 
 @pytest.mark.parametrize(
     ("product", "changes", "kernel"),
     [
-        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512}, "^rounding .*decode"),
-        (("sm_90", "nvfp4", 4, "mxfp4"), {"k": 512}, "^rounding .*decode"),
+        (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512}, "^fused-quant mma .* along K"),
+        (("sm_90", "nvfp4", 4, "mxfp4"), {"k": 512}, "^fused-quant mma .* along K"),
         (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 28672}, "^quantise x to mxfp4, then"),
         (("sm_90", "mxfp4", 4, "mxfp4"), {"k": 512, "dtype": torch.float16}, "^quantise x to mxfp4, then"),
         (
@@ -98,22 +99,22 @@ def explained(architecture, format, m, rounding, *, k=4096, rotation=None, stati
             {"k": 512, "rotation": 32},
             "^rotate x .Hadamard 32. and quantise x to mxfp4",
         ),
-        (("sm_90", "mxfp4", 4096, "mxfp4"), {}, "FP8 units"),
-        (("sm_90", "mxfp4", 4096, "fp8"), {}, "FP8 units"),
-        (("sm_89", "mxfp4", 4096, "fp8"), {}, "FP8 units"),
+        (("sm_90", "mxfp4", 4096, "mxfp4"), {}, "FP8 tensor cores"),
+        (("sm_90", "mxfp4", 4096, "fp8"), {}, "FP8 tensor cores"),
+        (("sm_89", "mxfp4", 4096, "fp8"), {}, "FP8 tensor cores"),
         (
             ("sm_90", "mxfp4", 4096, "mxfp4"),
             {"x_exact_dtype": ExactDtype.FP8},
-            "^expand x, then the FP8 units",
+            "^unpack x, then FP8 tensor cores",
         ),
-        (("sm_86", "mxfp4", 4096, "fp8"), {}, "then mma"),
+        (("sm_86", "mxfp4", 4096, "fp8"), {}, "then mma .*warps, "),
         (("sm_90", "mxfp4", 64, "fp8"), {}, "then wgmma"),
         (("sm_90", "nvfp4", 4096, "fp8"), {}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "nvfp4"), {}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "fp8"), {"exact_dtype": ExactDtype.FP16}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "fp8"), {"out_dtype": torch.float32}, "then wgmma"),
         (("sm_90", "mxfp4", 4096, "fp8"), {"bias_dtype": torch.float32}, "then wgmma"),
-        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_exact_dtype": ExactDtype.FP16}, "^expand x, then wgmma"),
+        (("sm_90", "mxfp4", 4096, "mxfp4"), {"x_exact_dtype": ExactDtype.FP16}, "^unpack x, then wgmma"),
         (("gfx950", "mxfp4", 16, "mxfp4"), {}, "^fused-quant FP4 dot 16x.*split-K 4"),
         (("gfx950", "mxfp4", 16, "mxfp4"), {"exact_dtype": ExactDtype.UNKNOWN}, "^fused-quant FP4 dot"),
         (("gfx950", "mxfp4", 4096, "mxfp4"), {}, r"^quantise x to mxfp4, then FP4 dot 128x128x\d+$"),
@@ -123,7 +124,7 @@ def explained(architecture, format, m, rounding, *, k=4096, rotation=None, stati
         (("sm_100", "nvfp4", 1, "nvfp4"), {}, "^quantise x to nvfp4, then FP4 dot 16x128"),
         (("sm_100", "nvfp4", 1, "nvfp4"), {"static": True}, "^fused-quant FP4 dot 16x128"),
         (("sm_120", "nvfp4", 1, "nvfp4"), {"x_exact_dtype": ExactDtype.FP16}, "^repack x, then FP4 dot"),
-        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_exact_dtype": ExactDtype.FP32}, "^expand x, then 16-bit dot"),
+        (("sm_120", "nvfp4", 1, "nvfp4"), {"x_exact_dtype": ExactDtype.FP32}, "^unpack x, then 16-bit dot"),
         (("sm_120", "nvfp4", 1, "nvfp4"), {"exact_dtype": ExactDtype.FP32}, "then general"),
         (("sm_120", "mxfp4", 1, None), {"dtype": torch.float32}, "^general"),
     ],

@@ -15,7 +15,7 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit.dispatch import tuning_file
+from fp4kit.dispatch import tuning
 from tests import pages, public, tiny
 from tests.models.test_commands import run
 from tests.models.test_sharding import LOOPBACK, RENDEZVOUS, TORCHRUN
@@ -164,7 +164,7 @@ def test_every_public_name_and_option_is_documented():
 def test_the_tuning_file_that_is_shown_can_be_read(tmp_path):
     (shown,) = (text for language, text in pages.blocks("docs/tuning.md") if language == "json")
     (tmp_path / "tuning.json").write_text(shown)
-    assert tuning_file.read(tmp_path / "tuning.json") == json.loads(shown)["cards"]
+    assert tuning.read(tmp_path / "tuning.json") == json.loads(shown)["cards"]
 
 
 @each_page

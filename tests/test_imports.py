@@ -11,7 +11,7 @@ PACKAGE = ROOT / "src" / "fp4kit"
 # The rest of the package must work without these.
 CONFINED = {
     "transformers": ("models/hf/", "bench/model.py"),
-    "triton": ("kernels/", "dispatch/platforms.py", "core/environment.py"),
+    "triton": ("kernels/", "dispatch/select.py", "core/environment.py"),
     "numba": ("kernels/cpu/",),
     "llvmlite": ("kernels/cpu/",),
     "matplotlib": ("cli/charts.py",),

@@ -13,18 +13,19 @@ import fp4kit
 from fp4kit.bench import trials
 from fp4kit.cli import app
 from fp4kit.core.formats import NVFP4
-from fp4kit.dispatch import platforms, tuned, tuning_file
+from fp4kit.dispatch import tuning
 from fp4kit.kernels.cpu import torch_tiles
-from fp4kit.kernels.fragment import heuristic
-from fp4kit.kernels.fragment.settings import PipelineSettings, Problem, WarpSettings
-from tests.conftest import CPU, forget_tuning
+from fp4kit.kernels.fragment import heuristics
+from fp4kit.kernels.fragment.config import WgmmaConfig
+from fp4kit.kernels.problem import GemmProblem
+from tests.conftest import CPU, described, forget_tuning
 from tests.kernels.compiler import CARDS
 from tests.oracles import assert_product, values_of
 from tests.samples import rows, weight
 
 pytestmark = pytest.mark.usefixtures("clean_memory")
 H100 = CARDS["sm_90"]
-PROBLEM = Problem(NVFP4, torch.bfloat16, 3, 40, 64)
+PROBLEM = GemmProblem(NVFP4, torch.bfloat16, 3, 40, 64)
 ONE = ("--shape", "3,40,64", "--format", "nvfp4", "--device", "cpu")
 
 
@@ -42,13 +43,12 @@ def slow(*args):
 @pytest.fixture
 def launchers(monkeypatch):
     """What each of six candidates runs, for a test to change. The first is the default."""
-    candidates = dict.fromkeys(heuristic.contenders(PROBLEM, H100)[:6], torch_tiles.linear)
-    described = platforms.Platform(CPU, "fragment", "under test", H100)
-    monkeypatch.setattr("fp4kit.dispatch.platform_of", lambda device: described)
-    monkeypatch.setattr(heuristic, "contenders", lambda problem, card: list(candidates))
+    candidates = dict.fromkeys(heuristics.tuning_candidates(PROBLEM, H100)[:6], torch_tiles.linear)
+    backend = described("fragment", CPU, H100)
+    monkeypatch.setattr("fp4kit.dispatch.get_backend", lambda device: backend)
+    monkeypatch.setattr(heuristics, "tuning_candidates", lambda problem, card: list(candidates))
     monkeypatch.setattr(trials, "compile_all", lambda *args: [(1, 1)])
-    for kind in (WarpSettings, PipelineSettings):
-        monkeypatch.setattr(kind, "launcher", lambda self, problem, card: candidates[self])
+    monkeypatch.setattr(trials, "_launcher", lambda config, problem, card: candidates[config])
     return candidates
 
 
@@ -74,13 +74,13 @@ def test_the_fastest_of_those_that_are_right_is_saved(launchers):
         str(broken): "ZeroDivisionError: division by zero",
     }
     assert (result["default"], result["best"]) == (str(default), str(good))
-    assert tuned.settings_for(PROBLEM, H100) == good
+    assert tuning.tuned_config(PROBLEM, H100) == good
 
 
 def test_if_all_are_wrong_nothing_is_saved(launchers):
     launchers |= dict.fromkeys(launchers, lambda *args: None)
     assert "no settings gave the right result for 1 of 1" in tune(*ONE, status=1).output
-    assert not tuning_file.path().exists()
+    assert not tuning.path().exists()
 
 
 def test_a_dry_run_shows_the_table_and_writes_nothing(launchers, cache_folder):
@@ -114,20 +114,18 @@ def test_shapes_weights_and_rows_combine_without_repeats(launchers, tmp_path):
     ]
     tune(*shapes, "--weights", str(tmp_path / "model.safetensors"))
     expected = ("1,8,64", "2,8,64", "5,8,32", "1,16,32", "2,16,32")
-    assert list(tuned.entries(H100)) == [f"mxfp4 float16 {shape}" for shape in expected]
+    assert list(tuning.entries(H100)) == [f"mxfp4 float16 {shape}" for shape in expected]
 
 
 def test_a_damaged_file_is_set_aside_and_a_newer_one_is_refused(launchers, cache_folder):
     cache_folder.mkdir()
-    tuning_file.path().write_text("{")
+    tuning.path().write_text("{")
     assert "damaged" in tune(*ONE).output
     assert [path.read_text() for path in cache_folder.glob("*.damaged-*")] == ["{"]
-    tuning_file.path().write_text('{"version": 7}')
+    tuning.path().write_text('{"version": 7}')
     assert "has version 7" in tune(*ONE, status=2).output
-    assert (
-        "tuning file itself" in tune(*ONE, "--json", str(tuning_file.path()), "--overwrite", status=2).output
-    )
-    assert tuning_file.path().read_text() == '{"version": 7}'
+    assert "tuning file itself" in tune(*ONE, "--json", str(tuning.path()), "--overwrite", status=2).output
+    assert tuning.path().read_text() == '{"version": 7}'
 
 
 @pytest.mark.parametrize(
@@ -159,8 +157,8 @@ def test_other_processes_fill_the_cache_that_this_one_reads(monkeypatch, tmp_pat
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     problem = PROBLEM._replace(m=32)
-    everything = list(heuristic.estimates(heuristic.tiles_for(H100), problem, H100))
-    first, last = everything[0], next(each for each in everything if isinstance(each, PipelineSettings))
+    everything = list(heuristics.estimates(heuristics.tiles_for(H100), problem, H100))
+    first, last = everything[0], next(each for each in everything if isinstance(each, WgmmaConfig))
     assert list(trials.compile_all({problem: [first, last, last]}, H100, 1)) == [(1, 2), (2, 2)]
     assert list(trials.compile_all({problem: [last]}, H100, 1)) == [(1, 1)]
     assert len(list(tmp_path.glob("*/*.cubin"))) == 2

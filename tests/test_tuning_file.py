@@ -15,34 +15,35 @@ import fp4kit
 from fp4kit.core import environment
 from fp4kit.core.formats import MXFP4, NVFP4
 from fp4kit.core.packed import ExactDtype
-from fp4kit.dispatch import platforms, product, tuned, tuning_file
-from fp4kit.kernels.fragment import heuristic
-from fp4kit.kernels.fragment.settings import Problem
-from tests.conftest import forget_tuning
+from fp4kit.dispatch import gemm, tuning
+from fp4kit.kernels.fragment import heuristics
+from fp4kit.kernels.problem import GemmProblem
+from tests.conftest import described, forget_tuning
 from tests.kernels.compiler import CARDS
 
 H100 = CARDS["sm_90"]
-PROBLEM = Problem(NVFP4, torch.bfloat16, 64, 4096, 4096)
-DEFAULT, *_, OTHER = heuristic.contenders(PROBLEM, H100)
+PROBLEM = GemmProblem(NVFP4, torch.bfloat16, 64, 4096, 4096)
+DEFAULT, *_, OTHER = heuristics.tuning_candidates(PROBLEM, H100)
 VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.json"
 
 
 def save(settings=OTHER, problem=PROBLEM):
-    entries = {tuning_file.entry_name(problem): {"settings": tuning_file.record(settings)}}
-    return tuning_file.update(tuning_file.path(), tuning_file.section_name(H100), entries)
+    entries = {tuning.entry_name(problem): {"settings": tuning.serialize_config(settings)}}
+    return tuning.update(tuning.path(), tuning.section_name(H100), entries)
 
 
 def explain(problem=PROBLEM, card=H100):
     pytest.importorskip("triton")
-    format, dtype, m, n, k = problem
-    platform = platforms.Platform(torch.device("cuda", 0), "fragment", "it has tuned kernels", card)
-    return product.plan(platform, format, platform.layout, ExactDtype.FP16, m, n, k, dtype, dtype).explanation
+    backend = described("fragment", torch.device("cuda", 0), card)
+    return gemm.plan(
+        backend, *problem._replace(layout=backend.layout, exact_dtype=ExactDtype.FP16)
+    ).explanation
 
 
 @pytest.fixture
 def file(cache_folder):
     cache_folder.mkdir()
-    return tuning_file.path()
+    return tuning.path()
 
 
 def test_without_a_file_nothing_is_said_or_written(cache_folder):
@@ -71,8 +72,8 @@ def test_version_1_stays_readable(file, monkeypatch):
     monkeypatch.setattr(
         environment, "versions", lambda: {"fp4kit": "0.1.0", "torch": "2.11.0", "triton": "3.6.0"}
     )
-    assert tuned.settings_for(PROBLEM, H100).cluster == 2
-    assert tuned.settings_for(Problem(MXFP4, torch.float16, 1, 4096, 4096), H100).tile.block_n == 16
+    assert tuning.tuned_config(PROBLEM, H100).cluster_size == 2
+    assert tuning.tuned_config(GemmProblem(MXFP4, torch.float16, 1, 4096, 4096), H100).tile.block_n == 16
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -93,7 +94,7 @@ def test_a_file_that_an_editor_saved(file, encoding):
         (b'{"version": true, "cards": {}}', "whole number, but True"),
         (b'{"version": 1}', 'no "cards"'),
         (b'{"version": 1, "cards": {"H100": {"nvfp4": 3}}}', 'no "cards"'),
-        (b" " * (tuning_file.MAX_BYTES + 1), "at most 16777216"),
+        (b" " * (tuning.MAX_BYTES + 1), "at most 16777216"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -133,7 +134,7 @@ def test_what_is_not_ours_to_replace_is_ignored_and_left_alone(file, make, cause
 def test_settings_that_no_kernel_has_never_reach_a_launch(file, change):
     save(DEFAULT)
     content = json.loads(file.read_text())
-    content["cards"][tuning_file.section_name(H100)][tuning_file.entry_name(PROBLEM)]["settings"] |= change
+    content["cards"][tuning.section_name(H100)][tuning.entry_name(PROBLEM)]["settings"] |= change
     file.write_text(json.dumps(content))
     with pytest.warns(fp4kit.SlowPathWarning, match="the entry 'nvfp4 bfloat16 64,4096,4096'"):
         assert "tuning file" not in explain().reason
@@ -143,22 +144,22 @@ def test_saving_keeps_other_cards_and_a_link(file, tmp_path):
     shared = tmp_path / "shared.json"
     shared.write_bytes(VERSION_1.read_bytes())
     file.symlink_to(shared)
-    before = tuning_file.read(file)
-    tuning_file.update(file, "another card", {"a product": {}})
-    assert tuning_file.read(shared) == before | {"another card": {"a product": {}}}
+    before = tuning.read(file)
+    tuning.update(file, "another card", {"a product": {}})
+    assert tuning.read(shared) == before | {"another card": {"a product": {}}}
 
 
 def write_many(file, writer):
     for index in range(40):
-        tuning_file.update(file, "card", {f"{writer} {index}": {}})
-        assert f"{writer} {index}" in tuning_file.read(file)["card"]
+        tuning.update(file, "card", {f"{writer} {index}": {}})
+        assert f"{writer} {index}" in tuning.read(file)["card"]
 
 
 def test_processes_that_write_at_once_lose_nothing(cache_folder):
-    file = tuning_file.path()
+    file = tuning.path()
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         list(pool.map(write_many, [file] * 4, "abcd"))
-    assert len(tuning_file.read(file)["card"]) == 160
+    assert len(tuning.read(file)["card"]) == 160
     assert {path.name for path in cache_folder.iterdir()} <= {"tuning.json", "tuning.json.lock"}
 
 
@@ -166,8 +167,8 @@ def test_where_the_file_is(monkeypatch, tmp_path):
     monkeypatch.delenv("FP4KIT_CACHE_DIR")
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", "")
-    assert tuning_file.path() == tmp_path / ".cache/fp4kit/tuning.json"
+    assert tuning.path() == tmp_path / ".cache/fp4kit/tuning.json"
     monkeypatch.setenv("XDG_CACHE_HOME", "/xdg")
-    assert tuning_file.path() == Path("/xdg/fp4kit/tuning.json")
+    assert tuning.path() == Path("/xdg/fp4kit/tuning.json")
     monkeypatch.setenv("FP4KIT_CACHE_DIR", "~/mine")
-    assert tuning_file.path() == tmp_path / "mine/tuning.json"
+    assert tuning.path() == tmp_path / "mine/tuning.json"

@@ -9,7 +9,7 @@ import torch
 
 import fp4kit
 from fp4kit.compat import fireecho as fe
-from fp4kit.dispatch import packing
+from fp4kit.dispatch import Backend
 from tests import oracles
 from tests.graphs import captured, compiled
 from tests.oracles import SCALES, assert_product, assert_same, attended, relative_error, rotated
@@ -167,8 +167,8 @@ each_call = pytest.mark.parametrize(("make", "gemm"), CALLS.values(), ids=CALLS)
 @each_call
 def test_a_product_compiles_and_repacks_nothing(device, clean_memory, monkeypatch, make, gemm):
     w, fast = make(torch.randn(128, 48, device=device)), compiled(gemm, device)
-    for name in ("in_layout", "sealed"):
-        monkeypatch.delattr(packing, name)
+    for name in ("repack", "scan"):
+        monkeypatch.delattr(Backend, name)
     for m in (3, 20):
         x = torch.randn(m, 128, device=device, dtype=BF16)
         assert_same(fast(x, w), gemm(x, w))

@@ -7,8 +7,7 @@ from fp4kit.bench.cases import CONTEST_SHAPES
 from fp4kit.compat import layouts
 from fp4kit.compat.gpumode import custom_kernel, generate_input
 from fp4kit.core.layouts import AITER
-from fp4kit.dispatch import platform_of
-from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
+from fp4kit.dispatch import get_backend
 from tests import oracles
 from tests.oracles import assert_same, rounded_activations
 
@@ -45,7 +44,9 @@ def test_the_golden_results_on_fp4_units(fp4_units, golden, name):
 
 
 def test_the_widest_tile_of_the_fp4_units(fp4_units, monkeypatch):
-    card = platform_of(fp4_units.device).gpu
+    from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
+
+    card = get_backend(fp4_units.device).gpu
     widest = ScaledConfig(
         "codes", [tile for tile in ARCH_SPECS[card.architecture].tiles["codes"] if tile.reads(AITER)][-1]
     )

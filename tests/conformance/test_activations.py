@@ -76,7 +76,7 @@ def test_x_that_is_quantised_already(backend, format, x_format, batch):
     y = fp4kit.linear(x, w, bias)
     assert (y.shape, y.dtype, type(y)) == ((*batch, 24), FP16, torch.Tensor)
     assert_product(y.view(-1, 24), values_of(x).view(-1, 96), values_of(w), bias)
-    assert fp4kit.explain(x, w).backend == backend.family
+    assert fp4kit.explain(x, w).backend == backend.dispatched_to
 
 
 def test_quantising_first_gives_the_same_values(backend, format):

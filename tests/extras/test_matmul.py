@@ -9,16 +9,20 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit.dispatch import dense, platform_of, platforms
+from fp4kit.dispatch import dense, get_backend, select
 from fp4kit.extras import matmul
-from fp4kit.kernels import gemm_dense
 from fp4kit.kernels.problem import DenseProblem
-from tests.conftest import INTERPRETING
+from tests.conftest import INTERPRETING, described
 from tests.graphs import captured, compiled
 from tests.kernels.compiler import CARDS
 from tests.oracles import DTYPES, assert_product, assert_same, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
+try:
+    from fp4kit.kernels.gemm_dense import TILES
+except ImportError:
+    TILES = {}  # It needs Triton and cuda-bindings.
+
 BF16, FP16 = torch.bfloat16, torch.float16
 ORDERS = list(itertools.product((False, True), repeat=2))
 
@@ -37,7 +41,7 @@ def cublas_sums_in_fp32():
 @pytest.fixture
 def tma_gpu(fragment_gpu):
     """Where falling back to torch is an error."""
-    if platform_of(fragment_gpu).gpu.capability not in dense.TMA_CAPABILITIES:
+    if get_backend(fragment_gpu).gpu.capability not in dense.TMA_CAPABILITIES:
         pytest.skip("needs TMA")
     with warnings.catch_warnings():
         warnings.simplefilter("error", fp4kit.SlowPathWarning)
@@ -111,8 +115,8 @@ def test_what_tma_can_take(device, monkeypatch, view, expected):
     for pair in ((a, plain), (plain, a)):
         assert_result(matmul(*pair), *pair)
         assert_result(matmul(*pair, beta=1, c=a), *pair, 1, 1, a)
-    hopper = platforms.Platform(device, "fragment", "under test", CARDS["sm_90"], is_tested=True)
-    monkeypatch.setitem(platforms._platforms, device, hopper)
+    hopper = described("fragment", device, CARDS["sm_90"], is_tested=True)
+    monkeypatch.setitem(select._backends, device, hopper)
     plans = dense.plan(a, plain, None), dense.plan(plain, a, None)
     if isinstance(expected, str):
         assert all(expected in plan for plan in plans)
@@ -127,25 +131,25 @@ def test_what_tma_can_take(device, monkeypatch, view, expected):
         ("gfx950", BF16, 8, "this is gfx950"),
         ("sm_90", torch.float32, 8, "are torch.float32"),
         ("sm_90", BF16, 7, "N to be a multiple of 8"),
-        ("sm_100", BF16, 8, "failed its check on B200"),
+        ("sm_100", BF16, 8, "failed its self-test on B200"),
     ],
 )
 def test_why_a_product_goes_to_torch(monkeypatch, architecture, dtype, n, reason):
     cpu = torch.device("cpu")
-    platform = platforms.Platform(cpu, "general", "under test", CARDS[architecture], architecture == "sm_90")
-    monkeypatch.setitem(platforms._platforms, cpu, platform)
-    dense._verdict(platform).fault = "it failed its check on B200" if architecture == "sm_100" else None
+    backend = described("general", cpu, CARDS[architecture], is_tested=architecture == "sm_90")
+    monkeypatch.setitem(select._backends, cpu, backend)
+    dense._status(backend).failure = "it failed its self-test on B200" if architecture == "sm_100" else None
     assert reason in dense.plan(matrix(8, 8, dtype, cpu), matrix(8, n, dtype, cpu), None)
 
 
 def test_going_to_torch_warns_once(tma_gpu):
     a = torch.ones(8, 8, device=tma_gpu)
-    with pytest.warns(fp4kit.SlowPathWarning, match="torch's product, because the operands are") as caught:
+    with pytest.warns(fp4kit.SlowPathWarning, match="torch's GEMM, because the operands are") as caught:
         assert_same(matmul(a, a)[:4], matmul(a[:4], a))
     assert len(caught) == 1
 
 
-@pytest.mark.parametrize("tile", gemm_dense.TILES, ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 @pytest.mark.parametrize(
     ("order", "dtype"), list(zip(ORDERS, (BF16, FP16, FP16, BF16), strict=True)), ids=str
 )
@@ -157,7 +161,7 @@ def test_each_tile_on_awkward_shapes(tma_gpu, tile, order, dtype):
         a, b = matrix(m, k, dtype, tma_gpu, order[0]), matrix(k, n, dtype, tma_gpu, order[1])
         for c in (None, matrix(m, n, dtype, tma_gpu)):
             launch = DenseLauncher(
-                tile, DenseProblem(dtype, m, n, k, *order, c is not None), platform_of(tma_gpu).gpu
+                tile, DenseProblem(dtype, m, n, k, *order, c is not None), get_backend(tma_gpu).gpu
             )
             first, second = a.new_empty(m + 1, n), a.new_empty(m, n)
             for out in (first[:m], second):
@@ -168,7 +172,7 @@ def test_each_tile_on_awkward_shapes(tma_gpu, tile, order, dtype):
 
 
 @pytest.mark.skipif(not INTERPRETING, reason="needs Triton with TRITON_INTERPRET=1")
-@pytest.mark.parametrize(("tile", "order"), list(zip(itertools.cycle(gemm_dense.TILES), ORDERS)), ids=str)
+@pytest.mark.parametrize(("tile", "order"), list(zip(itertools.cycle(TILES), ORDERS)), ids=str)
 @pytest.mark.filterwarnings("ignore:Conversion of an array:DeprecationWarning")
 def test_the_kernel_in_the_interpreter(tile, order):
     if version("triton").startswith("3.6.") and np.lib.NumpyVersion(np.__version__) >= "2.4.0":

@@ -12,10 +12,7 @@ from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import FORMATS, STORED_FORMATS
 from fp4kit.core.layouts import LAYOUTS
 from fp4kit.core.packed import ExactDtype, Packed
-from fp4kit.kernels import gemm_general
-from fp4kit.kernels.fragment.settings import Problem
-from fp4kit.kernels.gemm_scaled import ARCH_SPECS
-from fp4kit.kernels.problem import DeviceInfo, Request
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 
 KB = 1024
 CARDS = {
@@ -68,9 +65,13 @@ def _report(compiled, disassembles=True):
     return Report(compiled.name, compiled.metadata.shared, stack, registers, listing, compiled.asm["ptx"])
 
 
-def fragment(architecture, settings, format, dtype, n, variant):
-    launcher = settings.launcher(Problem(STORED_FORMATS[format], dtype, 64, n, 4096), CARDS[architecture])
-    return [_report(binary.compile()) for binary in launcher.binaries(variant)]
+def fragment(architecture, config, format, dtype, n, variant):
+    from fp4kit.dispatch.fragment import make_launcher
+
+    launcher = make_launcher(
+        config, GemmProblem(STORED_FORMATS[format], dtype, 64, n, 4096), CARDS[architecture]
+    )
+    return [_report(spec.compile()) for spec in launcher.kernel_specs(variant)]
 
 
 def dense(architecture, tile, dtype, order, reads_c):
@@ -81,7 +82,7 @@ def dense(architecture, tile, dtype, order, reads_c):
     launcher = DenseLauncher(
         tile, DenseProblem(dtype, 4096, 4096, 4096, *order, reads_c), CARDS[architecture]
     )
-    compiled = launcher.binary.compile()
+    compiled = launcher.spec.compile()
     swizzle_128 = 3
     wanted = [
         (tuple(meta["block_size"]), meta["swizzle"] == swizzle_128)
@@ -91,24 +92,26 @@ def dense(architecture, tile, dtype, order, reads_c):
     return _report(compiled), wanted, [(matrix.box, matrix.is_swizzled) for matrix in matrices]
 
 
-def request_for(format, layout, m, k, act_quant, dtype=torch.bfloat16, bias_dtype=None):
-    reach = ExactDtype.FP8 if format == "mxfp4" else ExactDtype.FP16
-    return Request(FORMATS[format], LAYOUTS[layout], reach, m, 256, k, dtype, dtype, bias_dtype, act_quant)
+def problem_for(format, layout, m, k, act_quant, dtype=torch.bfloat16, bias_dtype=None):
+    exact = ExactDtype.FP8 if format == "mxfp4" else ExactDtype.FP16
+    return GemmProblem(
+        FORMATS[format], dtype, m, 256, k, None, LAYOUTS[layout], exact, dtype, bias_dtype, act_quant
+    )
 
 
 def preparation(architecture, form, m, k, act_quant, dtype):
-    from fp4kit.kernels.fragment.treated import Preparation
+    from fp4kit.kernels.fragment.launch import ActQuantLauncher
 
-    request = request_for("mxfp4", "fragment", m, k, act_quant, dtype)
-    return _report(Preparation(request, form, CARDS[architecture]).binary.compile(), disassembles=False)
+    problem = problem_for("mxfp4", "fragment", m, k, act_quant, dtype)
+    return _report(ActQuantLauncher(problem, form, CARDS[architecture]).spec.compile(), disassembles=False)
 
 
 def around_the_fp8_units(architecture, rotation):
-    from fp4kit.kernels.fragment.fp8.launcher import repair_binary, widen_binary
+    from fp4kit.kernels.fragment.gemm_fp8 import fix_up_spec, upconvert_spec
 
     card, act_quant = CARDS[architecture], ActQuant("mxfp4", rotation)
-    request = request_for("mxfp4", "fragment", 4096, 4096, act_quant, bias_dtype=torch.bfloat16)
-    return [_report(binary.compile()) for binary in (widen_binary(card), repair_binary(request, card))]
+    problem = problem_for("mxfp4", "fragment", 4096, 4096, act_quant, bias_dtype=torch.bfloat16)
+    return [_report(spec.compile()) for spec in (upconvert_spec(card), fix_up_spec(problem, card))]
 
 
 def _compiled_by(architecture, launch):
@@ -140,60 +143,65 @@ def _weight(format, layout, k=2048):
     return w
 
 
-def scaled(architecture, settings, format, layout, k, dtype):
-    from fp4kit.kernels.gemm_scaled import route_for
+def scaled(architecture, config, format, layout, k, dtype):
+    from fp4kit.dispatch.scaled import ScaledBackend
 
-    m, is_static = settings.tile.block_m, settings.x_kind == "fused_quant"
+    m, is_static = config.tile.block_m, config.x_kind == "fused_quant"
     input_scale = torch.ones(()) if is_static and format == "nvfp4" else None
-    act_quant = ActQuant(None if settings.x_kind == "values" else format, None, input_scale is not None)
-    route = route_for(settings, request_for(format, layout, m, k, act_quant, dtype), CARDS[architecture])
+    act_quant = ActQuant(None if config.x_kind == "values" else format, None, input_scale is not None)
+    plan = ScaledBackend(torch.device("cpu"), "", CARDS[architecture]).plan_with(
+        config, problem_for(format, layout, m, k, act_quant, dtype)
+    )
     x, w, out = torch.empty(m, k, dtype=dtype), _weight(format, layout, k), torch.empty(m, 256, dtype=dtype)
-    return _compiled_by(architecture, lambda: route.run(x, input_scale, w, out[0], out))
+    return _compiled_by(architecture, lambda: plan.run(x, input_scale, w, out[0], out))
 
 
 def encoder(architecture, m, k, act_quant):
-    from fp4kit.kernels import convert
+    from fp4kit.kernels.act_quant import encode_activations
+    from fp4kit.kernels.gemm_scaled import ARCH_SPECS
 
     x, converts = torch.empty(m, k, dtype=torch.bfloat16), ARCH_SPECS[architecture].fp4_cvt
-    return _compiled_by(architecture, lambda: convert.encode_activations(x, act_quant, None, converts))
+    return _compiled_by(architecture, lambda: encode_activations(x, act_quant, None, converts))
 
 
 def general(architecture, format, layout, dtype, m):
+    from fp4kit.kernels import gemm_general
     from fp4kit.kernels.gemm_general import linear
 
     x, out = torch.empty(m, 2048, dtype=dtype), torch.empty(m, 256, dtype=dtype)
-    settings = gemm_general.choose_config(m, dtype, CARDS[architecture])
-    return _compiled_by(architecture, lambda: linear(settings, x, None, _weight(format, layout), out[0], out))
+    config = gemm_general.choose_config(m, dtype, CARDS[architecture])
+    return _compiled_by(architecture, lambda: linear(config, x, None, _weight(format, layout), out[0], out))
 
 
 def converters(architecture, format, layout, rules, rotation):
-    from fp4kit.kernels import convert
+    from fp4kit.kernels import quantize
+    from fp4kit.kernels.act_quant import unpack_activations
 
     w, x = _weight(format, layout), torch.empty(1, 256, 2048, dtype=torch.bfloat16)
 
     def launch():
         w.rotation = rotation
-        convert.matrix_amax(x, rotation)
+        quantize.matrix_amax(x, rotation)
         for rule in rules:
-            convert.quantize(x, w, rule)
-        convert.dequantize(w, x, 0)
-        convert.scale_ranges(w)
+            quantize.quantize(x, w, rule)
+        quantize.dequantize(w, x, 0)
+        quantize.scale_ranges(w)
         if len(rules) > 1:
-            convert.unpack_activations(w)
-            convert.repack(w, _weight(format, "portable"))
-            convert.repack(_weight(format, "portable"), w)
+            unpack_activations(w)
+            quantize.repack(w, _weight(format, "portable"))
+            quantize.repack(_weight(format, "portable"), w)
 
     return _compiled_by(architecture, launch)
 
 
 def training(architecture, format, n, rotation):
-    from fp4kit.kernels import convert
+    from fp4kit.kernels import quantize
 
     x, clipped = torch.empty(1, n, 2048, dtype=torch.bfloat16), torch.empty(1, n, 256, dtype=torch.uint8)
 
     def launch():
-        convert.fake_quantize(x, FORMATS[format], "search", None, rotation, x, clipped)
-        convert.drop_clipped(x, clipped, rotation, x)
+        quantize.fake_quantize(x, FORMATS[format], "search", None, rotation, x, clipped)
+        quantize.drop_clipped(x, clipped, rotation, x)
 
     return _compiled_by(architecture, launch)
 
@@ -235,28 +243,28 @@ def gptq(architecture, format, count):
 
 
 def grouped(architecture, tile, format, dtype, n, variant):
-    from fp4kit.kernels.fragment.grouped.launcher import launcher_for
-    from fp4kit.kernels.fragment.grouped.settings import GroupedProblem
+    from fp4kit.kernels.fragment.gemm_grouped import grouped_launcher
+    from fp4kit.kernels.problem import GemmProblem
 
-    problem = GroupedProblem(FORMATS[format], dtype, 64, n, 4096, 32)
-    return _report(launcher_for(tile, problem, CARDS[architecture]).binary(variant).compile())
+    problem = GemmProblem(FORMATS[format], dtype, 64, n, 4096, 32)
+    return _report(grouped_launcher(tile, problem, CARDS[architecture]).kernel_specs(variant)[0].compile())
 
 
 def around_the_experts(architecture, format, layout, dtype, m):
     """The general kernels and the routing."""
-    from fp4kit.kernels import moe
+    from fp4kit.kernels import gemm_general, moe
     from fp4kit.kernels.gemm_general import grouped_gradient, grouped_linear
     from fp4kit.reference.experts import GATINGS
 
     card, x = CARDS[architecture], torch.empty(m, 2048, dtype=dtype)
     w = Packed.empty(FORMATS[format], LAYOUTS[layout], (128, 2048, 2048), None, torch.device("cpu"))
     w.global_scale = torch.ones(128, 1, 1) if format == "nvfp4" else None
-    settings = gemm_general.choose_config(m, dtype, card)
+    config = gemm_general.choose_config(m, dtype, card)
 
     def launch():
         _, offsets, places = moe.route(card, x, torch.empty(m, 8, dtype=torch.int64), 128)
-        grouped_linear(settings, x, None, w, x, x, offsets)
-        grouped_gradient(settings, x, w, x, offsets)
+        grouped_linear(config, x, None, w, x, x, offsets)
+        grouped_gradient(config, x, w, x, offsets)
         moe.gate(card, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
         moe.combine(card, x, places, x, dtype)
 

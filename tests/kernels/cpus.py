@@ -6,7 +6,7 @@ import pytest
 import torch
 from numba.core import cgutils
 
-from fp4kit.dispatch import simd
+from fp4kit.dispatch import cpu
 from fp4kit.kernels.cpu import compiler, config, ir, launch
 from fp4kit.kernels.cpu.config import CpuConfig
 from fp4kit.kernels.cpu.ir import F32, I64, U32, vector
@@ -101,7 +101,7 @@ def emulate(chosen, monkeypatch):
 def use(name, monkeypatch):
     """Every product that the kernel can take then goes to it, whatever its size."""
     if name == "cpu-torch":
-        monkeypatch.setattr(simd, "available", lambda: ((), "under test"))
+        monkeypatch.setattr(cpu, "available_isas", lambda: ((), "under test"))
         return
     chosen, usual = KERNELS[name], config.candidates
     if chosen.isa not in compiler.host_isas():
@@ -115,5 +115,5 @@ def use(name, monkeypatch):
     monkeypatch.setattr(config, "candidates", candidates)
     # Each call then gets fresh scratch memory, which is dirty and no larger than it asked for.
     monkeypatch.setattr(launch, "KEPT_BYTES", 0)
-    # A kernel that failed its check would step down, and leave the test to torch.
-    monkeypatch.setattr(simd, "warn_once", pytest.fail)
+    # A kernel that failed its self-test would step down, and leave the test to torch.
+    monkeypatch.setattr(cpu, "warn_once", pytest.fail)

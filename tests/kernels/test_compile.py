@@ -15,17 +15,17 @@ import torch
 from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import FORMATS, STORED_FORMATS
 from fp4kit.core.layouts import LAYOUTS
-from fp4kit.dispatch.platforms import TESTED_TRITON
-from fp4kit.kernels import gemm_dense, problem
-from fp4kit.kernels.fragment import heuristic
-from fp4kit.kernels.fragment.grouped import choices as grouped
-from fp4kit.kernels.fragment.pipeline.tile import PipelineTile
-from fp4kit.kernels.fragment.settings import PipelineSettings, WarpSettings
-from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
+from fp4kit.dispatch.select import TESTED_TRITON
+from fp4kit.kernels import problem
+from fp4kit.kernels.fragment import heuristics
+from fp4kit.kernels.fragment.config import MmaConfig, WgmmaConfig, WgmmaTile
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import CARDS
 
 triton = pytest.importorskip("triton")
+gemm_dense = pytest.importorskip("fp4kit.kernels.gemm_dense")
+gemm_scaled = pytest.importorskip("fp4kit.kernels.gemm_scaled")
+ARCH_SPECS = gemm_scaled.ARCH_SPECS
 pytestmark = pytest.mark.compile
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -39,7 +39,7 @@ def build():
 def assert_sound(report, architecture):
     assert report.spilled_bytes == 0, report.name
     assert report.shared_memory <= CARDS[architecture].shared_memory, report.name
-    if CARDS[architecture].is_hopper:
+    if CARDS[architecture].has_wgmma:
         assert not sass.wgmma_races(sass.parse(report.listing)), report.name
 
 
@@ -53,11 +53,11 @@ def some_of(tiles, variants):
 
 
 def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant):
-    is_pipeline = isinstance(tile, PipelineTile)
+    is_pipeline = isinstance(tile, WgmmaTile)
     settings = (
-        PipelineSettings(tile, 132, CARDS[architecture].shared_memory)
+        WgmmaConfig(tile, 132, CARDS[architecture].shared_memory)
         if is_pipeline
-        else WarpSettings(tile, 1 + tile.may_split)
+        else MmaConfig(tile, 1 + tile.allows_split_k)
     )
     reports = build(compiler.fragment, architecture, settings, format, dtype, n, variant)
     for report in reports:
@@ -69,10 +69,10 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
     operands = counts["HGMMA"] if is_pipeline else counts["HMMA"] // (tile.block_m // 8)
     assert operands > 0
     # NVFP4 shuffles one pair of factors for each operand, and rounding twice for eight rows of a chunk.
-    shuffles = operands * (format != "mxfp4") + tile.rounds_x * 2 * counts["HMMA"] // (4 * tile.strips)
+    shuffles = operands * (format != "mxfp4") + tile.quantizes_x * 2 * counts["HMMA"] // (4 * tile.strips)
     assert counts["SHFL"] <= shuffles, "the weights left their registers"
     assert not counts.keys() & {"STS", "STSM", "MOVM"}, "the weights left their registers"
-    assert ("BAR" in counts) == (not is_pipeline and tile.slices != tile.warps), "warps wait for each other"
+    assert ("BAR" in counts) == (not is_pipeline and tile.warps_k != tile.warps), "warps wait for each other"
     if is_pipeline:
         waits = {op.operands[1] for op in loop if op.opcode.startswith("WARPGROUP.DEPBAR")}
         assert waits == {"0x2"}, "decoding no longer overlaps the wgmma"
@@ -84,7 +84,7 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
 @pytest.mark.parametrize(
     ("tile", "format", "dtype", "n", "variant"),
     some_of(
-        heuristic.tiles_for(CARDS["sm_90"]),
+        heuristics.tiles_for(CARDS["sm_90"]),
         [
             ("mxfp4", BF16, 4096, (BF16, None, False)),
             ("mxfp4", FP16, 4096, (FP16, FP16, False)),
@@ -101,7 +101,7 @@ def test_hopper(build, tile, format, dtype, n, variant):
 @pytest.mark.parametrize(
     ("tile", "architecture", "format", "dtype"),
     some_of(
-        heuristic.tiles_for(CARDS["sm_80"]),
+        heuristics.tiles_for(CARDS["sm_80"]),
         [
             ("sm_80", "nvfp4", BF16),
             ("sm_89", "nvfp4", FP16),
@@ -118,7 +118,7 @@ def test_ampere_and_ada(build, architecture, tile, format, dtype):
 @pytest.mark.parametrize(
     ("target", "dtype"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristic.special_tiles_for(CARDS[name])],
+        [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristics.special_tiles_for(CARDS[name])],
         [(BF16,)],
     ),
     ids=str,
@@ -132,7 +132,7 @@ def test_tiles_that_round_x_or_read_aiters_layout(build, target, dtype):
 @pytest.mark.parametrize(
     ("target", "dtype", "n", "variant"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristic.correcting_tiles_for(CARDS[name])],
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.residual_tiles_for(CARDS[name])],
         [(BF16, 4096, (BF16, None, False)), (FP16, 199, (BF16, FP32, False))],
     ),
     ids=str,
@@ -220,7 +220,13 @@ def test_fp4_units(build, product, k, splits, dtype):
     architecture, format, layout, x_kind, tile = product
     k += k % FORMATS[format].block_size
     reports = build(
-        compiler.scaled, architecture, ScaledConfig(x_kind, tile, splits), format, layout, k, dtype
+        compiler.scaled,
+        architecture,
+        gemm_scaled.ScaledConfig(x_kind, tile, splits),
+        format,
+        layout,
+        k,
+        dtype,
     )
     for report in reports:
         assert_sound(report, architecture)
@@ -315,7 +321,7 @@ def test_gptq(build, architecture, format, count):
 @pytest.mark.parametrize(
     ("target", "format", "dtype", "n", "variant"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_86") for tile in grouped.tiles_for(CARDS[name])],
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.grouped_tiles_for(CARDS[name])],
         [("mxfp4", FP16, 2880, (FP16, FP16, False)), ("nvfp4", BF16, 199, (BF16, FP32, True))],
     ),
     ids=str,
@@ -325,7 +331,7 @@ def test_grouped_tiles(build, target, format, dtype, n, variant):
     report = build(compiler.grouped, *target, format, dtype, n, variant)
     assert_sound(report, architecture)
     assert report.registers <= tile.registers
-    if isinstance(tile, PipelineTile):
+    if isinstance(tile, WgmmaTile):
         ops = sass.parse(report.listing)
         waits = Counter(op.operands[1] for op in ops if op.opcode.startswith("WARPGROUP.DEPBAR"))
         assert waits["0x0"] == len(tile.widths), "decoding no longer overlaps the wgmma"

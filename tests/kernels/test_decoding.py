@@ -6,7 +6,7 @@ import torch
 import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.core.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
-from fp4kit.dispatch import joining, packing, platform_of
+from fp4kit.dispatch import concat, get_backend, packing
 from fp4kit.reference.decode import AttentionLayer, DecodeState
 from tests.conftest import use_backend
 from tests.oracles import relative_error
@@ -16,13 +16,13 @@ TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
 
 
 @pytest.fixture(params=["interpreter-portable", "gpu-fragment"])
-def platform(request, monkeypatch):
+def on_device(request, monkeypatch):
     if (
         request.param.startswith("interpreter")
         and request.node.callspec.params.get("dtype") == torch.bfloat16
     ):
         pytest.skip("the interpreter cannot compute in bf16")
-    return platform_of(use_backend(request.param, monkeypatch).device)
+    return get_backend(use_backend(request.param, monkeypatch).device)
 
 
 def rms_norm(x, weight):
@@ -40,11 +40,11 @@ def rms_norm(x, weight):
         (1, 16, 256, 70, 71, True, None),
     ],
 )
-def test_attention(platform, dtype, key_heads, group, size, length, capacity, has_norms, window):
+def test_attention(on_device, dtype, key_heads, group, size, length, capacity, has_norms, window):
     """Those with a window have sinks too, as gpt-oss does."""
 
     def random(*shape):
-        return torch.randn(shape, dtype=dtype, device=platform.device)
+        return torch.randn(shape, dtype=dtype, device=on_device.device)
 
     q, k, v = random(2, (group + 2) * key_heads * size).split(
         [each * key_heads * size for each in (group, 1, 1)], 1
@@ -53,12 +53,12 @@ def test_attention(platform, dtype, key_heads, group, size, length, capacity, ha
     cache[..., length:, :] = torch.nan
     angles, before = random(2, size // 2).float(), cache.clone()
     # The second sequence is nearly all padding, so some splits see nothing.
-    visible = (torch.arange(capacity) >= torch.tensor([[0], [length - 2]])).to(platform.device)
-    filled = torch.tensor([length], dtype=torch.int32, device=platform.device)
+    visible = (torch.arange(capacity) >= torch.tensor([[0], [length - 2]])).to(on_device.device)
+    filled = torch.tensor([length], dtype=torch.int32, device=on_device.device)
     context = DecodeState(filled, visible, angles.cos().repeat(1, 2), angles.sin().repeat(1, 2))
     sinks = window and 3 * random(key_heads * group)
     out = kernels.decode_attention(
-        platform.gpu, q, k, v, AttentionLayer(*cache, size**-0.5, *norms, 1e-3, sinks, window), context
+        on_device.gpu, q, k, v, AttentionLayer(*cache, size**-0.5, *norms, 1e-3, sinks, window), context
     )
 
     def turned(rows, norm):
@@ -83,32 +83,33 @@ def test_attention(platform, dtype, key_heads, group, size, length, capacity, ha
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("width", [24, 2880])
-def test_the_norm_and_the_gate(platform, dtype, width):
-    residual, update, (weight, *_) = 300 * torch.randn(3, 3, width, device=platform.device).to(dtype)
+def test_the_norm_and_the_gate(on_device, dtype, width):
+    residual, update, (weight, *_) = 300 * torch.randn(3, 3, width, device=on_device.device).to(dtype)
     total, weight = residual + update, weight / 300
     for terms in ((residual, update), (total, None)):
-        summed, out = kernels.fused_add_rms_norm(platform.gpu, *terms, weight, 1e-3)
+        summed, out = kernels.fused_add_rms_norm(on_device.gpu, *terms, weight, 1e-3)
         assert torch.equal(summed, total)
         assert torch.equal(residual + update, total)
         assert relative_error(out, rms_norm(total.double(), weight)) < TOLERANCES[dtype]
 
-    gates, ups = (5 * torch.randn(3, 2 * width, device=platform.device).to(dtype)).chunk(2, 1)
+    gates, ups = (5 * torch.randn(3, 2 * width, device=on_device.device).to(dtype)).chunk(2, 1)
     gates[0, :2] = torch.tensor([-200.0, 200.0])
     exact = gates.double() * gates.double().sigmoid() * ups.double()
     assert (
-        relative_error(kernels.silu_and_mul(platform.gpu, gates, ups.contiguous()), exact) < TOLERANCES[dtype]
+        relative_error(kernels.silu_and_mul(on_device.gpu, gates, ups.contiguous()), exact)
+        < TOLERANCES[dtype]
     )
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_the_routers_logits(platform, dtype):
+def test_the_routers_logits(on_device, dtype):
     x, weight, bias = (
-        torch.randn(shape, device=platform.device).to(dtype) for shape in ((3, 2880), (5, 2880), 5)
+        torch.randn(shape, device=on_device.device).to(dtype) for shape in ((3, 2880), (5, 2880), 5)
     )
     exact = x.double() @ weight.double().T
-    assert relative_error(kernels.router_logits(platform.gpu, x, weight, None), exact) < TOLERANCES[dtype]
+    assert relative_error(kernels.router_logits(on_device.gpu, x, weight, None), exact) < TOLERANCES[dtype]
     assert (
-        relative_error(kernels.router_logits(platform.gpu, x, weight, 9 * bias), exact + 9 * bias)
+        relative_error(kernels.router_logits(on_device.gpu, x, weight, 9 * bias), exact + 9 * bias)
         < TOLERANCES[dtype]
     )
 
@@ -116,10 +117,10 @@ def test_the_routers_logits(platform, dtype):
 @pytest.mark.parametrize(
     ("experts", "top_k", "renormalises"), [(3, 3, False), (100, 8, False), (32, 4, True)]
 )
-def test_the_routers_choice(platform, experts, top_k, renormalises):
-    logits = (torch.randn(5, experts, device=platform.device) * 3 - 2).half()
+def test_the_routers_choice(on_device, experts, top_k, renormalises):
+    logits = (torch.randn(5, experts, device=on_device.device) * 3 - 2).half()
     logits[1], logits[2, 1:], logits[4] = logits[1].round(), -torch.inf, torch.nan
-    chosen, shares = kernels.topk_softmax(platform.gpu, logits, top_k, renormalises)
+    chosen, shares = kernels.topk_softmax(on_device.gpu, logits, top_k, renormalises)
     expected = [sorted(range(experts), key=lambda each: -row[each])[:top_k] for row in logits[:4].tolist()]
     assert chosen.tolist() == [*expected, list(range(top_k))]
     exact = logits.double().softmax(-1).gather(-1, chosen)[:4]
@@ -132,14 +133,16 @@ def test_the_routers_choice(platform, experts, top_k, renormalises):
 def test_joined_weights_share_their_bytes_in_every_layout(format, layout, tile):
     weights = [fp4kit.quantize(torch.randn(n, 96) * n, format) for n in (tile, 2 * tile, 7)]
     expected = torch.cat([weight.dequantize() for weight in weights])
-    parts = [packing.in_layout(weight._packed, layout) for weight in weights]
-    assert joining.can_join(parts)
-    assert joining.can_join(parts[::-1]) == (tile == 1)
-    whole = joining.join(parts)
+    parts = [get_backend(torch.device("cpu")).repack(weight._packed, layout) for weight in weights]
+    assert concat.can_concat(parts)
+    assert concat.can_concat(parts[::-1]) == (tile == 1)
+    whole = concat.concat_weights(parts)
 
     def values(packed):
         return FP4Tensor(packing.to_portable(packed), torch.float32).dequantize()
 
     assert torch.equal(values(whole), expected)
     assert torch.equal(torch.cat(list(map(values, parts))), expected)
-    assert joining.join(parts).codes.data_ptr() == whole.codes.data_ptr() == parts[0].codes.data_ptr()
+    assert (
+        concat.concat_weights(parts).codes.data_ptr() == whole.codes.data_ptr() == parts[0].codes.data_ptr()
+    )

@@ -1,4 +1,4 @@
-"""Large MXFP4 products on the FP8 units."""
+"""Large MXFP4 products on the FP8 tensor cores."""
 
 import math
 
@@ -8,8 +8,8 @@ import torch
 import fp4kit
 from fp4kit import FP4Tensor, reference
 from fp4kit.core.activations import ActQuant
-from fp4kit.dispatch import platform_of, product
-from fp4kit.kernels.fragment import routes
+from fp4kit.dispatch import gemm, get_backend
+from fp4kit.kernels.fragment import cost_model, heuristics
 from tests.oracles import assert_product, assert_same, relative_error, rounded_activations, values_of
 from tests.samples import identity, rows, weight
 
@@ -19,19 +19,19 @@ each_rounding = pytest.mark.parametrize("activations", ["mxfp4", "fp8"])
 
 @pytest.fixture
 def gpu(fragment_gpu):
-    if platform_of(fragment_gpu).gpu.capability not in routes.FP8_CAPABILITIES:
-        pytest.skip("needs FP8 units")
+    if get_backend(fragment_gpu).gpu.capability not in heuristics.FP8_CAPABILITIES:
+        pytest.skip("needs FP8 tensor cores")
     return fragment_gpu
 
 
 @pytest.fixture
 def linear(gpu, monkeypatch):
-    """On the FP8 units, however small the product."""
-    monkeypatch.setattr(routes, "_fp8_time", lambda *_: 0)
-    product.plan.cache_clear()
+    """On the FP8 tensor cores, however small the product."""
+    monkeypatch.setattr(cost_model, "fp8_time", lambda *_: 0)
+    gemm.plan.cache_clear()
 
     def on_fp8_units(x, w, bias=None, activations=None):
-        assert "FP8 units" in fp4kit.explain(x, w, activations=activations).kernel
+        assert "FP8 tensor cores" in fp4kit.explain(x, w, activations=activations).kernel
         return fp4kit.linear(x, w, bias, activations=activations)
 
     return on_fp8_units
@@ -51,7 +51,7 @@ def test_awkward_shapes(gpu, linear, activations, dtype, m, n, k):
 def test_dispatch_takes_them_for_a_large_product(gpu, activations):
     w = fp4kit.quantize(torch.randn(4096, 7168, device=gpu), "mxfp4")
     x = torch.randn(2048, 7168, dtype=BF16, device=gpu)
-    assert "FP8 units" in fp4kit.explain(x, w, activations=activations).kernel
+    assert "FP8 tensor cores" in fp4kit.explain(x, w, activations=activations).kernel
     y, rounded = fp4kit.linear(x, w, activations=activations), rounded_activations(x[:256], activations)
     assert_product(y[:256], rounded, values_of(w), on_fp8_units=True)
     if activations == "mxfp4":
@@ -75,15 +75,15 @@ def test_weights_are_exact_up_to_the_spread_that_e4m3_holds(gpu, linear):
     scales = w.scales
     scales[7, -1] -= 1
     too_wide = FP4Tensor.from_packed(w.codes, scales, "mxfp4")
-    assert "FP8 units" not in fp4kit.explain(x, too_wide, activations="mxfp4").kernel
+    assert "FP8 tensor cores" not in fp4kit.explain(x, too_wide, activations="mxfp4").kernel
     assert_same(fp4kit.linear(x, too_wide, activations="mxfp4").float(), values_of(too_wide).T)
 
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_fp8_values_are_the_references(gpu, dtype):
     from fp4kit.kernels import problem
-    from fp4kit.kernels.fragment.treated import Preparation
-    from tests.kernels.compiler import request_for
+    from fp4kit.kernels.fragment.launch import ActQuantLauncher
+    from tests.kernels.compiler import problem_for
 
     act_quant = ActQuant("fp8")
     x = torch.where(
@@ -91,8 +91,8 @@ def test_fp8_values_are_the_references(gpu, dtype):
     )
     x = (x * torch.exp2(torch.linspace(-135, 120, 4096))[:, None]).to(gpu, dtype)
     values, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(4096, dtype=torch.float32)
-    launch = Preparation(
-        request_for("mxfp4", "fragment", *x.shape, act_quant, dtype), problem.FP8, platform_of(gpu).gpu
+    launch = ActQuantLauncher(
+        problem_for("mxfp4", "fragment", *x.shape, act_quant, dtype), problem.FP8, get_backend(gpu).gpu
     )
     launch(torch.cuda.current_stream().cuda_stream, x, None, values.data_ptr(), scales.data_ptr(), 0)
     expected = reference.quantize_activations(x.cpu(), act_quant, None)
@@ -143,7 +143,7 @@ def test_x_that_is_quantised_already(gpu, linear, batch):
 def test_a_large_weight_goes_in_bands(gpu, linear, monkeypatch):
     w, x = weight(1000, 512, "mxfp4", gpu), rows(70, 512, BF16, gpu)
     bias = torch.randn(1000, dtype=BF16, device=gpu)
-    monkeypatch.setattr("fp4kit.kernels.fragment.fp8.launcher.BAND_BYTES", 96 * 512)
+    monkeypatch.setattr("fp4kit.kernels.fragment.gemm_fp8.BAND_BYTES", 96 * 512)
     y = linear(x, w, bias, "fp8")
     assert_product(y, rounded_activations(x, "fp8"), values_of(w), bias, on_fp8_units=True)
 

@@ -7,29 +7,31 @@ from hypothesis import strategies as st
 
 from fp4kit.core.checks import MAX_EXPERTS
 from fp4kit.core.formats import NVFP4
-from fp4kit.kernels.fragment.grouped import choices
-from fp4kit.kernels.fragment.grouped.settings import ElasticTile, GroupedProblem
-from fp4kit.kernels.problem import DeviceInfo, max_m_tiles
+from fp4kit.kernels.fragment import heuristics
+from fp4kit.kernels.fragment.config import GroupedWgmmaTile
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem, max_m_tiles
 from tests.kernels.compiler import CARDS
 from tests.oracles import BLOCK, assert_grouped, values_of
 from tests.samples import offsets_for, rows, stack
 
-TILES = list(dict.fromkeys(tile for name in ("sm_90", "sm_80") for tile in choices.tiles_for(CARDS[name])))
+TILES = list(
+    dict.fromkeys(tile for name in ("sm_90", "sm_80") for tile in heuristics.grouped_tiles_for(CARDS[name]))
+)
 
 
 @pytest.fixture(params=TILES, ids=str)
 def tile(request, fragment_gpu):
-    if isinstance(request.param, ElasticTile) and not DeviceInfo.of(fragment_gpu).is_hopper:
+    if isinstance(request.param, GroupedWgmmaTile) and not DeviceInfo.of(fragment_gpu).has_wgmma:
         pytest.skip("needs Hopper")
     return request.param
 
 
 def multiply(tile, x, w, offsets, bias=None):
-    from fp4kit.kernels.fragment.grouped.launcher import launcher_for
+    from fp4kit.kernels.fragment.gemm_grouped import grouped_launcher
 
     (experts, n, k), out = w.shape, x.new_empty(len(x), w.shape[1])
-    problem = GroupedProblem(w._packed.format, x.dtype, len(x), n, k, experts)
-    launcher_for(tile, problem, DeviceInfo.of(x.device))(x, None, w._packed, bias, out, offsets)
+    problem = GemmProblem(w._packed.format, x.dtype, len(x), n, k, experts)
+    grouped_launcher(tile, problem, DeviceInfo.of(x.device))(x, None, w._packed, bias, out, offsets)
     return out
 
 
@@ -60,13 +62,13 @@ def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
 def test_the_choice_widens_with_the_load_and_fits_the_card(architecture):
     card = CARDS[architecture]
     for experts, n, k in ((1, 64, 64), (8, 28672, 4096), (128, 2048, 768), (MAX_EXPERTS, 512, 2048)):
-        problems = [GroupedProblem(NVFP4, torch.bfloat16, 1 << power, n, k, experts) for power in range(24)]
-        tiles = [choices.choose(problem, card) for problem in problems]
-        assert tiles[0] == choices.DECODE_TILE
-        assert tiles[-1] == choices.tiles_for(card)[-1]
-        assert tiles == sorted(tiles, key=choices.tiles_for(card).index)
+        problems = [GemmProblem(NVFP4, torch.bfloat16, 1 << power, n, k, experts) for power in range(24)]
+        tiles = [heuristics.choose_grouped_tile(problem, card) for problem in problems]
+        assert tiles[0] == heuristics.GROUPED_DECODE_TILE
+        assert tiles[-1] == heuristics.grouped_tiles_for(card)[-1]
+        assert tiles == sorted(tiles, key=heuristics.grouped_tiles_for(card).index)
         for tile, problem in zip(tiles, problems, strict=True):
-            assert not isinstance(tile, ElasticTile) or tile.stages_beside(problem, card) >= 3
+            assert not isinstance(tile, GroupedWgmmaTile) or tile.stages_for(problem, card) >= 3
 
 
 @given(

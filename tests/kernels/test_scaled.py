@@ -13,32 +13,34 @@ from fp4kit import FP4Tensor
 from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import FORMATS
 from fp4kit.core.packed import ExactDtype
-from fp4kit.dispatch import platform_of, platforms
-from fp4kit.kernels import gemm_scaled
-from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
-from fp4kit.kernels.problem import Request
+from fp4kit.dispatch import get_backend, select
+from fp4kit.kernels.problem import GemmProblem
+from tests.conftest import FP4_ARCHITECTURES
 from tests.kernels.compiler import CARDS
 from tests.kernels.emulation import as_python
 from tests.oracles import BLOCK, assert_product, assert_same, rounded_activations, values_of
 from tests.samples import rows, varied, weight
 
-pytest.importorskip("triton")
+gemm_scaled = pytest.importorskip("fp4kit.kernels.gemm_scaled")
+ARCH_SPECS = gemm_scaled.ARCH_SPECS
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 
 @pytest.fixture
 def card(fp4_units, format):
-    card = platform_of(fp4_units.device).gpu
+    card = get_backend(fp4_units.device).gpu
     if FORMATS[format] not in ARCH_SPECS[card.architecture].formats:
         pytest.skip("these units do not take the format")
     return card
 
 
+def test_every_architecture_is_emulated():
+    assert tuple(ARCH_SPECS) == FP4_ARCHITECTURES
+
+
 @pytest.mark.parametrize("x_kind", ["fused_quant", "codes", "values"])
 def test_each_tile_whole_and_split_on_a_ragged_shape(fp4_units, card, format, x_kind):
-    from fp4kit.kernels.gemm_scaled import route_for
-
     device, scale = fp4_units.device, 0.01 if (x_kind, format) == ("fused_quant", "nvfp4") else None
     act_quant = ActQuant(None if x_kind == "values" else format, None, scale is not None)
     for tile in ARCH_SPECS[card.architecture].tiles[x_kind]:
@@ -46,11 +48,10 @@ def test_each_tile_whole_and_split_on_a_ragged_shape(fp4_units, card, format, x_
         w, bias = weight(n, k, format, device), torch.randn(n, device=device)
         for splits, dtype in ((2, FP16), (1, BF16))[: 1 if fp4_units.is_interpreted else 2]:
             x, y = rows(m, k, dtype, device), torch.empty(m, n, dtype=dtype, device=device)
-            request = Request(
-                FORMATS[format], w._packed.layout, ExactDtype.FP16, m, n, k, dtype, dtype, FP32, act_quant
-            )
-            route = route_for(ScaledConfig(x_kind, tile, splits), request, card)
-            route.run(x, scale and torch.tensor(scale, device=device), w._packed, bias, y)
+            weight_fields = None, w._packed.layout, ExactDtype.FP16
+            problem = GemmProblem(FORMATS[format], dtype, m, n, k, *weight_fields, dtype, FP32, act_quant)
+            plan = get_backend(device).plan_with(gemm_scaled.ScaledConfig(x_kind, tile, splits), problem)
+            plan.run(x, scale and torch.tensor(scale, device=device), w._packed, bias, y)
             assert_product(
                 y, x if x_kind == "values" else rounded_activations(x, format, scale), values_of(w), bias
             )
@@ -98,17 +99,15 @@ def test_the_stored_layout_serves_the_general_kernel_too(fp4_units, format):
 
 @pytest.mark.parametrize("is_sound", [True, False])
 def test_the_self_check_finds_a_wrong_convert(fp4_units, monkeypatch, is_sound):
-    from fp4kit.kernels import convert
-
-    device, encode = fp4_units.device, convert.encode_activations
+    device, encode = fp4_units.device, gemm_scaled.encode_activations
     w, x = weight(40, 288, "mxfp4", device), rows(40, 288, BF16, device)
-    monkeypatch.setitem(platforms._platforms, device, replace(platform_of(device), is_tested=False))
+    monkeypatch.setitem(select._backends, device, replace(get_backend(device), is_tested=False))
 
     def with_nibbles_swapped(*arguments):
         codes, *scales = encode(*arguments)
         return codes << 4 | codes >> 4, *scales
 
-    monkeypatch.setattr(convert, "encode_activations", encode if is_sound else with_nibbles_swapped)
+    monkeypatch.setattr(gemm_scaled, "encode_activations", encode if is_sound else with_nibbles_swapped)
     with nullcontext() if is_sound else pytest.warns(fp4kit.SlowPathWarning, match="scaled GEMM failed"):
         y = fp4kit.linear(x, w, activations="mxfp4")
     assert_product(y, rounded_activations(x, "mxfp4"), values_of(w))
@@ -132,8 +131,8 @@ def test_each_chiplet_gets_an_unbroken_run_of_the_work(tiles_m, tiles_n, splits)
 @given(m=st.integers(1, 5000), n=st.integers(1, 30000), blocks=st.integers(1, 1000))
 def test_any_shape_gets_a_listed_tile_and_no_empty_part(architecture, rounding, m, n, blocks):
     units, card, k = ARCH_SPECS[architecture], CARDS[architecture], 32 * blocks
-    request = Request(
-        FORMATS["mxfp4"], units.layout, ExactDtype.FP8, m, n, k, BF16, BF16, None, ActQuant(rounding)
+    request = GemmProblem(
+        FORMATS["mxfp4"], BF16, m, n, k, None, units.layout, ExactDtype.FP8, BF16, None, ActQuant(rounding)
     )
     choice = gemm_scaled.choose_config(request, card)
     steps = -(-k // choice.tile.block_k)

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.dispatch import simd
+from fp4kit.dispatch import cpu
 from fp4kit.extras import quantize_residual
 from fp4kit.kernels.cpu import config, parallel
 from tests.conftest import CPU, use_backend
@@ -207,9 +207,9 @@ def test_the_first_choice(present, dtype, m, expected):
 
 @pytest.fixture
 def unchecked():
-    simd._fault_in.cache_clear()
+    cpu._failure_of.cache_clear()
     yield
-    simd._fault_in.cache_clear()
+    cpu._failure_of.cache_clear()
 
 
 @pytest.mark.parametrize("fault", ["was off by nan", "RuntimeError: no such instruction"])
@@ -222,7 +222,7 @@ def test_a_kernel_that_fails_its_check_steps_down(unchecked, monkeypatch, fault,
     monkeypatch.setattr(parallel, "parallel_for", run)
     w, x = stack(1, 8, 32, "mxfp4", CPU), rows(2, 32, BF16, CPU)
     matrix = FP4Tensor.from_packed(w.codes[0], w.scales[0], "mxfp4")
-    with pytest.warns(fp4kit.SlowPathWarning, match=f"failed its check on this CPU: .*{fault}"):
+    with pytest.warns(fp4kit.SlowPathWarning, match=f"failed its self-test on this CPU: .*{fault}"):
         y = fp4kit.grouped_linear(x, w, offsets_for([2], CPU)) if is_grouped else fp4kit.linear(x, matrix)
     assert_product(y, x, values_of(matrix))
     explanation = fp4kit.explain(x, w if is_grouped else matrix)

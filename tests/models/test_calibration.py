@@ -10,8 +10,7 @@ import torch
 import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.core.formats import FORMATS
-from fp4kit.dispatch import gptq as dispatch_gptq
-from fp4kit.dispatch import platform_of
+from fp4kit.dispatch import fused_ops, get_backend
 from fp4kit.models.calibration import batches, block, gptq
 from fp4kit.reference.gptq import best_block
 from tests import tiny
@@ -72,7 +71,7 @@ def textbook(weight, hessian, format, global_scale):
 @pytest.mark.parametrize("where", ["cpu", "interpreter-portable", "gpu-fragment"])
 def test_the_solver_against_the_textbook(where, format, monkeypatch):
     device = use_backend(where, monkeypatch).device
-    assert (dispatch_gptq._best_block_on(platform_of(device)) is best_block) == (where == "cpu")
+    assert (fused_ops._best_block_on(get_backend(device)) is best_block) == (where == "cpu")
     spec, x, weight = FORMATS[format], correlated(300, 96).double(), torch.randn(5, 96).double()
     hessian, pull = x.T @ x / 300 + 0.5 * torch.eye(96), 0.05 * torch.randn(96, 5).double()
     scale = 2.0**-8 if format == "nvfp4" else 1.0

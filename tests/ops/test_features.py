@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 import fp4kit
 from fp4kit import extras
 from fp4kit.core.packed import ExactDtype
-from fp4kit.dispatch import captures
+from fp4kit.dispatch import cuda_graphs
 from tests.graphs import captured
 from tests.oracles import assert_same, relative_error
 
@@ -203,10 +203,10 @@ def test_a_copy_that_a_captured_graph_would_misread_is_refused(fragment_gpu, kin
 
 def test_that_refusal_needs_a_capture_and_a_live_graph(monkeypatch):
     w, by_row = (fp4kit.quantize(torch.randn(4, 32), global_scale=each) for each in (1, torch.ones(4, 1)))
-    monkeypatch.setattr(captures, "any_alive", lambda: True)
+    monkeypatch.setattr(cuda_graphs, "any_alive", lambda: True)
     w.clone().copy_(by_row)
-    captures.note(w._packed, ExactDtype.UNKNOWN)
+    cuda_graphs.record_capture(w._packed, ExactDtype.UNKNOWN)
     with pytest.raises(RuntimeError, match="more global scales than it reads"):
         w.copy_(by_row)
-    monkeypatch.setattr(captures, "any_alive", lambda: False)
+    monkeypatch.setattr(cuda_graphs, "any_alive", lambda: False)
     assert_same(w.copy_(by_row).dequantize(), by_row.dequantize())

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fp4kit
-from fp4kit.dispatch import platform_of
+from fp4kit.dispatch import get_backend
 from tests.graphs import captured
 from tests.oracles import BLOCK, assert_product, assert_same, decode, rounded_activations, values_of
 from tests.samples import rows, weight
@@ -59,12 +59,12 @@ def test_packing_syncs_at_most_once(gpu, global_scale):
     assert sum("called a synchronizing" in str(warning.message) for warning in caught) == 1
 
 
-@pytest.mark.parametrize(("m", "n", "way"), [(256, 4096, "clusters"), (128, 9216, "sharing")])
+@pytest.mark.parametrize(("m", "n", "way"), [(256, 4096, "clusters"), (128, 9216, "stream-K")])
 def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format, m, n, way):
     w = weight(n, 14336, format, fragment_gpu)
     xs = [rows(m, 14336, BF16, fragment_gpu) for _ in range(2)]
-    card = platform_of(fragment_gpu).gpu
-    if card.is_hopper and card.num_sms == 132:
+    card = get_backend(fragment_gpu).gpu
+    if card.has_wgmma and card.num_sms == 132:
         assert way in fp4kit.explain(xs[0], w).kernel
     expected = [fp4kit.linear(x, w) for x in xs]
     graphs = [captured(lambda x=x: [fp4kit.linear(x, w) for _ in range(20)]) for x in xs]

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.dispatch import platform_of
+from fp4kit.dispatch import get_backend
 from tests.graphs import captured, compiled
 from tests.oracles import assert_grouped, assert_product, values_of
 from tests.samples import offsets_for, rows, stack
@@ -47,7 +47,7 @@ def test_errors():
 def test_explain(device):
     w, x = stack(3, 8, 32, "mxfp4", device), rows(5, 32, BF16, device)
     explanation = fp4kit.explain(x, w, activations="fp8")
-    assert explanation.backend == platform_of(device).family
+    assert explanation.backend == get_backend(device).name
     assert explanation.kernel.startswith("quantise x to fp8, then ")
     assert fp4kit.explain(x[:0], w).kernel == "none"
 

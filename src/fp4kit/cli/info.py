@@ -10,28 +10,28 @@ from fp4kit import dispatch
 from fp4kit.cli.options import Device
 from fp4kit.cli.terminal import printable
 from fp4kit.core.environment import describe, find_device
-from fp4kit.dispatch import simd, tuned, tuning_file
+from fp4kit.dispatch import cpu, tuning
 
 
 def info(device: Device = None) -> None:
-    """Show the device, the versions, and which kernel family would run and why."""
+    """Show the device, the versions, and which backend would run and why."""
     target = find_device(device)
-    platform = dispatch.platform_of(target)
+    backend = dispatch.get_backend(target)
     facts = {name: value or "not installed" for name, value in describe(target).items()}
-    if gpu := platform.gpu:
-        facts["device"] += f" ({gpu.architecture}, {gpu.num_sms} multiprocessors)"
-    facts["family"] = platform.family
-    facts["why"] = platform.reason
-    if target.type == "cpu" and not platform.is_forced:
-        facts["why"] = "torch sees no GPU; " * (not torch.cuda.is_available()) + simd.available()[1]
-    if gpu and not platform.is_tested:
-        facts["checks"] = (
-            "this GPU and Triton have not been tested, so each kernel checks itself on first use"
+    if gpu := backend.gpu:
+        facts["device"] += f" ({gpu.architecture}, {gpu.num_sms} SMs)"
+    facts["backend"] = backend.name
+    facts["why"] = backend.reason
+    if target.type == "cpu" and not backend.is_forced:
+        facts["why"] = "torch sees no GPU; " * (not torch.cuda.is_available()) + cpu.available_isas()[1]
+    if gpu and not backend.is_tested:
+        facts["self-tests"] = (
+            "this GPU and Triton have not been tested, so each kernel is tested on first use"
         )
-    facts["layout"] = platform.layout.name
-    if gpu and platform.family == "fragment":
+    facts["layout"] = backend.layout.name
+    if gpu and backend.name == "fragment":
         facts["tuned"] = (
-            f"{len(tuned.entries(gpu))} products for this card and these versions, in {tuning_file.path()}"
+            f"{len(tuning.entries(gpu))} GEMMs for this GPU and these versions, in {tuning.path()}"
         )
 
     table = Table.grid(padding=(0, 2))

@@ -43,15 +43,17 @@ def strict_json(document: object) -> str:
 def of_tune(outcomes: Sequence[Outcome], device: torch.device, separated: bool) -> str:
     results = [
         {
-            **outcome.problem._asdict(),
             "format": outcome.problem.format.name,
             "dtype": DTYPE_NAMES[outcome.problem.dtype],
+            "m": outcome.problem.m,
+            "n": outcome.problem.n,
+            "k": outcome.problem.k,
             "default": str(outcome.default),
             "best": outcome.best and str(outcome.best),
             "default_us": outcome.final.get(outcome.default),
             "best_us": min(outcome.final.values(), default=None),
-            "screened_us": {str(settings): round(time, 2) for settings, time in outcome.screened.items()},
-            "rejected": {str(settings): fault for settings, fault in outcome.faults.items()},
+            "screened_us": {str(config): round(time, 2) for config, time in outcome.screened.items()},
+            "rejected": {str(config): failure for config, failure in outcome.failures.items()},
         }
         for outcome in outcomes
     ]

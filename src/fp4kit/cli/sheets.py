@@ -30,8 +30,8 @@ def show(sheet: Sheet, options: Options) -> None:
     console.width = max(
         console.width, console.measure(table, options=console.options.update(max_width=1000)).maximum
     )
-    family = dispatch.platform_of(options.device).family
-    console.print(printable(f"{describe(options.device)['device']}; {family} family\n"))
+    backend = dispatch.get_backend(options.device).name
+    console.print(printable(f"{describe(options.device)['device']}; {backend} backend\n"))
     console.print(table)
     console.print("\n" + summary, markup=False, soft_wrap=True)
 

@@ -25,7 +25,7 @@ def _label(case: Case) -> str:
 
 def _run_all(jobs: list[Job], options: Options) -> list[Any]:
     results = []
-    with progress_bar() as progress, dispatch.platform_of(options.device).current():
+    with progress_bar() as progress, dispatch.get_backend(options.device).current():
         task = progress.add_task("", total=len(jobs))
         for label, job in jobs:
             progress.update(task, description=label.ljust(24), refresh=True)
@@ -61,7 +61,7 @@ def run_experts(formats: list[str], options: Options, peer: experts.GroupedPeer 
 def run_models(source: str | None, formats: list[str], options: Options) -> list[Any]:
     require_transformers("--suite model")
     subject = whole_model.subject(source, options.device)
-    with counting("Measuring", whole_model.STAGES) as advance, dispatch.platform_of(options.device).current():
+    with counting("Measuring", whole_model.STAGES) as advance, dispatch.get_backend(options.device).current():
         return whole_model.measure(subject, formats, options, advance)
 
 

@@ -26,10 +26,9 @@ from fp4kit.cli.terminal import note, printable
 from fp4kit.core import checks, files
 from fp4kit.core.environment import find_device
 from fp4kit.core.formats import FORMATS, Format, format_named
-from fp4kit.dispatch import tuning_file
-from fp4kit.kernels.fragment import heuristic
-from fp4kit.kernels.fragment.settings import Problem
-from fp4kit.kernels.problem import DeviceInfo
+from fp4kit.dispatch import tuning
+from fp4kit.kernels.fragment import heuristics
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 
 DTYPES = ("bf16", "fp16")
 DEFAULT_ROWS = (1, 16, 64, 256)
@@ -88,16 +87,16 @@ def tune(
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     if json_file is not None:
         files.check_writable(json_file, overwrite)
-        if json_file.resolve() == tuning_file.path().resolve():
+        if json_file.resolve() == tuning.path().resolve():
             raise ValueError(f"--json names the tuning file itself, {json_file}")
-    platform = dispatch.platform_of(target)
-    if platform.family != "fragment" or platform.gpu is None:
-        reason = "only a GPU's kernels have settings to choose" if target.type == "cpu" else platform.reason
+    backend = dispatch.get_backend(target)
+    if backend.name != "fragment" or backend.gpu is None:
+        reason = "only a GPU's kernels have settings to choose" if target.type == "cpu" else backend.reason
         raise ValueError(f"there is nothing to tune on {target}: {reason}")
     file = None if dry_run else _usable_tuning_file()
 
-    with platform.current():
-        outcomes = _search(problems, platform.gpu, target, separated, jobs, file)
+    with backend.current():
+        outcomes = _search(problems, backend.gpu, target, separated, jobs, file)
 
     record = records.of_tune(outcomes, target, separated)
     if json == STANDARD_OUTPUT:
@@ -121,7 +120,7 @@ def _problems(
     formats: list[Format],
     dtypes: list[torch.dtype],
     device: torch.device,
-) -> list[Problem]:
+) -> list[GemmProblem]:
     if not shapes and weights is None:
         raise ValueError("say what to tune, with --shape M,N,K, --shape N,K or --weights FILE")
     if rows and weights is None and not any(map(cases.is_weight, shapes)):
@@ -134,7 +133,7 @@ def _problems(
     for case in chosen:
         checks.whole_blocks(case.k, strictest)
     problems = dict.fromkeys(
-        Problem(format, dtype, case.m, case.n, case.k)
+        GemmProblem(format, dtype, case.m, case.n, case.k)
         for format in formats
         for dtype in dtypes
         for case in chosen
@@ -146,37 +145,35 @@ def _problems(
 
 def _usable_tuning_file() -> Path:
     """Refuses before the work, if the winners could not be saved after it."""
-    file = tuning_file.path()
+    file = tuning.path()
     file.parent.mkdir(parents=True, exist_ok=True)
     files.check_writable(file, overwrite=True)
-    with contextlib.suppress(tuning_file.DamagedError):
-        tuning_file.read(file)
+    with contextlib.suppress(tuning.DamagedError):
+        tuning.read(file)
     return file
 
 
 def _search(
-    problems: list[Problem],
+    problems: list[GemmProblem],
     gpu: DeviceInfo,
     device: torch.device,
     separated: bool,
     jobs: int,
     file: Path | None,
 ) -> list[Outcome]:
-    contenders = {problem: heuristic.contenders(problem, gpu) for problem in problems}
+    candidates_by_problem = {problem: heuristics.tuning_candidates(problem, gpu) for problem in problems}
     outcomes = []
     with progress_bar() as progress:
         compiling = progress.add_task("compiling", total=None)
-        for done, total in trials.compile_all(contenders, gpu, jobs):
+        for done, total in trials.compile_all(candidates_by_problem, gpu, jobs):
             progress.update(compiling, completed=done, total=total, refresh=True)
 
         timing = progress.add_task("timing", total=len(problems))
-        for problem, candidates in contenders.items():
+        for problem, candidates in candidates_by_problem.items():
             outcome = trials.run(problem, candidates, gpu, Options(device, problem.dtype, None, separated))
             outcomes.append(outcome)
-            for settings, fault in outcome.faults.items():
-                progress.print(
-                    printable(f"Rejected {settings} for {tuning_file.entry_name(problem)}: {fault}")
-                )
+            for config, failure in outcome.failures.items():
+                progress.print(printable(f"Rejected {config} for {tuning.entry_name(problem)}: {failure}"))
             # One by one, so that an interrupted run keeps what it has found.
             if file is not None and (set_aside := _save(outcome, gpu, file)):
                 progress.print(printable(f"The tuning file was damaged. It is now {set_aside}"))
@@ -188,12 +185,10 @@ def _save(outcome: Outcome, gpu: DeviceInfo, file: Path) -> Path | None:
     if outcome.best is None:
         return None
     entry = {
-        "settings": tuning_file.record(outcome.best),
+        "settings": tuning.serialize_config(outcome.best),
         "microseconds": round(outcome.final[outcome.best], 2),
     }
-    return tuning_file.update(
-        file, tuning_file.section_name(gpu), {tuning_file.entry_name(outcome.problem): entry}
-    )
+    return tuning.update(file, tuning.section_name(gpu), {tuning.entry_name(outcome.problem): entry})
 
 
 def _show(outcomes: list[Outcome]) -> None:
@@ -205,8 +200,8 @@ def _show(outcomes: list[Outcome]) -> None:
     for outcome in outcomes:
         times = [outcome.final.get(each) if each else None for each in (outcome.default, outcome.best)]
         table.add_row(
-            tuning_file.entry_name(outcome.problem),
-            str(len(outcome.screened) + len(outcome.faults)),
+            tuning.entry_name(outcome.problem),
+            str(len(outcome.screened) + len(outcome.failures)),
             *("none" if time is None else f"{time:.1f}" for time in times),
             str(outcome.best or "none"),
         )

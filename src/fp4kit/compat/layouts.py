@@ -118,8 +118,8 @@ def quantize(
         checks.whole_aiter_tiles(*x.shape[-2:])
     if multiplier is not None:
         checks.positive_global_scale_tensor(multiplier)
-    packed = dispatch.quantize_into(
-        TILED_LAYOUTS[layout], x, spec, rule, multiplier, rotation, dispatch.platform_of(x.device)
+    packed = dispatch.get_backend(x.device).quantize(
+        x, spec, rule, multiplier, rotation, TILED_LAYOUTS[layout]
     )
     return Quantized(
         packed.codes.view(torch.float4_e2m1fn_x2), packed.scales.view(spec.scale_dtype), packed.global_scale

@@ -1,25 +1,28 @@
-"""Device, format, layout and shape to the kernel that runs, and the reason why."""
+"""Chooses the backend, layout and kernel for each call, and says why.
 
-from fp4kit.core.environment import SlowPathWarning
+Each module imports only from those before it: `backend`, `cuda_graphs`, `self_test`, `test_cases`, `tuning`,
+`cpu`, `general`, `fragment`, `scaled`, `select`, `gemm`, `dense`, `packing`, `concat`, `fused_ops`.
+"""
+
+from fp4kit.dispatch.backend import Backend, Explanation
+from fp4kit.dispatch.gemm import explain, explain_grouped, grouped_input_gradient, grouped_linear, linear
 from fp4kit.dispatch.packing import (
     amax,
     copy,
     copy_by,
     copy_into,
     dequantize,
+    drop_clipped,
+    fake_quantize,
     from_portable,
     quantize,
-    quantize_into,
     to_portable,
 )
-from fp4kit.dispatch.platforms import Platform, platform_of
-from fp4kit.dispatch.product import Explanation, explain, linear
-from fp4kit.dispatch.training import drop_clipped, fake_quantize
+from fp4kit.dispatch.select import get_backend
 
 __all__ = [
+    "Backend",
     "Explanation",
-    "Platform",
-    "SlowPathWarning",
     "amax",
     "copy",
     "copy_by",
@@ -27,11 +30,13 @@ __all__ = [
     "dequantize",
     "drop_clipped",
     "explain",
+    "explain_grouped",
     "fake_quantize",
     "from_portable",
+    "get_backend",
+    "grouped_input_gradient",
+    "grouped_linear",
     "linear",
-    "platform_of",
     "quantize",
-    "quantize_into",
     "to_portable",
 ]

@@ -1,22 +1,23 @@
-"""Gives a dense product to the TMA kernel where that can take it, and otherwise to torch."""
+"""Runs a 16-bit GEMM on the TMA kernel where that can take it, and otherwise on torch."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp4kit.core.environment import warn_once
-from fp4kit.dispatch import self_check
-from fp4kit.dispatch.platforms import Platform, platform_of
-from fp4kit.dispatch.trials import Noise, Trial
-from fp4kit.kernels import gemm_dense
+from fp4kit.dispatch.backend import Backend, SelfTestCase
+from fp4kit.dispatch.select import get_backend
+from fp4kit.dispatch.self_test import KernelStatus, RandomTensors, self_tested, status_of
+from fp4kit.dispatch.test_cases import Inputs
 from fp4kit.kernels.problem import DenseProblem, DeviceInfo
 
-# TMA moves 16 aligned bytes.
+# The RTX 50 series has TMA too, but shared memory for only two stages of a large tile.
+TMA_CAPABILITIES = (90, 100, 103)
+# TMA needs rows that are aligned to this many bytes.
 ALIGNMENT = 16
 VECTOR = ALIGNMENT // 2
 
@@ -27,40 +28,43 @@ def _has_tma_rows(matrix: Tensor, is_transposed: bool = False) -> bool:
     return step == 1 and is_aligned and pitch >= matrix.shape[0 if is_transposed else 1]
 
 
-def _verdict(platform: Platform) -> self_check.Verdict:
-    return self_check.verdict_on(platform, "TMA kernel")
+def _status(backend: Backend) -> KernelStatus:
+    return status_of(backend, "TMA kernel")
 
 
-def _stand_ins(
-    noise: Noise, a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, out: Tensor
-) -> tuple[Any, ...]:
-    return noise(a), noise(b), noise(c), len(b) ** -0.5, -2.0, noise(out)
+def _test_inputs(
+    random: RandomTensors, a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, out: Tensor
+) -> Inputs:
+    return random.normal(a), random.normal(b), random.normal(c), len(b) ** -0.5, -2.0, random.normal(out)
 
 
 @functools.lru_cache(maxsize=4096)
-def _launcher(platform: Platform, gpu: DeviceInfo, product: DenseProblem) -> Callable[..., None]:
-    verdict, trial = _verdict(platform), Trial(_with_torch, _stand_ins, outputs=(5,), sampled=(0, 2, 5))
-    with verdict.watching():
-        from fp4kit.kernels.gemm_dense import DenseLauncher
+def _kernel_for(backend: Backend, gpu: DeviceInfo, problem: DenseProblem) -> tuple[str, Callable[..., None]]:
+    """Returns the kernel's description and its launcher."""
+    status, case = _status(backend), SelfTestCase(_with_torch, _test_inputs, outputs=(5,), sampled=(0, 2, 5))
+    with status.catching():
+        from fp4kit.kernels.gemm_dense import DenseLauncher, choose_tile
 
-        launcher = DenseLauncher(gemm_dense.choose_tile(product.m, product.n, gpu), product, gpu)
-        return self_check.checked(verdict, launcher, trial, shape=(product.n, product.k))
-    return _with_torch
+        tile = choose_tile(problem.m, problem.n, gpu)
+        return str(tile), self_tested(
+            status, DenseLauncher(tile, problem, gpu), case, shape=(problem.n, problem.k)
+        )
+    return "torch", _with_torch
 
 
-def _platform_obstacle(platform: Platform) -> str | None:
-    if (gpu := platform.gpu) is None or platform.is_forced:
-        return platform.reason
+def _unsupported_reason(backend: Backend) -> str | None:
+    if (gpu := backend.gpu) is None or backend.is_forced:
+        return backend.reason
     if gpu.capability not in TMA_CAPABILITIES:
         return f"the TMA kernel needs Hopper or a data-centre Blackwell, and this is {gpu.architecture}"
-    return _verdict(platform).fault
+    return _status(backend).failure
 
 
 def plan(a: Tensor, b: Tensor, c: Tensor | None) -> DenseProblem | str:
-    """The product as the kernel takes it, or why it cannot. There are few reasons, since each warns once."""
+    """Returns the TMA kernel's problem, or why there is none. Reasons omit sizes, as each warns once."""
     (m, k), n = a.shape, b.shape[1]
-    if obstacle := _platform_obstacle(platform_of(a.device)):
-        return obstacle
+    if reason := _unsupported_reason(get_backend(a.device)):
+        return reason
     if a.dtype.itemsize != 2:
         return f"the operands are {a.dtype}, and the TMA kernel takes bfloat16 or float16"
     a_is_transposed, b_is_transposed = not _has_tma_rows(a), not _has_tma_rows(b)
@@ -76,32 +80,28 @@ def plan(a: Tensor, b: Tensor, c: Tensor | None) -> DenseProblem | str:
 
 
 def describe(a: Tensor, b: Tensor) -> str:
-    product, gpu = plan(a, b, None), platform_of(a.device).gpu
-    return (
-        str(gemm_dense.choose_tile(product.m, product.n, gpu))
-        if gpu and isinstance(product, DenseProblem)
-        else "torch"
-    )
+    problem, backend = plan(a, b, None), get_backend(a.device)
+    return _kernel_for(backend, backend.gpu, problem)[0] if isinstance(problem, DenseProblem) else "torch"
 
 
 def _with_torch(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float, out: Tensor) -> None:
-    """Every product here has an `out`, so autocast leaves it alone."""
+    """Runs the GEMM with torch. Every call here has an `out`, so autocast leaves it alone."""
     if a.is_cuda and c is None:
         torch.addmm(a.new_zeros(()), a, b, alpha=alpha, beta=0, out=out)
         return
-    # With beta = 1, cuBLAS may round the product before it adds c. Many CPUs have no fast 16-bit product.
+    # With beta = 1, cuBLAS may round a @ b before it adds c. Many CPUs have no fast 16-bit GEMM.
     dtype = torch.float64 if torch.float64 in (a.dtype, getattr(c, "dtype", None)) else torch.float32
-    sums, gpu = torch.empty_like(out, dtype=dtype), platform_of(a.device).gpu
-    if gpu and gpu.capability >= 80 and (a.itemsize, sums.itemsize) == (2, 4) and a.numel() and b.numel():
-        torch.mm(a, b, out_dtype=dtype, out=sums)
+    acc, gpu = torch.empty_like(out, dtype=dtype), get_backend(a.device).gpu
+    if gpu and gpu.capability >= 80 and (a.itemsize, acc.itemsize) == (2, 4) and a.numel() and b.numel():
+        torch.mm(a, b, out_dtype=dtype, out=acc)
     else:
-        torch.mm(a.to(dtype), b.to(dtype), out=sums)
-    sums.mul_(alpha)
-    out.copy_(sums if c is None else sums.add_(c, alpha=beta))
+        torch.mm(a.to(dtype), b.to(dtype), out=acc)
+    acc.mul_(alpha)
+    out.copy_(acc if c is None else acc.add_(c, alpha=beta))
 
 
 def matmul(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
-    """The matrices have been checked, and c is None just when beta is 0."""
+    """Returns `alpha * a @ b + beta * c`, for checked matrices. c is None exactly when beta is 0."""
     device = a.device
     if a.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
@@ -109,14 +109,10 @@ def matmul(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) ->
 
     out = a.new_empty((a.shape[0], b.shape[1]))
     if a.is_cuda and a.numel() and b.numel():
-        product, platform = plan(a, b, c), platform_of(device)
-        if isinstance(product, DenseProblem):
-            _launcher(platform, platform.gpu, product)(a, b, c, alpha, beta, out)
+        problem, backend = plan(a, b, c), get_backend(device)
+        if isinstance(problem, DenseProblem):
+            _kernel_for(backend, backend.gpu, problem)[1](a, b, c, alpha, beta, out)
             return out
-        warn_once(f"matmul is using torch's product, because {product}")
+        warn_once(f"matmul is using torch's GEMM, because {problem}")
     _with_torch(a, b, c, alpha, beta, out)
     return out
-
-
-# The RTX 50 series has TMA too, but shared memory for only two stages of a large tile.
-TMA_CAPABILITIES = (90, 100, 103)

@@ -1,4 +1,4 @@
-"""What is fixed when the dense kernel is compiled, and the choice of it for a product."""
+"""The 16-bit GEMM `alpha * a @ b + beta * c`: persistent, with TMA for every load, store and ragged edge."""
 
 from __future__ import annotations
 
@@ -10,12 +10,18 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4kit.kernels import pdl
-from fp4kit.kernels.binary import Binary, Value, descriptor
-from fp4kit.kernels.driver import Launch
 from fp4kit.kernels.problem import DenseProblem, DeviceInfo
-from fp4kit.kernels.tensor_maps import Matrix, describe_matrix
+from fp4kit.kernels.runtime import (
+    FP32,
+    I32,
+    KernelSpec,
+    Launch,
+    TmaMatrix,
+    descriptor,
+    make_tma_desc,
+)
 
-# Of a step along K, and of a band of the result: 128 bytes, which is the width of TMA's swizzle.
+# The columns of one step along K, and of one band of the result: 128 bytes, the width of TMA's swizzle.
 COLUMNS = 64
 BARRIER_BYTES = 1024
 MAX_STAGES = 8
@@ -34,12 +40,12 @@ class DenseTile:
         return -(-m // self.block_m) * -(-n // self.block_n)
 
     def stages(self, gpu: DeviceInfo) -> int:
-        """As many as fit beside a band of c and a band of the result."""
-        room = gpu.shared_memory - BARRIER_BYTES - 2 * self.block_m * COLUMNS * 2
-        return min(MAX_STAGES, room // ((self.block_m + self.block_n) * COLUMNS * 2))
+        """Returns how many stages fit beside one band of c and one band of the result."""
+        available = gpu.shared_memory - BARRIER_BYTES - 2 * self.block_m * COLUMNS * 2
+        return min(MAX_STAGES, available // ((self.block_m + self.block_n) * COLUMNS * 2))
 
 
-# Microseconds for a step, on an H200.
+# The tiles, with the microseconds that one step takes on an H200.
 TILES = {
     DenseTile(128, 256, warps=8): 0.79,
     DenseTile(128, 128, warps=4): 0.41,
@@ -48,7 +54,7 @@ TILES = {
 
 
 def choose_tile(m: int, n: int, gpu: DeviceInfo) -> DenseTile:
-    """The tile whose waves take least time."""
+    """Returns the tile whose waves take the least time."""
     return min(TILES, key=lambda tile: -(-tile.num_tiles(m, n) // gpu.num_sms) * TILES[tile])
 
 
@@ -56,7 +62,7 @@ def choose_tile(m: int, n: int, gpu: DeviceInfo) -> DenseTile:
 
 
 BLOCK_K = tl.constexpr(COLUMNS)
-# Blocks run through this many tiles of a before the next tile of b, so a wave is square and stays in L2.
+# CTAs cover this many tiles of a before the next tile of b, so that a wave is square and stays in L2.
 GROUP_M = tl.constexpr(16)
 
 
@@ -72,7 +78,7 @@ def _locate(tile: tl.tensor, m: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> 
 def _load(
     matrix: tl.tensor_descriptor, row: tl.tensor, column: tl.tensor, IS_TRANSPOSED: tl.constexpr
 ) -> tl.tensor:
-    """The tensor cores read either order from shared memory, so the transpose is free."""
+    """Loads one tile. Tensor cores read either order from shared memory, so the transpose is free."""
     if IS_TRANSPOSED:
         return matrix.load([column, row]).T
     else:
@@ -88,7 +94,7 @@ def _store(
     row: tl.tensor,
     column: tl.tensor,
 ) -> None:
-    """In bands, which leaves the shared memory of a whole tile to one more stage."""
+    """Runs the epilogue in bands of columns, which saves enough shared memory for another stage."""
     if acc.shape[1] > BLOCK_K:
         HALF: tl.constexpr = acc.shape[1] // 2
         left, right = tl.split(acc.reshape(acc.shape[0], 2, HALF).permute(0, 2, 1))
@@ -118,7 +124,7 @@ def dense_gemm_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Blocks are persistent. The two loops become one, so the next tile loads during this one's epilogue."""
+    """Triton flattens the two loops, so the next tile loads during this tile's epilogue."""
     BLOCK_M: tl.constexpr = TILE.block_m
     BLOCK_N: tl.constexpr = TILE.block_n
     pdl.pdl_wait(PDL)
@@ -131,7 +137,7 @@ def dense_gemm_kernel(
         for step in range(steps):
             inner = step * BLOCK_K
             acc = tl.dot(_load(a, row, inner, A_IS_TRANSPOSED), _load(b, inner, column, B_IS_TRANSPOSED), acc)
-        # Loads run ahead of the epilogue. With a count of its own, it needs none of their values kept.
+        # The loads run ahead of the epilogue. With its own tile counter, it needs none of their values kept.
         stored += tl.num_programs(0)
         row, column = _locate(stored, m, n, TILE)
         _store(out, acc, c, (alpha, beta), row, column)
@@ -148,7 +154,7 @@ def _as_stored(pair: Pair, is_transposed: bool) -> Pair:
 
 
 def block_shapes(tile: DenseTile, problem: DenseProblem) -> tuple[Pair, Pair, Pair]:
-    """What one load of a, of b and of c takes, which is also what one store does."""
+    """Returns the blocks in which a, b and c are loaded. The output is stored in c's."""
     return (
         _as_stored((tile.block_m, COLUMNS), problem.a_is_transposed),
         _as_stored((COLUMNS, tile.block_n), problem.b_is_transposed),
@@ -158,27 +164,31 @@ def block_shapes(tile: DenseTile, problem: DenseProblem) -> tuple[Pair, Pair, Pa
 
 class DenseLauncher:
     def __init__(self, tile: DenseTile, problem: DenseProblem, gpu: DeviceInfo) -> None:
-        dtype, m, n, k, *transposed, reads_c = problem
+        dtype, m, n, k, a_is_transposed, b_is_transposed, reads_c = problem
         blocks = block_shapes(tile, problem)
         a, b, out = (descriptor(dtype, block) for block in blocks)
-        values = a, b, out if reads_c else None, out, *[Value("fp32")] * 2, *[Value("i32")] * 3
-        constants = *transposed, tile, gpu.is_hopper
-        self.binary = Binary(
-            dense_gemm_kernel,
-            values,
-            constants,
-            gpu.capability,
-            tile.warps,
-            gpu.is_hopper,
-            stages=tile.stages(gpu),
+        params = {
+            "a": a,
+            "b": b,
+            "c": out if reads_c else None,
+            "out": out,
+            **dict.fromkeys(("alpha", "beta"), FP32),
+            **dict.fromkeys(("m", "n", "k"), I32),
+            "A_IS_TRANSPOSED": a_is_transposed,
+            "B_IS_TRANSPOSED": b_is_transposed,
+            "TILE": tile,
+            "PDL": gpu.has_pdl,
+        }
+        self.spec = KernelSpec(
+            dense_gemm_kernel, params, gpu.capability, tile.warps, gpu.has_pdl, num_stages=tile.stages(gpu)
         )
-        shapes = _as_stored((m, k), transposed[0]), _as_stored((k, n), transposed[1]), (m, n)
-        # Triton cuts a wider block into copies of one swizzle's width.
+        shapes = _as_stored((m, k), a_is_transposed), _as_stored((k, n), b_is_transposed), (m, n)
+        # Triton cuts a wider block into copies that are one swizzle wide.
         self._a, self._b, self._out = (
-            Matrix(2, shape, (rows, COLUMNS), is_swizzled=True)
+            TmaMatrix(2, shape, (rows, COLUMNS), is_swizzled=True)
             for shape, (rows, _) in zip(shapes, blocks, strict=True)
         )
-        self._problem, self._blocks = problem, min(tile.num_tiles(m, n), gpu.num_sms)
+        self._problem, self._ctas = problem, min(tile.num_tiles(m, n), gpu.num_sms)
         self._launch: Launch | None = None
 
     def __call__(
@@ -186,12 +196,13 @@ class DenseLauncher:
     ) -> None:
         device_index, (_, m, n, k, a_is_transposed, b_is_transposed, _) = out.get_device(), self._problem
         if self._launch is None:
-            self._launch = Launch(self.binary, device_index, (self._blocks, 1))
-        self._launch(
-            torch._C._cuda_getCurrentRawStream(device_index),
-            describe_matrix(a.data_ptr(), self._a, a.stride(int(a_is_transposed))),
-            describe_matrix(b.data_ptr(), self._b, b.stride(int(b_is_transposed))),
-            0 if c is None else describe_matrix(c.data_ptr(), self._out, c.stride(0)),
-            describe_matrix(out.data_ptr(), self._out),
-            *(alpha, beta, m, n, k),
-        )
+            self._launch = Launch(self.spec, device_index, (self._ctas, 1), {"m": m, "n": n, "k": k})
+        args = {
+            "a": make_tma_desc(a.data_ptr(), self._a, a.stride(int(a_is_transposed))),
+            "b": make_tma_desc(b.data_ptr(), self._b, b.stride(int(b_is_transposed))),
+            "c": None if c is None else make_tma_desc(c.data_ptr(), self._out, c.stride(0)),
+            "out": make_tma_desc(out.data_ptr(), self._out),
+            "alpha": alpha,
+            "beta": beta,
+        }
+        self._launch(torch._C._cuda_getCurrentRawStream(device_index), args)

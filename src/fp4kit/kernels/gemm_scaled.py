@@ -7,7 +7,6 @@ to the native instruction without spilling.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -22,10 +21,11 @@ from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import MXFP4, NVFP4, Format
 from fp4kit.core.layouts import AITER, BLOCKED, PORTABLE, Layout
 from fp4kit.core.packed import ExactDtype, Packed, row_scales
-from fp4kit.kernels import act_quant, codecs, convert, epilogue, layouts
-from fp4kit.kernels.act_quant import SCALE_VECTOR
+from fp4kit.kernels import act_quant, codecs, epilogue, layouts
+from fp4kit.kernels.act_quant import SCALE_VECTOR, encode_activations
 from fp4kit.kernels.layouts import tiling_of
-from fp4kit.kernels.problem import DeviceInfo, Request, Route, after_conversion
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem
+from fp4kit.kernels.quantize import repack
 from fp4kit.kernels.variants import launch
 
 # --- Configs
@@ -128,7 +128,7 @@ class ScaledConfig:
         return f"{kind} dot {self.tile.block_m}x{self.tile.block_n}x{self.tile.block_k}{split}"
 
 
-def _is_native(problem: Request) -> bool:
+def _is_native(problem: GemmProblem) -> bool:
     """Whether the GEMM is W4A4 on the FP4 tensor cores, which take any E8M0 byte but no negative E4M3."""
     has_odd_scales = problem.format is NVFP4 and ExactDtype.FP32 in (
         problem.exact_dtype,
@@ -137,7 +137,7 @@ def _is_native(problem: Request) -> bool:
     return problem.act_quant.format == problem.format.name and not has_odd_scales
 
 
-def unsupported_reason(problem: Request, gpu: DeviceInfo) -> str | None:
+def unsupported_reason(problem: GemmProblem, gpu: DeviceInfo) -> str | None:
     """Returns why this kernel cannot run the problem, or None if it can."""
     if problem.format not in ARCH_SPECS[gpu.architecture].formats:
         return f"{gpu.architecture}'s FP4 tensor cores do not take {problem.format}"
@@ -148,7 +148,7 @@ def unsupported_reason(problem: Request, gpu: DeviceInfo) -> str | None:
     )
 
 
-def _x_kind(problem: Request, spec: ArchSpec) -> str:
+def _x_kind(problem: GemmProblem, spec: ArchSpec) -> str:
     if not _is_native(problem):
         return "values"
     # Every CTA that shares x quantises it again, so fuse only for small M, and only if a tile needs no row
@@ -163,7 +163,7 @@ def _x_kind(problem: Request, spec: ArchSpec) -> str:
     )
 
 
-def choose_config(problem: Request, gpu: DeviceInfo) -> ScaledConfig:
+def choose_config(problem: GemmProblem, gpu: DeviceInfo) -> ScaledConfig:
     """Widens the tile while x fills most of it and CTAs are plenty, then splits K to fill the GPU."""
     spec, m, n = ARCH_SPECS[gpu.architecture], problem.m, problem.n
     x_kind = _x_kind(problem, spec)
@@ -498,9 +498,9 @@ def _quantize_to_codes(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Returns x's codes, block scales and row scales, row-major since M may be below a tile of scales."""
     if isinstance(x, Tensor):
-        return convert.encode_activations(x, act_quant, input_scale, spec.fp4_cvt)
+        return encode_activations(x, act_quant, input_scale, spec.fp4_cvt)
     portable = Packed.empty(x.format, PORTABLE, x.shape, None, x.device)
-    convert.repack(x, portable)
+    repack(x, portable)
     scales = row_scales(x.global_scale, x.shape)
     codes, block_scales = (part.view(-1, part.shape[-1]) for part in (portable.codes, portable.scales))
     if padding := -block_scales.shape[1] % SCALE_VECTOR.value:
@@ -508,16 +508,16 @@ def _quantize_to_codes(
     return codes, block_scales, None if scales is None else scales.flatten().contiguous()
 
 
-def route_for(config: ScaledConfig, problem: Request, gpu: DeviceInfo) -> Route:
-    spec = ARCH_SPECS[gpu.architecture]
-    product = Route(str(config), functools.partial(gemm, config, spec))
-    if config.x_kind != "codes":
-        return product if config.x_kind == "fused_quant" else after_conversion(product, problem, convert)
-
-    def run(
-        x: Tensor | Packed, input_scale: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
-    ) -> None:
-        codes, block_scales, x_scales = _quantize_to_codes(x, problem.act_quant, input_scale, spec)
-        gemm(config, spec, codes, x_scales, w, bias, out, block_scales)
-
-    return Route(f"{'repack x' if problem.x_is_packed else problem.act_quant}, then {config}", run)
+def quantize_then_gemm(
+    config: ScaledConfig,
+    spec: ArchSpec,
+    quant: ActQuant,
+    x: Tensor | Packed,
+    input_scale: Tensor | None,
+    w: Packed,
+    bias: Tensor | None,
+    out: Tensor,
+) -> None:
+    """Launches a W4A4 GEMM, after a launch that writes x as FP4 codes."""
+    codes, block_scales, x_scales = _quantize_to_codes(x, quant, input_scale, spec)
+    gemm(config, spec, codes, x_scales, w, bias, out, block_scales)

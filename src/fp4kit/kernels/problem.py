@@ -1,4 +1,4 @@
-"""The facts about a GPU that launch settings depend on."""
+"""What the choice of a kernel depends on: the GPU, the GEMM, and the format of x. It needs no Triton."""
 
 from __future__ import annotations
 
@@ -11,77 +11,93 @@ from torch import Tensor
 
 from fp4kit.core.activations import NO_ACT_QUANT, ActQuant
 from fp4kit.core.formats import Format
-from fp4kit.core.layouts import Layout
+from fp4kit.core.layouts import PORTABLE, Layout
 from fp4kit.core.packed import ExactDtype, Packed
 
-# CUDA keeps this much of a multiprocessor's shared memory for each block, and hands the rest out in units.
+# CUDA reserves this much of an SM's shared memory for each CTA, and allocates the rest in units.
 RESERVED_BYTES = 1024
 ALLOCATION_UNIT = 128
 
 
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
+    """The properties of a GPU that configs depend on."""
+
     name: str
-    # "sm_90" or "gfx950"; "interpreter" stands for Triton's interpreter on the CPU.
+    # Such as "sm_90" or "gfx950". "interpreter" stands for Triton's interpreter on the CPU.
     architecture: str
     num_sms: int
-    # The most that one block may use, in bytes.
+    # The most that one CTA can use, in bytes.
     shared_memory: int
 
     @classmethod
     def of(cls, device: torch.device) -> DeviceInfo:
-        facts: Any = torch.cuda.get_device_properties(device)
+        props: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
-            architecture, shared = facts.gcnArchName.split(":")[0], facts.shared_memory_per_block
+            architecture, shared = props.gcnArchName.split(":")[0], props.shared_memory_per_block
         else:
-            architecture, shared = f"sm_{facts.major}{facts.minor}", facts.shared_memory_per_block_optin
-        return cls(facts.name, architecture, facts.multi_processor_count, shared)
+            architecture, shared = f"sm_{props.major}{props.minor}", props.shared_memory_per_block_optin
+        return cls(props.name, architecture, props.multi_processor_count, shared)
 
     @property
     def capability(self) -> int:
-        """NVIDIA's compute capability times ten, and 0 for anything else."""
+        """NVIDIA's compute capability times ten, or 0 for any other vendor."""
         return int(self.architecture[3:]) if self.architecture.startswith("sm_") else 0
 
     @property
-    def is_hopper(self) -> bool:
+    def has_wgmma(self) -> bool:
         return self.capability == 90
 
     @property
     def has_pdl(self) -> bool:
+        """Whether to use programmatic dependent launch. Blackwell has it too, but is untested."""
+        return self.capability == 90
+
+    @property
+    def has_clusters(self) -> bool:
+        """Whether to use thread block clusters. Blackwell has them too, but is untested."""
         return self.capability == 90
 
     def max_ctas_per_sm(self, shared_memory: int) -> int:
-        """On one multiprocessor, if each claims this many bytes."""
+        """Returns how many CTAs fit on an SM if each uses this much shared memory."""
         return (self.shared_memory + RESERVED_BYTES) // (shared_memory + RESERVED_BYTES)
 
-    def shared_memory_per_cta(self, blocks: int) -> int:
-        """The most that each of this many blocks on a multiprocessor can claim."""
-        share = (self.shared_memory + RESERVED_BYTES) // blocks - RESERVED_BYTES
+    def shared_memory_per_cta(self, ctas_per_sm: int) -> int:
+        """Returns the most shared memory that each of this many CTAs on an SM can use."""
+        share = (self.shared_memory + RESERVED_BYTES) // ctas_per_sm - RESERVED_BYTES
         return share - share % ALLOCATION_UNIT
 
-    def shared_memory_to_cap_ctas(self, blocks: int) -> int:
-        """A claim at which no more than this many blocks fit, and that leaves the rest to other kernels."""
-        return self.shared_memory_per_cta(blocks + 1) + RESERVED_BYTES
+    def shared_memory_to_cap_ctas(self, ctas_per_sm: int) -> int:
+        """Returns a small request for shared memory at which at most this many CTAs fit on an SM.
+
+        With PDL, CTAs pile onto the first SMs to come free. Capping the occupancy spreads them out.
+        """
+        return self.shared_memory_per_cta(ctas_per_sm + 1) + RESERVED_BYTES
 
 
-# Takes x [M, K] as a tensor or packed, any input scale, the weight, the bias and the output [M, N].
-# One that takes x as it is has a scale for each row in place of the input scale.
-GemmFn = Callable[[Any, Tensor | None, Packed, Tensor | None, Tensor], None]
+class GemmProblem(NamedTuple):
+    """A GEMM of x [m, k] and an FP4 weight [n, k], or a grouped GEMM with a weight [experts, n, k].
 
+    The cost model reads only the format and the sizes, so the other fields have defaults.
+    """
 
-class Request(NamedTuple):
-    # The weight's.
+    # The weight's format, and x's dtype.
     format: Format
-    layout: Layout
-    exact_dtype: ExactDtype
+    dtype: torch.dtype
     m: int
     n: int
     k: int
-    dtype: torch.dtype
-    out_dtype: torch.dtype
+    experts: int | None = None
+    layout: Layout = PORTABLE
+    exact_dtype: ExactDtype = ExactDtype.UNKNOWN
+    out_dtype: torch.dtype = torch.bfloat16
     bias_dtype: torch.dtype | None = None
     act_quant: ActQuant = NO_ACT_QUANT
-    # If x is packed already, its reach. `treatment` then says how it was rounded.
+    # Set if x is already quantised. `act_quant` then gives its format.
     x_exact_dtype: ExactDtype | None = None
 
     @property
@@ -90,47 +106,49 @@ class Request(NamedTuple):
 
     @property
     def operand_dtype(self) -> torch.dtype:
+        """x's dtype after any rotation and quantisation."""
         return self.act_quant.result_dtype(self.dtype)
 
-
-class Route(NamedTuple):
-    description: str
-    run: GemmFn
-    # What it needs of the weight's scales, if that is more than x's dtype does.
-    exact_dtype: ExactDtype | None = None
+    @property
+    def num_matrices(self) -> int:
+        return self.experts or 1
 
 
-def after_conversion(route: Route, problem: Request, converters: Any) -> Route:
-    """Puts whichever converter the request needs ahead of a product that takes x as it is."""
-    description, product, _ = route
-    act_quant = problem.act_quant
-    if problem.x_is_packed:
-        return Route(
-            f"expand x, then {description}",
-            lambda x, _, *rest: product(*converters.unpack_activations(x), *rest),
-        )
-    if act_quant.changes_x:
-        return Route(
-            f"{act_quant}, then {description}",
-            lambda x, input_scale, *rest: product(
-                *converters.quantize_activations(x, act_quant, input_scale), *rest
-            ),
-        )
-    return route
+# Runs a GEMM, given x [M, K] as a tensor or packed, x's scales, the weight, the bias and the output [M, N].
+# If the function quantises x, the scales are a static input scale. Otherwise there is one for each row.
+GemmFn = Callable[[Any, Tensor | None, Packed, Tensor | None, Tensor], None]
+
+
+class DenseProblem(NamedTuple):
+    """A 16-bit GEMM, `alpha * a @ b + beta * c`."""
+
+    dtype: torch.dtype
+    m: int
+    n: int
+    k: int
+    # Whether the operand is column-major.
+    a_is_transposed: bool
+    b_is_transposed: bool
+    reads_c: bool
 
 
 def max_m_tiles(m: int, experts: int, block_m: int) -> int:
-    """Of x, however its rows fall to the experts. Each one's last tile may hold a single row."""
+    """Returns the most tiles of x that any offsets can give. An expert's last tile may hold one row."""
     return (m + min(experts, m) * (block_m - 1)) // block_m
+
+
+# --- Activation quantisation
 
 
 @dataclass(frozen=True)
 class ActFormat:
-    # "values" of 16 or 32 bits, values in "fp8", or FP4 "codes" and their block scales.
+    """How x is stored for a GEMM, after rotation and quantisation."""
+
+    # "values" of 16 or 32 bits, "fp8" values, or FP4 "codes" with block scales.
     kind: str = "values"
-    # Whether a block's columns are in the order that aiter's layout decodes to.
+    # Whether each block's columns are in the order to which aiter's weight layout dequantises.
     is_shuffled: bool = False
-    # The hardware whose FP4 converts make the codes.
+    # Whose FP4 `cvt` instructions make the codes. None converts in software.
     fp4_cvt: str | None = None
 
     def dtype(self, act_quant: ActQuant, x_dtype: torch.dtype) -> torch.dtype:
@@ -143,7 +161,7 @@ class ActFormat:
         return act_quant.has_row_scales or self.kind == "fp8"
 
     def can_overflow(self, act_quant: ActQuant) -> bool:
-        """Whether a row can span more than the form holds."""
+        """Whether a row's block scales can span a wider range than this format holds."""
         return self.kind == "fp8" and act_quant.format == "mxfp4"
 
 
@@ -151,67 +169,52 @@ VALUES = ActFormat()
 FP8 = ActFormat("fp8")
 AITER_VALUES = ActFormat(is_shuffled=True)
 
-
-# Up to this many elements the time is latency, and a thread takes one vector. Past it, it takes more.
+# Up to this many elements the kernel is latency-bound, and each thread takes one vector.
 FEW_ELEMENTS = 1 << 21
-# Fewer rows than this leave most multiprocessors idle, unless clusters share them.
+# With one CTA per row, this few rows leave most SMs idle, so a cluster shares each row.
 FEW_ROWS = 64
-MAX_CLUSTER = 8
-# A thread holds at most 32 elements. AMD's blocks have at most 16 warps.
+MAX_CLUSTER_SIZE = 8
+# A thread holds at most 32 elements. AMD's workgroups have at most 16 warps.
 COLUMNS_PER_WARP = 1024
 MAX_WARPS, MAX_HOPPER_WARPS = 16, 32
 LOOP_COLUMNS = 8192
 
 
-def _next_power_of_2(size: int) -> int:
-    return 1 << (size - 1).bit_length()
-
-
 @dataclass(frozen=True)
 class ActQuantConfig:
-    """A block's tile. Unless it loops over the rest of its rows, other blocks take their other tiles."""
+    """One CTA's tile of x in the activation quantisation kernel."""
 
     rows: int
     columns: int
     warps: int
-    # Whether those blocks are a cluster, which finds the row's peak together.
+    # Whether the CTAs of a row form a cluster, which reduces the row's amax.
     in_cluster: bool = False
+    # Whether one CTA loops over the whole row. Otherwise other CTAs take the row's other tiles.
     loops: bool = False
 
     @classmethod
     def choose(
         cls, m: int, k: int, act_quant: ActQuant, act_format: ActFormat, has_clusters: bool
     ) -> ActQuantConfig:
-        width, is_small = max(256, _next_power_of_2(k)), m * k <= FEW_ELEMENTS
-        needs_peak = act_format.has_row_scales(act_quant) and not act_quant.has_input_scale
-        if not needs_peak or width <= 2048:
-            columns = min(width, 1024 if is_small and not needs_peak else 2048)
+        width, is_small = max(256, 1 << (k - 1).bit_length()), m * k <= FEW_ELEMENTS
+        needs_amax = act_format.has_row_scales(act_quant) and not act_quant.has_input_scale
+        if not needs_amax or width <= 2048:
+            columns = min(width, 1024 if is_small and not needs_amax else 2048)
             return cls(1, columns, columns // 256) if is_small else cls(2048 // columns, columns, 4)
-
-        most_warps = MAX_HOPPER_WARPS if has_clusters else MAX_WARPS
-        if width > most_warps * COLUMNS_PER_WARP:
+        max_warps = MAX_HOPPER_WARPS if has_clusters else MAX_WARPS
+        if width > max_warps * COLUMNS_PER_WARP:
             return cls(1, LOOP_COLUMNS, MAX_WARPS, loops=True)
         if width > LOOP_COLUMNS and not is_small and act_quant.rotation is None:
-            # Small blocks that read twice, from L2, keep memory busier than large ones that take turns.
+            # Small CTAs that read twice, from L2, get more bandwidth than large ones at low occupancy.
             return cls(1, LOOP_COLUMNS, LOOP_COLUMNS // COLUMNS_PER_WARP, loops=True)
         if has_clusters and m <= FEW_ROWS and not act_format.can_overflow(act_quant):
-            columns = max(1024, width // MAX_CLUSTER)
+            columns = max(1024, width // MAX_CLUSTER_SIZE)
             return cls(1, columns, columns // 256, in_cluster=True)
         return cls(1, width, max(width // COLUMNS_PER_WARP, MAX_WARPS if is_small else 0))
 
     def splits(self, k: int) -> int:
-        return 1 if self.loops else -(-k // self.columns)
+        """Returns the number of CTAs along a row."""
+        return 1 if self.loops else ceil_div(k, self.columns)
 
     def num_ctas(self, m: int, k: int) -> int:
-        return -(-m // self.rows) * self.splits(k)
-
-
-class DenseProblem(NamedTuple):
-    dtype: torch.dtype
-    m: int
-    n: int
-    k: int
-    # Whether an operand's columns are contiguous, and not its rows.
-    a_is_transposed: bool
-    b_is_transposed: bool
-    reads_c: bool
+        return ceil_div(m, self.rows) * self.splits(k)

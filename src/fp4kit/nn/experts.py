@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.dispatch import platform_of, routing
+from fp4kit.dispatch import fused_ops, get_backend
 from fp4kit.nn.state import FP4Module
 from fp4kit.ops import arguments
 from fp4kit.ops.grouped import grouped_linear
@@ -99,12 +99,12 @@ class Experts(FP4Module):
         chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (chosen, weights))
         is_traced = torch_must_see(x, self.gate_up_proj_bias) or torch_must_see(weights, self.down_proj_bias)
         if is_traced or is_lazy(chosen) or not (x.numel() and top_k):
-            return self._run(routing.IN_TORCH, x, chosen, weights, dtype).view(states.shape)
-        with (platform := platform_of(x.device)).current():
-            return self._run(routing.steps_for(platform), x, chosen, weights, dtype).view(states.shape)
+            return self._run(fused_ops.MOE_IN_TORCH, x, chosen, weights, dtype).view(states.shape)
+        with (backend := get_backend(x.device)).current():
+            return self._run(fused_ops.moe_kernels(backend), x, chosen, weights, dtype).view(states.shape)
 
     def _run(
-        self, steps: routing.Steps, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
+        self, steps: fused_ops.MoeKernels, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
     ) -> Tensor:
         rows, offsets, places = steps.route(x, chosen, self.gate_up_proj._shape[0])
         both = self._product("gate_up_proj", rows, offsets)

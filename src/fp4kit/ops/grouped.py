@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.dispatch import grouped
+from fp4kit.dispatch import gemm
 from fp4kit.ops import arguments, library
 from fp4kit.ops.registry import compute_dtype, is_lazy, torch_must_see
 from fp4kit.tensor import FP4Tensor
@@ -56,4 +56,4 @@ def grouped_linear(
         x = x.to(dtype)
     if torch_must_see(x, bias) or is_lazy(offsets):
         return library.grouped_linear(*operands(w), x, offsets, bias, activations, input_scale, dtype)
-    return grouped.linear(x, w._packed, offsets, bias, activations, input_scale)
+    return gemm.grouped_linear(x, w._packed, offsets, bias, activations, input_scale)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4kit import dispatch
 from fp4kit.core.activations import ROTATIONS
 from fp4kit.core.packed import Packed
-from fp4kit.dispatch import grouped
+from fp4kit.dispatch import gemm
 from fp4kit.ops import registry
 from fp4kit.reference.experts import sum_by_expert
 from fp4kit.wrapper import from_operands
@@ -91,13 +91,13 @@ input_gradient = _define(
 grouped_linear = _define(
     "grouped_linear",
     "Tensor x, Tensor offsets, Tensor? bias, str? activations, Tensor? input_scale, ScalarType dtype",
-    lambda w, x, *rest: grouped.linear(x, w, *rest[:-1]),
+    lambda w, x, *rest: gemm.grouped_linear(x, w, *rest[:-1]),
     lambda w, x, *_: (x.shape[0], w.shape[1]),
 )
 grouped_input_gradient = _define(
     "grouped_input_gradient",
     "Tensor dy, Tensor offsets, ScalarType dtype",
-    lambda w, dy, offsets, _: grouped.input_gradient(dy, w, offsets),
+    lambda w, dy, offsets, _: gemm.grouped_input_gradient(dy, w, offsets),
     lambda w, dy, *_: (dy.shape[0], w.shape[2]),
 )
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
-from fp4kit.dispatch import Explanation, grouped
+from fp4kit.dispatch import Explanation, gemm
 from fp4kit.ops import arguments, library
 from fp4kit.ops.registry import compute_dtype, torch_must_see
 from fp4kit.tensor import FP4Tensor
@@ -89,7 +89,7 @@ def explain(
     if w.dim() == 3 and out_dtype is None:
         arguments.check_stack(x, w, activations)
         rows = torch.empty(x.shape, dtype=compute_dtype(x), device="meta")
-        return grouped.explain(rows, w._packed, activations)
+        return gemm.explain_grouped(rows, w._packed, activations)
     _, k = arguments.check_operands(x, w, activations)
     dtype = compute_dtype(x)
     checks.float_dtype(out_dtype := dtype if out_dtype is None else out_dtype, "out_dtype")

@@ -1,1 +1,1 @@
-"""The product for Hopper, Ampere and Ada: weights in MMA operand order, decoded in registers."""
+"""The GEMMs for Hopper, Ada and Ampere: weights in MMA fragment order, dequantised in registers."""

@@ -1,4 +1,4 @@
-"""Index tensors in a given Gluon layout."""
+"""Builds index tensors in a given Gluon layout."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def _axis_layout(layout: gl.BlockedLayout, axis: int) -> gl.SliceLayout:
 
 @gluon.jit
 def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """0 to SIZE - 1 along one axis of LAYOUT, ready to broadcast along the others."""
+    """Returns 0 to SIZE - 1 along one axis of LAYOUT, ready to broadcast along the others."""
     values = gl.arange(0, SIZE, _axis_layout(LAYOUT, AXIS))
     for other in gl.static_range(gl.constexpr(LAYOUT.rank)):
         if other != AXIS:

@@ -1,4 +1,8 @@
-"""What Gluon has no name for: a single thread, plain shared addresses, and dependent launch."""
+"""Inline PTX for what Gluon lacks, mostly under PTX's own names. Shared addresses are plain 32-bit integers.
+
+Gluon's own barriers and copies fix the number of stages and the size of each copy at compile time, put a
+CTA-wide barrier around each arrival, and cannot reach another CTA's shared memory.
+"""
 
 from __future__ import annotations
 
@@ -13,56 +17,205 @@ def _constraints(types: gl.tuple_type) -> str:
 
 @gluon.jit
 def execute(TEXT: gl.constexpr, operands: gl.tuple) -> None:
-    """Every thread runs the instructions. Their operands are integers, and count from $1."""
+    """Runs instructions in every thread. The operands are integers, numbered from $1."""
     gl.inline_asm_elementwise("{ " + TEXT + "; }", _constraints(operands.type), operands, gl.int32, False, 1)
 
 
 @gluon.jit
 def evaluate(TEXT: gl.constexpr) -> gl.tensor:
-    """Runs instructions that have no operands, and returns what they leave in $0 for this thread."""
+    """Runs instructions that have no operands, and returns what they leave in this thread's $0."""
     return gl.inline_asm_elementwise("{ " + TEXT + "; }", "=r", [], gl.int32, False, 1)
 
 
+# --- Threads and warps
+
+
 @gluon.jit
-def thread() -> gl.tensor:
+def tid() -> gl.tensor:
     return evaluate("mov.u32 $0, %tid.x")
 
 
 @gluon.jit
-def uniform(value: gl.tensor) -> gl.tensor:
-    """The shuffle tells ptxas that all lanes agree."""
-    return gl.inline_asm_elementwise(
-        "shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1
-    )
+def warp_in_warpgroup() -> gl.tensor:
+    """Returns 0 to 3. The shuffle tells ptxas that the value is warp-uniform."""
+    return evaluate("mov.u32 $0, %tid.x; bfe.u32 $0, $0, 5, 2; shfl.sync.idx.b32 $0, $0, 0, 31, -1")
 
 
 @gluon.jit
-def sync_warp() -> None:
+def elect_one() -> gl.tensor:
+    """Returns true in one lane of each warp."""
+    return evaluate(".reg .pred one; elect.sync _|one, -1; selp.u32 $0, 1, 0, one") != 0
+
+
+@gluon.jit
+def warp_uniform(value: gl.tensor) -> gl.tensor:
+    """Returns lane 0's value, which tells ptxas that the result is warp-uniform."""
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, 0, 31, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r", [value], gl.int32, False, 1)
+
+
+@gluon.jit
+def shfl_idx_quad(word: gl.tensor, LANE: gl.constexpr) -> gl.tensor:
+    """Broadcasts one lane's word within each group of four lanes."""
+    TEXT: gl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 0x1C1F, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, LANE], gl.int32, False, 1)
+
+
+@gluon.jit
+def shfl_bfly(word: gl.tensor, MASK: gl.constexpr) -> gl.tensor:
+    TEXT: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 0x1F, -1;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, MASK], gl.int32, False, 1)
+
+
+@gluon.jit
+def bar_warp_sync() -> None:
     evaluate("bar.warp.sync -1")
 
 
 @gluon.jit
-def sync_block() -> None:
+def bar_sync() -> None:
     evaluate("bar.sync 0")
 
 
 @gluon.jit
-def shared_memory() -> gl.tensor:
+def griddepcontrol_launch_dependents() -> None:
+    """PDL: lets the next kernel start, and run up to its own wait, while this one runs."""
+    evaluate("griddepcontrol.launch_dependents")
+
+
+@gluon.jit
+def griddepcontrol_wait() -> None:
+    """PDL: waits until the previous kernel has finished and its writes are visible."""
+    evaluate("griddepcontrol.wait")
+
+
+# --- Bits, and pairs of 16-bit floats in an int32
+
+# Multiplying by this copies a number into both halves.
+HALVES = gl.constexpr(0x00010001)
+SIGNS = gl.constexpr(0x80008000 - (1 << 32))
+
+
+@gluon.jit
+def rotate_right(word: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "shf.r.wrap.b32 $0, $1, $1, $2;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, bits], gl.int32, True, 1)
+
+
+@gluon.jit
+def lop3_select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) -> gl.tensor:
+    """Selects bit by bit in one instruction. The compiler would distribute later masks over both sides."""
+    TEXT: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xE4;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [where_set, elsewhere, MASK], gl.int32, True, 1)
+
+
+@gluon.jit
+def prmt(low: gl.tensor, high: gl.tensor, SELECTOR: gl.constexpr) -> gl.tensor:
+    """Each hex digit of SELECTOR picks one of the eight bytes, or with 8 added, replicates its sign."""
+    TEXT: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [low, high, SELECTOR], gl.int32, True, 1)
+
+
+@gluon.jit
+def min_f16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    """Also works on small integers, which sort like the subnormals that have their bits."""
+    return gl.inline_asm_elementwise("min.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def abs_f16x2(pair: gl.tensor) -> gl.tensor:
+    """Costs nothing: it becomes an operand modifier of the next instruction."""
+    return gl.inline_asm_elementwise("abs.f16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
+
+
+@gluon.jit
+def abs_bf16x2(pair: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("abs.bf16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
+
+
+@gluon.jit
+def min_bf16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("min.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def max_bf16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("max.NaN.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.jit
+def fma_bf16x2(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [a, b, c], gl.int32, True, 1)
+
+
+@gluon.constexpr_function
+def _mul_text(dtype: gl.dtype, result: str, a: str, b: str) -> str:
+    if dtype == gl.float16:
+        return f"mul.rn.f16x2 {result}, {a}, {b};"
+    # Ampere has no bf16 multiply, and adding minus zero changes nothing.
+    return f"{{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 {result}, {a}, {b}, zero; }}"
+
+
+@gluon.jit
+def mul_x2(a: gl.tensor, b: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    return gl.inline_asm_elementwise(_mul_text(DTYPE, "$0", "$1", "$2"), "=r,r,r", [a, b], gl.int32, True, 1)
+
+
+@gluon.constexpr_function
+def _broadcast_half(half: int, instruction: str) -> str:
+    # The moves cost nothing: a multiply can read one half of a register twice.
+    return (
+        f"{{ .reg .b16 h0, h1; .reg .b32 both; mov.b32 {{h0, h1}}, $2; mov.b32 both, {{h{half}, h{half}}};"
+        f"{instruction} }}"
+    )
+
+
+@gluon.jit
+def mul_x2_by_half(pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """Multiplies both elements of the pair by one half of `factors`."""
+    TEXT: gl.constexpr = _broadcast_half(HALF, _mul_text(DTYPE, "$0", "$1", "both"))
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [pair, factors], gl.int32, True, 1)
+
+
+@gluon.jit
+def fma_x2_by_half(
+    pair: gl.tensor, factors: gl.tensor, HALF: gl.constexpr, addend: gl.tensor, DTYPE: gl.constexpr
+) -> gl.tensor:
+    FMA: gl.constexpr = "fma.rn.f16x2" if DTYPE == gl.float16 else "fma.rn.bf16x2"
+    TEXT: gl.constexpr = _broadcast_half(HALF, FMA + " $0, $1, both, $3;")
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [pair, factors, addend], gl.int32, True, 1)
+
+
+@gluon.jit
+def unpack_x2(pair: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Splits a pair along a new last axis. It costs nothing, since an MMA takes one register again."""
+    even, odd = gl.inline_asm_elementwise(
+        "mov.b32 {$0, $1}, $2;", "=h,=h,r", [pair], (gl.int16, gl.int16), True, 1
+    )
+    return gl.join(even, odd).to(DTYPE, bitcast=True)
+
+
+# --- Loads and stores
+
+
+@gluon.jit
+def smem_base() -> gl.tensor:
     return evaluate("mov.u32 $0, global_smem")
 
 
 @gluon.jit
-def load_byte(address: gl.tensor) -> gl.tensor:
+def ld_shared_u8(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.u8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
 
 
 @gluon.jit
-def load_word(address: gl.tensor) -> gl.tensor:
+def ld_shared_b32(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
 
 
 @gluon.jit
-def store_two_words(address: gl.tensor, first: gl.tensor, second: gl.tensor, mask: gl.tensor) -> None:
+def st_shared_v2(address: gl.tensor, first: gl.tensor, second: gl.tensor, mask: gl.tensor) -> None:
     TEXT: gl.constexpr = "@$4 st.shared.v2.b32 [$1], {$2, $3};"
     gl.inline_asm_elementwise(TEXT, "=r,r,r,r,b", [address, first, second, mask], gl.int32, False, 1)
 
@@ -76,27 +229,235 @@ def _load_four(TEXT: gl.constexpr, address: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def load_four_words(address: gl.tensor) -> gl.tuple:
+def ld_shared_v4(address: gl.tensor) -> gl.tuple:
     return _load_four("ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];", address)
 
 
 @gluon.jit
-def load_four_global_words(address: gl.tensor) -> gl.tuple:
+def ld_global_v4(address: gl.tensor) -> gl.tuple:
     return _load_four("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address)
 
 
 @gluon.jit
-def load_matrices(address: gl.tensor) -> gl.tuple:
-    """Each lane names a row of 16 bytes. Lane 4r + c gets word c of rows r, 8 + r, 16 + r and 24 + r."""
+def ldmatrix_x4(address: gl.tensor) -> gl.tuple:
+    """Each lane addresses a 16-byte row. Lane 4r + c gets word c of rows r, 8 + r, 16 + r and 24 + r."""
     return _load_four("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", address)
 
 
 @gluon.jit
-def start_next_launch() -> None:
-    """Lets the next kernel start, up to its own wait, while this one runs."""
-    evaluate("griddepcontrol.launch_dependents")
+def ld_shared_f32x4(addresses: gl.tensor) -> gl.tensor:
+    """Loads each four consecutive registers of an fp32 tensor from the first one's address."""
+    TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,=f,=f,r,r,r,r", [addresses], gl.float32, False, 4)
 
 
 @gluon.jit
-def wait_for_previous_launch() -> None:
-    evaluate("griddepcontrol.wait")
+def ld_global_f32x4(addresses: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "ld.global.cg.v4.f32 {$0, $1, $2, $3}, [$4];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,=f,=f,l,l,l,l", [addresses], gl.float32, False, 4)
+
+
+@gluon.jit
+def st_global_f32x4(addresses: gl.tensor, values: gl.tensor) -> None:
+    TEXT: gl.constexpr = "st.global.cg.v4.f32 [$8], {$4, $5, $6, $7};"
+    gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,f,f,f,f,l,l,l,l", [values, addresses], gl.int32, False, 4)
+
+
+@gluon.jit
+def cp_async_16(target: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
+    """Copies 16 bytes to shared memory where `mask` is set, and prefetches their line into L2."""
+    TEXT: gl.constexpr = "@$3 cp.async.cg.shared.global.L2::128B [$1], [$2], 16;"
+    gl.inline_asm_elementwise(TEXT, "=r,r,l,b", [target, source, mask], gl.int32, False, 1)
+
+
+@gluon.jit
+def cp_async_16_zfill(target: gl.tensor, source: gl.tensor, mask: gl.tensor, is_zero: gl.tensor) -> None:
+    """Copies 16 bytes to shared memory where `mask` is set, or writes zeros where `is_zero` is too."""
+    TEXT: gl.constexpr = "@$3 cp.async.cg.shared.global [$1], [$2], 16, $4;"
+    gl.inline_asm_elementwise(TEXT, "=r,r,l,b,b", [target, source, mask, is_zero], gl.int32, False, 1)
+
+
+@gluon.jit
+def cp_async_commit_group() -> None:
+    evaluate("cp.async.commit_group")
+
+
+@gluon.jit
+def cp_async_wait_group(PENDING: gl.constexpr) -> None:
+    evaluate(gl.constexpr(f"cp.async.wait_group {PENDING}"))
+
+
+# --- Hopper: mbarriers and TMA
+
+
+@gluon.jit
+def mbarrier_init(barrier: gl.tensor, arrivals: gl.tensor) -> None:
+    execute("mbarrier.init.shared::cta.b64 [$1], $2", (barrier, arrivals))
+
+
+@gluon.jit
+def fence_mbarrier_init() -> None:
+    """Makes new barriers visible to TMA and to the cluster."""
+    evaluate("fence.mbarrier_init.release.cluster; fence.proxy.async.shared::cta")
+
+
+@gluon.jit
+def mbarrier_arrive_warp(barrier: gl.tensor) -> None:
+    """Arrives once for the whole warp."""
+    execute(".reg .pred one; elect.sync _|one, -1; @one mbarrier.arrive.shared::cta.b64 _, [$1]", (barrier,))
+
+
+@gluon.jit
+def mbarrier_arrive_warp_if_nonzero(barrier: gl.tensor) -> None:
+    """Arrives unless the address is 0. It uses a predicate and no branch, so it can sit between wgmmas."""
+    execute(
+        ".reg .pred one; elect.sync _|one, -1; setp.ne.and.u32 one, $1, 0, one;"
+        "@one mbarrier.arrive.shared::cta.b64 _, [$1]",
+        (barrier,),
+    )
+
+
+@gluon.jit
+def mbarrier_arrive_expect_tx(barrier: gl.tensor, size: gl.tensor) -> None:
+    execute("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$1], $2", (barrier, size))
+
+
+@gluon.jit
+def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor) -> None:
+    """Spins until this phase completes. `bra.uni` lets the outer loop stay in uniform registers."""
+    execute(
+        ".reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [$1], $2;"
+        "@!done bra.uni again",
+        (barrier, phase),
+    )
+
+
+@gluon.constexpr_function
+def _cvta_param_text(symbols: gl.constexpr, name: str) -> str:
+    return f"cvta.param.u64 $0, {symbols.symbol(name)};"
+
+
+@gluon.jit
+def prefetch_tensormap(SYMBOLS: gl.constexpr, NAME: gl.constexpr) -> gl.tensor:
+    """Prefetches the tensor map in the kernel argument with this name, and returns its address."""
+    address = gl.inline_asm_elementwise(_cvta_param_text(SYMBOLS, NAME), "=l", [], gl.int64, True, 1)
+    execute("prefetch.tensormap [$1]", (address,))
+    return address
+
+
+@gluon.jit
+def tma_load_2d(
+    target: gl.tensor, tensor_map: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor
+) -> None:
+    """Copies one box to shared memory. Elements past the matrix's edges arrive as zeros."""
+    execute(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$1], [$2, {$3, $4}], [$5]",
+        (target, tensor_map, column, row, barrier),
+    )
+
+
+# --- Hopper: clusters
+
+
+@gluon.jit
+def cluster_size() -> gl.tensor:
+    return evaluate("mov.u32 $0, %cluster_nctarank")
+
+
+@gluon.jit
+def cluster_rank() -> gl.tensor:
+    return evaluate("mov.u32 $0, %cluster_ctarank")
+
+
+@gluon.jit
+def mapa(address: gl.tensor, rank: gl.tensor) -> gl.tensor:
+    """Returns the same shared address in another CTA of the cluster."""
+    TEXT: gl.constexpr = "mapa.shared::cluster.u32 $0, $1, $2;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r", [address, rank], gl.int32, True, 1)
+
+
+@gluon.jit
+def cluster_arrive_relaxed() -> None:
+    """Arrives without ordering memory, since a release would wait for the whole memory system."""
+    evaluate("barrier.cluster.arrive.relaxed.aligned")
+
+
+@gluon.jit
+def cluster_wait() -> None:
+    evaluate("barrier.cluster.wait.aligned")
+
+
+@gluon.jit
+def st_async_f32x4(addresses: gl.tensor, values: gl.tensor, barrier: gl.tensor) -> None:
+    """Stores to another CTA's shared memory. Its barrier counts the bytes, so no fence is needed."""
+    gl.inline_asm_elementwise(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [$8], {$4, $5, $6, $7}, [$12];",
+        "=r,=r,=r,=r,f,f,f,f,r,r,r,r,r,r,r,r",
+        [values, addresses, barrier],
+        gl.int32,
+        False,
+        4,
+    )
+
+
+# --- Hopper: wgmma, with A in registers and B in shared memory
+# wgmma's N is any multiple of 8, but a Gluon tensor's sides are powers of two. So the accumulator is a
+# tuple of bands of 16 columns, which one instruction takes side by side.
+
+# A descriptor's high word: 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
+_DESCRIPTOR_HIGH = 1 << 30 | 1024 >> 4
+
+
+@gluon.constexpr_function
+def _wgmma_text(bands: int, fragments: int, dtype: gl.dtype) -> str:
+    """A thread has eight accumulator registers in each band, and four registers of each A fragment."""
+    name = "bf16" if dtype == gl.bfloat16 else "f16"
+    acc = ", ".join(f"${index}" for index in range(8 * bands))
+    # The operands are the accumulator as output and as input, the fragments, and eight copies of B's word.
+    first_a, b = 16 * bands, 16 * bands + 4 * fragments
+    lines = ["{ .reg .b64 b;", "wgmma.fence.sync.aligned;"]
+    for fragment in range(fragments):
+        a = ", ".join(f"${first_a + 4 * fragment + index}" for index in range(4))
+        lines += [
+            f"mov.b64 b, {{${b}, {_DESCRIPTOR_HIGH}}}; add.u64 b, b, {fragment * 32 >> 4};",
+            f"wgmma.mma_async.sync.aligned.m64n{16 * bands}k16.f32.{name}.{name}",
+            f"  {{{acc}}}, {{{a}}}, b, 1, 1, 1, 0;",
+        ]
+    return "\n".join([*lines, "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 2; }"])
+
+
+@gluon.constexpr_function
+def _wgmma_constraints(bands: int, other_registers: int) -> str:
+    acc = range(8 * bands)
+    return ",".join([*("=f" for _ in acc), *map(str, acc), *"r" * other_registers])
+
+
+@gluon.jit
+def wgmma_descriptor(address: gl.tensor) -> gl.tensor:
+    """Returns the low word of B's descriptor. Offsets are added to it in units of 16 bytes."""
+    return (address & 0x3FFFF) >> 4
+
+
+@gluon.jit
+def wgmma_group(acc: gl.tuple, fragments: gl.tuple, descriptor: gl.tensor) -> gl.tuple:
+    """Issues and commits one wgmma per A fragment, along K, and waits until at most two groups are pending.
+
+    wgmma reads its A registers after it is issued, so the next group needs registers of its own.
+    """
+    return gl.inline_asm_elementwise(
+        _wgmma_text(len(acc), len(fragments), fragments[0].dtype),
+        _wgmma_constraints(len(acc), 4 * len(fragments) + 8),
+        acc + fragments + (descriptor,),
+        [band.dtype for band in acc],
+        False,
+        8,
+    )
+
+
+@gluon.jit
+def wgmma_wait_all(acc: gl.tuple) -> gl.tuple:
+    TEXT: gl.constexpr = "wgmma.wait_group.sync.aligned 0;"
+    return gl.inline_asm_elementwise(
+        TEXT, _wgmma_constraints(len(acc), 0), acc, [band.dtype for band in acc], False, 8
+    )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp4kit.core import formats
 from fp4kit.core.formats import Format
-from fp4kit.dispatch.gptq import best_block
+from fp4kit.dispatch.fused_ops import gptq_best_block
 from fp4kit.reference.quantization import choose_scales
 
 # The scale bytes that are tried, counted from that of a plain rule. They put a block's peak at 3 to 8 scales.
@@ -54,7 +54,7 @@ def quantize(
         block, own = slice(first, first + size), factor[first : first + size, first : first + size]
         debt = owed[block].addmm(factor[:first, block].T, errors[:first])
         ideal = values[block] + torch.linalg.solve_triangular(own.T, debt, upper=False)
-        elements[block], scales[index] = best_block(ideal, own, _candidates(ideal, format, rule), format)
+        elements[block], scales[index] = gptq_best_block(ideal, own, _candidates(ideal, format, rule), format)
         errors[block] = values[block] - elements[block] * format.decode_scales(scales[index])
     del factor, own, values, owed, errors
 

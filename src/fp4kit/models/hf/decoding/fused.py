@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from fp4kit.dispatch import captures, decoding, platform_of
+from fp4kit.dispatch import cuda_graphs, fused_ops, get_backend
 from fp4kit.models import stacks
 from fp4kit.models.hf.decoding.graph import Step, as_graph
 from fp4kit.models.hf.decoding.prompt import Prefilled
@@ -49,7 +49,7 @@ def suits(model: Any, max_length: int) -> bool:
         and config.hidden_size <= MAX_WIDTH
         and model.model.layers[0].self_attn.head_dim <= MAX_HEAD_SIZE
         and config.num_attention_heads <= MAX_GROUP * config.num_key_value_heads
-        and decoding.kernels_for(platform_of(model.device)) is not None
+        and fused_ops.decode_kernels(get_backend(model.device)) is not None
     )
 
 
@@ -106,9 +106,9 @@ class FusedDecoder(Prefilled):
         for index, (keys, values) in enumerate(self.cached):
             room = 0, 0, 0, capacity - filled
             self.cached[index] = F.pad(keys, room).contiguous(), F.pad(values, room).contiguous()
-        kernels = decoding.kernels_for(platform := platform_of(tokens.device))
+        kernels = fused_ops.decode_kernels(backend := get_backend(tokens.device))
         # A graph of the user's may hold the weights' addresses.
-        may_move = functools.cache(lambda: not captures.any_alive())
+        may_move = functools.cache(lambda: not cuda_graphs.any_alive())
         blocks = [
             _block(each, *pair, kernels, may_move)
             for each, pair in zip(self.model.model.layers, self.cached, strict=True)
@@ -116,7 +116,7 @@ class FusedDecoder(Prefilled):
         length = tokens.new_full((1,), filled, dtype=torch.int32)
         step = functools.partial(self._step, kernels, blocks, length, self.mask(capacity).bool())
         # A self-check syncs too.
-        return as_graph(step, tokens, not platform.is_tested or _has_foreign_code(self.model))
+        return as_graph(step, tokens, not backend.is_tested or _has_foreign_code(self.model))
 
     def _step(
         self, kernels: Any, blocks: list[Block], length: Tensor, visible: Tensor, tokens: Tensor

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fp4kit.checkpoints.errors import in_a_line
 from fp4kit.core.environment import warn_once
-from fp4kit.dispatch import captures
-from fp4kit.dispatch.platforms import has_cuda_bindings
+from fp4kit.dispatch import cuda_graphs
+from fp4kit.dispatch.select import has_cuda_bindings
 
 Step = Callable[[Tensor], Tensor]
 
@@ -66,7 +66,7 @@ def as_graph(step: Step, tokens: Tensor, may_sync: bool) -> tuple[Tensor, Step]:
     # What such code sets up on its first call must not become part of the graph.
     first = step(tokens) if may_sync else None
     graph, pool = torch.cuda.CUDAGraph(), None if workshop.last_graph is None else workshop.last_graph.pool()
-    captures.short_lived.add(graph)
+    cuda_graphs.short_lived.add(graph)
     with torch.cuda.stream(workshop.stream):
         if first is not None and (fault := _rehearse(step, slot)):
             warn_once(f"generate is running without a graph, as a step cannot be captured: {fault}")

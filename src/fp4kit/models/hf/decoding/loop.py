@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from fp4kit.dispatch import platform_of
+from fp4kit.dispatch import get_backend
 from fp4kit.models.hf.decoding import fused, plain
 from fp4kit.models.hf.decoding.graph import Step
 from fp4kit.models.hf.decoding.prompt import CACHE_ARGUMENTS, Prompt
@@ -101,7 +101,7 @@ def _decode(
     prompt = Prompt(*(part.to(model.device) for part in parts))
     if streamer is not None:
         streamer.put(tokens.cpu())
-    with _turn, platform_of(model.device).current():
+    with _turn, get_backend(model.device).current():
         decoder = (fused.FusedDecoder if is_fused else plain.PlainDecoder)(model, prompt)
         chooser = _Chooser(prompt.tokens, config, logits_processor, stopping_criteria)
         try:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import nn
-from fp4kit.dispatch import joining
+from fp4kit.dispatch import concat
 from fp4kit.ops.linear import linear
 from fp4kit.tensor import FP4Tensor
 
@@ -30,15 +30,15 @@ def together(may_move: Callable[[], bool], *layers: Any) -> Callable[[Tensor], S
     first, widths = layers[0], [layer.weight.shape[0] for layer in layers]
     bias = None if first.bias is None else torch.cat([layer.bias for layer in layers])
     if type(first) is torch.nn.Linear:
-        dense = joining.adjoin([layer.weight for layer in layers]).view(sum(widths), -1)
+        dense = concat.concat_in_place([layer.weight for layer in layers]).view(sum(widths), -1)
         return lambda x: F.linear(x, dense, bias).split(widths, -1)
-    weight = FP4Tensor(joining.join([layer.weight._packed for layer in layers]), first.weight.dtype)
+    weight = FP4Tensor(concat.concat_weights([layer.weight._packed for layer in layers]), first.weight.dtype)
     options = {"activations": first.activations, "input_scale": first.input_scale}
     return lambda x: linear(x, weight, bias, **options).split(widths, -1)
 
 
 def _lie_together(layers: Sequence[Any]) -> bool:
-    return joining.lie_together([getattr(layer.weight, "_codes", layer.weight) for layer in layers])
+    return concat.are_adjacent([getattr(layer.weight, "_codes", layer.weight) for layer in layers])
 
 
 def _are_alike(layers: Sequence[Any]) -> bool:
@@ -52,4 +52,4 @@ def _are_alike(layers: Sequence[Any]) -> bool:
         return all(type(layer.weight) is torch.nn.Parameter for layer in layers)
     scales = (None if layer.input_scale is None else float(layer.input_scale) for layer in layers)
     treatments = {(layer.activations, scale) for layer, scale in zip(layers, scales, strict=True)}
-    return len(treatments) == 1 and joining.can_join([layer.weight._packed for layer in layers])
+    return len(treatments) == 1 and concat.can_concat([layer.weight._packed for layer in layers])

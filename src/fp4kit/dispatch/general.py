@@ -1,0 +1,51 @@
+"""The "general" backend: portable Triton, for any GPU. The faster GPU backends build on it."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, fields
+from types import SimpleNamespace
+from typing import Any
+
+from fp4kit.dispatch import test_cases
+from fp4kit.dispatch.backend import Backend, Plan, SelfTestCase, quantizing_first, x_prefix
+from fp4kit.dispatch.cpu import CpuBackend
+from fp4kit.dispatch.self_test import self_tested_functions
+from fp4kit.kernels import act_quant, gemm_general, quantize
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem
+
+
+@dataclass(frozen=True, eq=False)
+class GeneralBackend(Backend):
+    name = "general"
+    gpu: DeviceInfo
+
+    @functools.cached_property
+    def fallback(self) -> Backend:
+        """This class for a subclass, and torch for this class. Both read the same weights in place."""
+        kind = CpuBackend if type(self) is GeneralBackend else GeneralBackend
+        return kind(**{field.name: getattr(self, field.name) for field in fields(self)})
+
+    def plan(self, problem: GemmProblem) -> Plan:
+        config, is_fallback = self._general_config(problem), self.device.type != "cpu"
+        if problem.experts is not None:
+            run = functools.partial(gemm_general.grouped_linear, config)
+            return Plan(self._explain(f"grouped {config}"), run, self._grouped_backward(problem), is_fallback)
+        gemm = quantizing_first(functools.partial(gemm_general.linear, config), problem, act_quant)
+        return Plan(self._explain(f"{x_prefix(problem)}{config}"), gemm, is_fallback=is_fallback)
+
+    def test_cases(self, problem: GemmProblem) -> dict[str, SelfTestCase]:
+        return test_cases.gemm_cases(self, problem)
+
+    def _general_config(self, problem: GemmProblem) -> gemm_general.GeneralConfig:
+        return gemm_general.choose_config(problem.m // problem.num_matrices, problem.operand_dtype, self.gpu)
+
+    def _grouped_backward(self, problem: GemmProblem) -> Any:
+        return functools.partial(gemm_general.grouped_gradient, self._general_config(problem))
+
+    @functools.cached_property
+    def _converters(self) -> Any:
+        return SimpleNamespace(
+            **self_tested_functions(self, quantize, test_cases.QUANTIZE_CASES),
+            **self_tested_functions(self, act_quant, test_cases.ACT_QUANT_CASES),
+        )

@@ -1,0 +1,686 @@
+"""The Hopper W4A16 GEMM: persistent and warp-specialised, with TMA loads and wgmma.
+
+    out [M, N] = x [M, K] @ dequantize(weight [N, K]).T + bias
+
+It computes the transpose of the output. That makes the weight wgmma's A operand, which may come from
+registers, so FP4 is dequantised there and never stored. x is the B operand, read from shared memory, and M
+lies on wgmma's N axis, which may be as small as 16 here. The accumulator is a tuple of bands [block_n, 16].
+
+    consumers    one warp per strip of 16 weight rows: dequantise, wgmma, reduce, store
+    producers    four warps, one thread in each: TMA for weights, TMA for x, and two for stream-K's flags
+
+K is covered in steps of `TILE.chunks` chunks of 64 columns. Each step passes through one stage:
+
+    shared memory
+    0                           Triton's scratch: the producers' arguments, one band of 16-bit output
+    stages_offset - 512         mbarriers: partials received, partial stored, then (full, empty) per stage
+    stages_offset               stage 0, stage 1, ...
+
+    one stage
+    0                           x            [chunks, block_m, 64], 128-byte swizzle
+    x_bytes                     codes        [strips, chunks, 512 bytes], in fragment order
+    corrections_offset          corrections  [strips, chunks, 1024 bytes], if the weight has them
+    scales_offset               scales       [strips, chunks, 32 bytes for MXFP4 or 64 for NVFP4]
+
+M, N, K and the number of stages are run-time values. K is not split, or is split over a cluster and reduced
+in distributed shared memory, or is split by stream-K and reduced through a workspace. Partials are always
+added in the same order, so results are deterministic.
+
+The file runs in this order: pipeline state, producer, main loop, reduction, consumer, kernel, launcher.
+`config.WgmmaTile` computes the sizes above, and `tile_scheduler` assigns the work.
+"""
+
+from __future__ import annotations
+
+import secrets
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from fp4kit.core.formats import Format
+from fp4kit.core.packed import Packed
+from fp4kit.kernels.cuda_driver import GridTooLarge
+from fp4kit.kernels.fragment import config, dequant, epilogue, ptx, tile_scheduler
+from fp4kit.kernels.fragment.config import WgmmaConfig, WgmmaTile
+from fp4kit.kernels.fragment.dequant import Weight
+from fp4kit.kernels.fragment.epilogue import Activations
+from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.launch import Launcher, Variant
+from fp4kit.kernels.fragment.tile_scheduler import CtaRange, Schedule, WorkTile
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
+from fp4kit.kernels.runtime import I32, I64, TENSOR_MAP, KernelSpec, Launch, TmaMatrix, make_tma_desc
+
+BAND = gl.constexpr(config.BAND)
+BARRIER_BYTES = gl.constexpr(config.BARRIER_BYTES)
+PRODUCER_WARPS = gl.constexpr(config.PRODUCER_WARPS)
+PRODUCER_REGISTERS = gl.constexpr(config.PRODUCER_REGISTERS)
+
+
+# --- Pipeline state
+# A stage's `full` barrier completes a phase when x and the weights have landed. Its `empty` barrier
+# completes one when every consumer warp has released the stage.
+
+
+class PipelineState(NamedTuple):
+    """The current stage. It holds addresses, which ptxas would otherwise recompute on every step."""
+
+    stage: gl.tensor
+    full_barrier: gl.tensor
+    phase: gl.tensor
+    steps_to_wrap: gl.tensor
+    num_stages: gl.tensor
+
+
+@gluon.constexpr_function
+def stage_bytes(tile: WgmmaTile, format: Format) -> int:
+    return tile.stage_bytes(format)
+
+
+@gluon.jit
+def first_stage(TILE: gl.constexpr) -> gl.tensor:
+    return ptx.smem_base() + TILE.stages_offset
+
+
+@gluon.jit
+def _barrier(index: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    return first_stage(TILE) - BARRIER_BYTES + index * 8
+
+
+@gluon.jit
+def _partials_received_barrier(TILE: gl.constexpr) -> gl.tensor:
+    return _barrier(0, TILE)
+
+
+@gluon.jit
+def _partial_stored_barrier(TILE: gl.constexpr) -> gl.tensor:
+    return _barrier(1, TILE)
+
+
+@gluon.jit
+def _empty_barrier(state: PipelineState) -> gl.tensor:
+    return state.full_barrier + 8
+
+
+@gluon.jit
+def init_barriers(num_stages: gl.tensor, TILE: gl.constexpr) -> None:
+    """Initialises one barrier per thread. Consumer warps arrive at odd ones, and producers at even."""
+    index = ptx.tid()
+    if index < 2 + 2 * num_stages:
+        arrivals = gl.where(index % 2 == 1, TILE.warps, gl.where(index == 0, 1, 2))
+        ptx.mbarrier_init(_barrier(index, TILE), arrivals)
+        ptx.fence_mbarrier_init()
+    ptx.bar_warp_sync()
+
+
+@gluon.jit
+def initial_state(num_stages: gl.tensor, TILE: gl.constexpr) -> PipelineState:
+    return PipelineState(first_stage(TILE), _barrier(2, TILE), gl.to_tensor(0), num_stages, num_stages)
+
+
+@gluon.jit
+def advance(state: PipelineState, FORMAT: gl.constexpr, TILE: gl.constexpr) -> PipelineState:
+    wraps = state.steps_to_wrap == 1
+    move = gl.where(wraps, 1 - state.num_stages, 1)
+    return PipelineState(
+        state.stage + move * stage_bytes(TILE, FORMAT),
+        state.full_barrier + move * 16,
+        gl.where(wraps, state.phase ^ 1, state.phase),
+        state.steps_to_wrap - move,
+        state.num_stages,
+    )
+
+
+@gluon.jit
+def producer_acquire(state: PipelineState, size: gl.tensor) -> None:
+    """Waits until the stage is empty, and tells its full barrier to expect `size` more bytes."""
+    # A new barrier counts as having completed the phase before its first, so the first lap never waits.
+    ptx.mbarrier_wait(_empty_barrier(state), state.phase ^ 1)
+    ptx.mbarrier_arrive_expect_tx(state.full_barrier, size)
+
+
+# --- Producer
+
+
+@gluon.jit
+def prefetch_weight_maps(SYMBOLS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    """Prefetches and returns the tensor maps of the codes, the scales and any corrections."""
+    maps: gl.tuple = ()
+    maps += (ptx.prefetch_tensormap(SYMBOLS, "codes_map"), ptx.prefetch_tensormap(SYMBOLS, "scales_map"))
+    if TILE.has_corrections:
+        maps += (ptx.prefetch_tensormap(SYMBOLS, "corrections_map"),)
+    return maps
+
+
+@gluon.jit
+def prefetch_row_exponents(
+    row_exponents: gl.tensor, first_n: gl.tensor, FORMAT: gl.constexpr, TILE: gl.constexpr
+) -> None:
+    """Prefetches a tile's row exponents into L1, because the consumers cannot start without them."""
+    if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
+        ptx.execute("prefetch.global.L1 [$1]", ((row_exponents + first_n).to(gl.int64),))
+
+
+@gluon.jit
+def load_weights(
+    maps: gl.tuple,
+    strip: gl.tensor,
+    step: gl.tensor,
+    state: PipelineState,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> PipelineState:
+    """Loads one step of the weight tile that starts at `strip`, and returns the next state."""
+    # The maps have 8-byte elements and one row per strip. aiter's scales have one row per two strips.
+    CODES: gl.constexpr = TILE.chunks * 64
+    CORRECTIONS: gl.constexpr = 2 * CODES * TILE.has_corrections
+    SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
+    codes, scales = state.stage + TILE.x_bytes, state.stage + TILE.scales_offset
+    producer_acquire(state, TILE.strips * (CODES + CORRECTIONS + SCALES) * 8)
+    ptx.tma_load_2d(codes, maps[0], strip, step * CODES, state.full_barrier)
+    if TILE.has_corrections:
+        corrections = state.stage + TILE.corrections_offset
+        ptx.tma_load_2d(corrections, maps[2], strip, step * CORRECTIONS, state.full_barrier)
+    if TILE.layout == "aiter":
+        row, column = strip // 2, step * TILE.chunks // 4 * (2 * SCALES)
+    else:
+        row, column = strip, step * SCALES
+    ptx.tma_load_2d(scales, maps[1], row, column, state.full_barrier)
+    return advance(state, FORMAT, TILE)
+
+
+@gluon.jit
+def _produce_weights(
+    weight: Weight,
+    schedule: Schedule,
+    own: CtaRange,
+    state: PipelineState,
+    SYMBOLS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    """Loads all of this CTA's weights. With PDL it starts early: the previous kernel never writes weights."""
+    maps = prefetch_weight_maps(SYMBOLS, TILE)
+    if TILE.layout == "aiter":
+        # These weights belong to the caller, so the previous kernel may have written them.
+        ptx.griddepcontrol_wait()
+    for index in range(own.work_tiles):
+        work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
+        prefetch_row_exponents(weight.row_exponents, work.first_n, FORMAT, TILE)
+        for step in range(work.first_step, work.end_step):
+            state = load_weights(maps, work.first_n // 16, step, state, FORMAT, TILE)
+
+
+@gluon.jit
+def _produce_x(
+    schedule: Schedule,
+    own: CtaRange,
+    state: PipelineState,
+    SYMBOLS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    """Loads all of this CTA's x. A stage's unused rows keep stale data, whose results are never stored."""
+    x_map = ptx.prefetch_tensormap(SYMBOLS, "x_map")
+    for index in range(own.work_tiles):
+        work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
+        ptx.griddepcontrol_wait()
+        for step in range(work.first_step, work.end_step):
+            producer_acquire(state, schedule.rows * (TILE.chunks * 128))
+            for chunk in gl.static_range(gl.constexpr(TILE.chunks)):
+                column = (step * TILE.chunks + chunk) * 64
+                target = state.stage + chunk * TILE.block_m * 128
+                ptx.tma_load_2d(target, x_map, work.first_m, column, state.full_barrier)
+            state = advance(state, FORMAT, TILE)
+
+
+@gluon.jit
+def _producer(
+    weight: Weight,
+    schedule: Schedule,
+    num_stages: gl.tensor,
+    workspace: Workspace,
+    SYMBOLS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    warp, own = ptx.warp_in_warpgroup(), tile_scheduler.cta_range(schedule)
+    state = initial_state(num_stages, TILE)
+    if ptx.elect_one():
+        if warp == 0:
+            _produce_weights(weight, schedule, own, state, SYMBOLS, FORMAT, TILE)
+        elif warp == 1:
+            _produce_x(schedule, own, state, SYMBOLS, FORMAT, TILE)
+        elif ptx.cluster_size() == 1:
+            if warp == 2:
+                _signal_partial(workspace, schedule, own, TILE)
+            else:
+                _wait_for_peers(workspace, schedule, own, TILE)
+    ptx.bar_warp_sync()
+    if ptx.cluster_size() > 1:
+        # The reduction's cluster barrier counts every thread. Arriving any sooner hangs compute-sanitizer.
+        ptx.cluster_arrive_relaxed()
+        ptx.cluster_wait()
+
+
+# --- Main loop
+
+
+@gluon.constexpr_function
+def band_layout(tile: WgmmaTile) -> gl.NVMMADistributedLayout:
+    """Returns wgmma's register layout for [block_n, 16]: one band of the accumulator, or one A fragment."""
+    return gl.NVMMADistributedLayout([3, 0], [tile.warps, 1], [16, 16, 16])
+
+
+@gluon.jit
+def zero_bands(BANDS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
+    acc: gl.tuple = ()
+    for _band in gl.static_range(BANDS):
+        acc += (gl.full([TILE.block_n, 16], 0, gl.float32, band_layout(TILE)),)
+    return acc
+
+
+@gluon.jit
+def _read_stage(
+    state: PipelineState,
+    step: gl.tensor,
+    k_chunks: gl.tensor,
+    row_max_exp: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Reads a stage's weights into registers: code words and scale factors for each chunk."""
+    codes, scales = state.stage + TILE.x_bytes, state.stage + TILE.scales_offset
+    strips = indices(TILE.strips, 1, dequant.word_layout(TILE))
+    chunks: gl.tuple = ()
+    for index in gl.static_range(gl.constexpr(TILE.chunks)):
+        in_stage, chunk = strips * TILE.chunks + index, step * TILE.chunks + index
+        if TILE.layout == "aiter":
+            own_scales = scales + (strips // 2 * 2 + chunk % 2) * 128
+            chunks += (
+                dequant.read_aiter_chunks(
+                    codes + in_stage * 512, own_scales, strips, chunk, chunk < k_chunks
+                ),
+            )
+        elif TILE.has_corrections:
+            corrections = state.stage + TILE.corrections_offset
+            chunks += (dequant.read_corrected_chunks(codes, corrections, scales, in_stage, FORMAT, DTYPE),)
+        else:
+            chunks += (dequant.read_chunks(codes, scales, in_stage, row_max_exp, FORMAT, DTYPE),)
+    return chunks
+
+
+@gluon.jit
+def _dequantize(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    """Returns one of a step's A fragments [block_n, 16]."""
+    words, factors = chunks[INDEX // 4]
+    weights = dequant.tile_fragment(words[INDEX % 4], factors[INDEX % 4], DTYPE, TILE)
+    return gl.convert_layout(weights.reshape(TILE.block_n, 16), band_layout(TILE), assert_trivial=True)
+
+
+@gluon.jit
+def main_loop(
+    state: PipelineState,
+    steps: gl.tuple,
+    k_chunks: gl.tensor,
+    row_max_exp: gl.tensor,
+    BANDS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Accumulates the range `steps`, and returns the accumulator and the next state.
+
+    Two groups of wgmmas stay in flight while the next group is dequantised, which hides the dequantisation.
+    """
+    CHUNKS: gl.constexpr = TILE.chunks
+    GROUP: gl.constexpr = TILE.wgmmas_per_group
+    acc, to_release = zero_bands(BANDS, TILE), gl.to_tensor(0)
+    # With a branch around the loop or inside it, ptxas would wait for every wgmma as it is issued.
+    gl.assume(steps[0] < steps[1])
+    for step in range(steps[0], steps[1]):
+        ptx.mbarrier_wait(state.full_barrier, state.phase)
+        chunks = _read_stage(state, step, k_chunks, row_max_exp, FORMAT, DTYPE, TILE)
+        for first in gl.static_range(0, 4 * CHUNKS, GROUP):
+            fragments: gl.tuple = ()
+            for index in gl.static_range(first, first + GROUP):
+                fragments += (_dequantize(chunks, index, DTYPE, TILE),)
+            x_offset = first // 4 * TILE.block_m * 128 + first % 4 * 32
+            acc = ptx.wgmma_group(acc, fragments, ptx.wgmma_descriptor(state.stage) + x_offset // 16)
+            if first == GROUP:
+                # Only this step's two groups are in flight now, so the previous stage can be released.
+                ptx.mbarrier_arrive_warp_if_nonzero(to_release)
+        to_release, state = _empty_barrier(state), advance(state, FORMAT, TILE)
+    acc = ptx.wgmma_wait_all(acc)
+    ptx.mbarrier_arrive_warp(to_release)
+    return acc, state
+
+
+# --- Split-K reduction over a cluster
+# The cluster's CTAs split one tile's K, so they finish together. Each CTA then reduces some of the bands.
+
+
+@gluon.jit
+def _partial_offsets(TILE: gl.constexpr) -> gl.tensor:
+    """Returns the byte offsets at which a band's partials are exchanged, four registers at a time.
+
+    Partials keep their register layout, so a thread only reads what the same thread of another CTA wrote.
+    A warp's accesses cover 512 contiguous bytes.
+    """
+    LAYOUT: gl.constexpr = band_layout(TILE)
+    n, m = indices(TILE.block_n, 0, LAYOUT), indices(16, 1, LAYOUT)
+    return ((n // 16 * 2 + m // 8) * 32 + n % 8 * 4 + m % 8 // 2) * 16
+
+
+@gluon.jit
+def _cluster_scatter(acc: gl.tuple, TILE: gl.constexpr) -> None:
+    """Sends band b to CTA b % size, and waits for the bands that this CTA reduces."""
+    size, rank, received = ptx.cluster_size(), ptx.cluster_rank(), _partials_received_barrier(TILE)
+    # Once every CTA has arrived, no stage is in use, so the stages can receive the partials.
+    ptx.cluster_arrive_relaxed()
+    if ptx.tid() == 0:
+        ptx.mbarrier_arrive_expect_tx(received, gl.cdiv(TILE.bands - rank, size) * size * TILE.band_bytes)
+    ptx.bar_warp_sync()
+    ptx.cluster_wait()
+
+    owner, target = gl.to_tensor(0), first_stage(TILE) + rank * TILE.band_bytes
+    for band in gl.static_range(len(acc)):
+        addresses = ptx.mapa(target, owner) + _partial_offsets(TILE)
+        ptx.st_async_f32x4(addresses, acc[band], ptx.mapa(received, owner))
+        wraps = owner + 1 == size
+        owner, target = (
+            gl.where(wraps, 0, owner + 1),
+            gl.where(wraps, target + size * TILE.band_bytes, target),
+        )
+    ptx.mbarrier_wait(received, 0)
+
+
+@gluon.jit
+def _cluster_reduce(band: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """Returns the sum of the partials of one of this CTA's bands, added in rank order."""
+    addresses = first_stage(TILE) + (band - ptx.cluster_rank()) * TILE.band_bytes + _partial_offsets(TILE)
+    total = ptx.ld_shared_f32x4(addresses)
+    for sender in range(1, ptx.cluster_size()):
+        total += ptx.ld_shared_f32x4(addresses + sender * TILE.band_bytes)
+    return total
+
+
+# --- Stream-K reduction through global memory
+# The CTAs that start a tile store their partials, and the CTA that finishes it adds them. Setting a flag and
+# polling one each take a round trip to L2, so two spare producer warps do that while the consumers go on.
+# Polling could deadlock, since CUDA promises no order in which CTAs start. So the launch is cooperative,
+# which keeps every CTA resident, and each CTA stores its partial before it waits for any.
+
+
+class Workspace(NamedTuple):
+    """One partial accumulator per CTA, followed by one 64-bit flag per CTA.
+
+    The memory is never cleared. A set flag holds a random token, and the CTA that sees it resets it, so
+    between launches no memory holds the token.
+    """
+
+    address: gl.tensor
+    token: gl.tensor
+
+
+@gluon.jit
+def _partial_address(workspace: Workspace, cta: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    return workspace.address + cta * TILE.acc_bytes
+
+
+@gluon.jit
+def _flag_address(workspace: Workspace, cta: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    return _partial_address(workspace, gl.num_programs(0), TILE) + cta * 8
+
+
+@gluon.jit
+def _store_partial(acc: gl.tuple, workspace: Workspace, TILE: gl.constexpr) -> None:
+    addresses = _partial_address(workspace, gl.program_id(0), TILE) + _partial_offsets(TILE)
+    for band in gl.static_range(len(acc)):
+        ptx.st_global_f32x4(addresses + band * TILE.band_bytes, acc[band])
+    ptx.bar_warp_sync()
+    ptx.mbarrier_arrive_warp(_partial_stored_barrier(TILE))
+
+
+@gluon.jit
+def _signal_partial(workspace: Workspace, schedule: Schedule, own: CtaRange, TILE: gl.constexpr) -> None:
+    """Sets this CTA's flag once all consumers have stored the partial. One producer thread runs it."""
+    if tile_scheduler.has_partial(schedule, own):
+        ptx.mbarrier_wait(_partial_stored_barrier(TILE), 0)
+        flag = _flag_address(workspace, gl.program_id(0), TILE)
+        ptx.execute("st.release.gpu.global.b64 [$1], $2", (flag, workspace.token))
+
+
+@gluon.jit
+def _wait_for_peers(workspace: Workspace, schedule: Schedule, own: CtaRange, TILE: gl.constexpr) -> None:
+    """Polls and resets each peer's flag, then tells the consumers. One producer thread runs it."""
+    first_peer = tile_scheduler.first_peer(schedule, own)
+    if first_peer < gl.program_id(0):
+        ptx.griddepcontrol_wait()
+        for peer in range(first_peer, gl.program_id(0)):
+            ptx.execute(
+                ".reg .b64 seen; .reg .pred up; again: ld.acquire.gpu.global.b64 seen, [$1];"
+                "setp.eq.b64 up, seen, $2; @!up bra again; st.relaxed.gpu.global.b64 [$1], 0",
+                (_flag_address(workspace, peer, TILE), workspace.token),
+            )
+        ptx.mbarrier_arrive_expect_tx(_partials_received_barrier(TILE), 0)
+
+
+@gluon.jit
+def _add_peer_partials(
+    acc: gl.tuple, workspace: Workspace, schedule: Schedule, own: CtaRange, TILE: gl.constexpr
+) -> gl.tuple:
+    first_peer = tile_scheduler.first_peer(schedule, own)
+    ptx.mbarrier_wait(_partials_received_barrier(TILE), 0)
+    for peer in range(first_peer, gl.program_id(0)):
+        addresses = _partial_address(workspace, peer, TILE) + _partial_offsets(TILE)
+        total: gl.tuple = ()
+        for band in gl.static_range(len(acc)):
+            total += (acc[band] + ptx.ld_global_f32x4(addresses + band * TILE.band_bytes),)
+        acc = total
+    return acc
+
+
+# --- Consumer and kernel
+
+
+class Gemm(NamedTuple):
+    x: Activations
+    weight: Weight
+    bias: gl.tensor
+    out: gl.tensor
+    k_chunks: gl.tensor
+
+
+@gluon.jit
+def _store_band(
+    acc: gl.tensor,
+    band: gl.tensor,
+    scale_and_bias: gl.tuple,
+    gemm: Gemm,
+    schedule: Schedule,
+    work: WorkTile,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> None:
+    first_m, end_m = work.first_m + band * BAND, gl.minimum(work.first_m + schedule.rows, gemm.x.rows)
+    if first_m < end_m:
+        y = epilogue.scale_and_add_bias(acc, scale_and_bias, gemm.x, first_m, FORMAT, DTYPE)
+        y = epilogue.vectorize(y.to(gemm.out.dtype.element_ty))
+        epilogue.store(gemm.out, y, first_m, work.first_n, end_m, gemm.weight.rows)
+
+
+@gluon.jit
+def _consumer(
+    gemm: Gemm,
+    schedule: Schedule,
+    num_stages: gl.tensor,
+    workspace: Workspace,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> None:
+    own, state = tile_scheduler.cta_range(schedule), initial_state(num_stages, TILE)
+    for index in range(own.work_tiles):
+        work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
+        row_max_exp = dequant.load_row_max_exp(gemm.weight, work.first_n, FORMAT, DTYPE, TILE)
+        ptx.griddepcontrol_wait()
+        # Any sooner, and a whole queue of launches would start at once and crowd onto a few SMs.
+        ptx.griddepcontrol_launch_dependents()
+        rows = work.first_n + indices(TILE.block_n, 0, band_layout(TILE))
+        scale_and_bias = epilogue.load_scale_and_bias(gemm.weight, gemm.bias, rows, True, FORMAT)
+
+        steps = work.first_step, work.end_step
+        acc, state = main_loop(state, steps, gemm.k_chunks, row_max_exp, TILE.bands, FORMAT, DTYPE, TILE)
+
+        if ptx.cluster_size() > 1:
+            _cluster_scatter(acc, TILE)
+            for mine in range(ptx.cluster_rank(), TILE.bands, ptx.cluster_size()):
+                total = _cluster_reduce(mine, TILE)
+                _store_band(total, mine, scale_and_bias, gemm, schedule, work, FORMAT, DTYPE)
+        elif work.end_step < schedule.steps.value:
+            _store_partial(acc, workspace, TILE)
+        else:
+            if work.first_step > 0:
+                acc = _add_peer_partials(acc, workspace, schedule, own, TILE)
+            for band in gl.static_range(len(acc)):
+                _store_band(acc[band], band, scale_and_bias, gemm, schedule, work, FORMAT, DTYPE)
+
+
+@gluon.jit
+def wgmma_gemm_kernel(
+    # The producers reach the tensor maps through SYMBOLS.
+    x_map: gl.tensor,
+    codes_map: gl.tensor,
+    scales_map: gl.tensor,
+    corrections_map: gl.tensor,
+    x_scales_ptr: gl.tensor,  # [M] fp32, or None
+    row_exponents_ptr: gl.tensor,  # [N] uint8, for MXFP4
+    global_scale_ptr: gl.tensor,  # [1] or [N] fp32, for NVFP4
+    global_scale_stride: gl.tensor,
+    bias_ptr: gl.tensor,  # [N], or None
+    out_ptr: gl.tensor,  # [M, N]
+    workspace_ptr: gl.tensor,
+    token: gl.tensor,
+    m: gl.tensor,
+    n: gl.tensor,
+    k_chunks: gl.tensor,
+    num_stages: gl.tensor,
+    schedule: Schedule,
+    SYMBOLS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,  # of x, and of the dequantised weights
+    TILE: gl.constexpr,
+) -> None:
+    weight = Weight(row_exponents_ptr, global_scale_ptr, global_scale_stride, n)
+    gemm = Gemm(Activations(m, x_scales_ptr), weight, bias_ptr, out_ptr, k_chunks)
+    workspace = Workspace(workspace_ptr, token)
+    init_barriers(num_stages, TILE)
+    gl.warp_specialize(
+        [
+            (_consumer, (gemm, schedule, num_stages, workspace, FORMAT, DTYPE, TILE)),
+            (_producer, (weight, schedule, num_stages, workspace, SYMBOLS, FORMAT, TILE)),
+        ],
+        [PRODUCER_WARPS],
+        [PRODUCER_REGISTERS],
+    )
+
+
+# --- Launcher
+
+# The value of a set flag in a `Workspace`. No result depends on it.
+TOKEN = secrets.randbits(63) | 1
+GLUON_DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16}
+
+
+def strip_matrix(chunk_bytes: int, strips: int, k: int, tile: WgmmaTile) -> TmaMatrix:
+    """Describes codes or scales with one row per strip. 8-byte elements keep a box within TMA's 256."""
+    width = chunk_bytes // 8
+    return TmaMatrix(
+        8, (strips, ceil_div(k, 64) * width), (tile.strips, tile.chunks * width), is_swizzled=False
+    )
+
+
+def wgmma_spec(
+    kernel: Any, params: dict[str, Any], tile: WgmmaTile, problem: GemmProblem, gpu: DeviceInfo
+) -> KernelSpec:
+    """Returns the spec of a kernel on this pipeline, given the arguments that are its own."""
+    maps = dict.fromkeys(("x_map", "codes_map", "scales_map"), TENSOR_MAP)
+    return KernelSpec(
+        kernel,
+        {**maps, "num_stages": I32, "DTYPE": GLUON_DTYPES[problem.operand_dtype], **params},
+        gpu.capability,
+        tile.warps,
+        pdl=True,
+        max_registers=tile.registers,
+        triton_shared_memory=tile.stages_offset - config.BARRIER_BYTES,
+    )
+
+
+class WgmmaLauncher(Launcher):
+    def __init__(self, chosen: WgmmaConfig, problem: GemmProblem, gpu: DeviceInfo) -> None:
+        tile, n, k = chosen.tile, problem.n, problem.k
+        super().__init__(
+            tile, problem, gpu, chosen.num_ctas * (tile.acc_bytes + 8) if chosen.is_stream_k else 0
+        )
+        self._config, self.schedule = chosen, tile_scheduler.make_schedule(chosen, problem)
+        self._unsplit: WgmmaLauncher | None = None
+
+        strips = ceil_div(n, 16)
+        self._x = TmaMatrix(2, (problem.m, k), (self.schedule.rows, 64), is_swizzled=True)
+        self._codes, self._corrections = (strip_matrix(size, strips, k, tile) for size in (512, 1024))
+        if tile.layout == "aiter":
+            shape = ceil_div(n, 32), ceil_div(k, 256) * 32
+            self._scales = TmaMatrix(8, shape, (tile.strips // 2, 32), is_swizzled=False)
+        else:
+            self._scales = strip_matrix(1024 // problem.format.block_size, strips, k, tile)
+
+    def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
+        params = {
+            **self._common_params(variant),
+            "corrections_map": TENSOR_MAP if self.tile.has_corrections else None,
+            "workspace_ptr": I64,
+            "token": I64,
+            "k_chunks": I32,
+            "schedule": tile_scheduler.SCHEDULE_TYPE,
+        }
+        return [wgmma_spec(wgmma_gemm_kernel, params, self._config.tile, self._problem, self._gpu)]
+
+    def _load(self, variant: Variant, device_index: int) -> list[Launch]:
+        chosen, problem, [spec] = self._config, self._problem, self.kernel_specs(variant)
+        fixed = {
+            "token": TOKEN,
+            "m": problem.m,
+            "n": problem.n,
+            "k_chunks": ceil_div(problem.k, 64),
+            "num_stages": chosen.tile.stages(problem.format, chosen.shared_memory),
+            "schedule": self.schedule,
+        }
+        grid = chosen.num_ctas, 1
+        return [
+            Launch(
+                spec, device_index, grid, fixed, chosen.shared_memory, chosen.cluster_size, chosen.is_stream_k
+            )
+        ]
+
+    def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
+        args["x_map"] = make_tma_desc(args["x_ptr"], self._x, args["x_stride"])
+        args["codes_map"] = make_tma_desc(args["codes_ptr"], self._codes)
+        args["scales_map"] = make_tma_desc(args["scales_ptr"], self._scales)
+        if w.corrections is not None:
+            args["corrections_map"] = make_tma_desc(args["corrections_ptr"], self._corrections)
+        launches[0](stream, args)
+
+    def run(self, *args: Any) -> None:  # type: ignore[override]
+        """Launches, without stream-K if MPS or a green context has too few SMs to keep it resident."""
+        if self._unsplit is None:
+            try:
+                return super().run(*args)
+            except GridTooLarge:
+                ctas = min(self._config.num_ctas, self.schedule.tiles)
+                unsplit = replace(self._config, num_ctas=ctas, split_tiles=0)
+                self._unsplit = WgmmaLauncher(unsplit, self._problem, self._gpu)
+        return self._unsplit.run(*args)

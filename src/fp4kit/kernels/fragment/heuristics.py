@@ -1,0 +1,281 @@
+"""Chooses a config, as a pure function of the problem and the GPU. It needs no Triton.
+
+For a dense GEMM it lists the legal configs, estimates each with `cost_model`, and takes the fastest.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import MXFP4, Format
+from fp4kit.core.layouts import FRAGMENT
+from fp4kit.core.packed import ExactDtype
+from fp4kit.kernels.fragment import cost_model
+from fp4kit.kernels.fragment.config import (
+    MAX_SPLIT_K,
+    Config,
+    GroupedTile,
+    GroupedWgmmaTile,
+    MmaConfig,
+    MmaTile,
+    Tile,
+    WgmmaConfig,
+    WgmmaTile,
+)
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
+
+# --- The legal configs
+
+CLUSTER_SIZES = (2, 3, 4, 6, 8)
+SMS_PER_GPC = 16
+
+
+def tiles_for(gpu: DeviceInfo) -> list[Tile]:
+    """Returns the tiles for the fragment layout and 16-bit x."""
+    large = cost_model.WGMMA_PLAIN_TILES if gpu.has_wgmma else cost_model.MMA_WIDE_TILES
+    return [*cost_model.MMA_DECODE_TILES, *large]
+
+
+def special_tiles_for(gpu: DeviceInfo) -> list[Tile]:
+    """Returns the tiles that quantise x or read aiter's layout."""
+    return [*cost_model.MMA_SPECIAL_TILES, *(cost_model.WGMMA_AITER_TILES if gpu.has_wgmma else ())]
+
+
+def residual_tiles_for(gpu: DeviceInfo) -> list[Tile]:
+    """Returns the tiles for a weight with corrections. With any of them, the GEMM is one launch."""
+    large = cost_model.WGMMA_RESIDUAL_TILES if gpu.has_wgmma else cost_model.MMA_RESIDUAL_WIDE_TILES
+    return [*cost_model.MMA_RESIDUAL_DECODE_TILES, *large]
+
+
+def mma_candidates(tile: MmaTile, problem: GemmProblem, gpu: DeviceInfo) -> Iterator[MmaConfig]:
+    occupancy, tiles = cost_model.mma_occupancy(tile, problem, gpu), tile.num_tiles(problem.m, problem.n)
+    chunks = ceil_div(problem.k, 64)
+    # Four CTAs keep any SM busy, and bound the partials to some tens of megabytes.
+    max_splits = max(1, min(4 * gpu.num_sms // tiles, MAX_SPLIT_K)) if tile.allows_split_k else 1
+    for splits in range(1, max_splits + 1):
+        has_empty_split = ceil_div(chunks, ceil_div(chunks, splits)) < splits
+        if has_empty_split or occupancy == 0:
+            continue
+        # With PDL, CTAs pile onto the first SMs to come free, which costs up to 40%. So cap each SM at
+        # its even share, or at twice that to leave room for the next launch.
+        share = ceil_div(tiles * splits, gpu.num_sms)
+        yield MmaConfig(tile, splits, share if gpu.has_pdl and share < occupancy else None)
+        if gpu.has_pdl and 2 * share <= occupancy:
+            yield MmaConfig(tile, splits, 2 * share)
+
+
+def _max_clusters(size: int, gpu: DeviceInfo) -> int:
+    """Returns how many clusters surely run at once, at one CTA per SM. One GPC may be short of SMs."""
+    if size == 2:
+        return gpu.num_sms // 2
+    return (gpu.num_sms // SMS_PER_GPC - 1) * (SMS_PER_GPC // size)
+
+
+def _can_split(ctas: int, steps: int) -> bool:
+    """Whether every CTA gets a step, and the scheduler's 32-bit product of the two cannot overflow."""
+    return ctas <= steps < (1 << 31) // (ctas + 1)
+
+
+def wgmma_candidates(tile: WgmmaTile, problem: GemmProblem, gpu: DeviceInfo) -> Iterator[WgmmaConfig]:
+    tiles, steps = tile.num_tiles(problem.m, problem.n), tile.steps(problem.k)
+    for max_ctas_per_sm in range(1, tile.ctas_per_sm + 1):
+        smem = gpu.shared_memory_per_cta(max_ctas_per_sm)
+        for ctas_per_sm in range(1, max_ctas_per_sm + 1):
+            most, fewest = ctas_per_sm * gpu.num_sms, (ctas_per_sm - 1) * gpu.num_sms + 1
+            if tiles >= fewest:
+                yield WgmmaConfig(tile, min(tiles, most), smem)
+            # Stream-K takes the last full wave too, so that most CTAs' ranges are longer than a tile.
+            split_tiles = min(tiles, most + tiles % most)
+            if tiles % most and _can_split(most, split_tiles * steps):
+                yield WgmmaConfig(tile, most, smem, split_tiles)
+            for size in CLUSTER_SIZES:
+                fits = fewest <= tiles * size and tiles <= ctas_per_sm * _max_clusters(size, gpu)
+                if (
+                    fits
+                    and _can_split(tiles * size, tiles * steps)
+                    and tile.fits_cluster_partials(size, smem)
+                ):
+                    yield WgmmaConfig(tile, tiles * size, smem, tiles, size)
+
+
+def estimates(tiles: Iterable[Tile], problem: GemmProblem, gpu: DeviceInfo) -> dict[Config, float]:
+    """Returns every legal config of these tiles, with its estimated microseconds."""
+    configs: list[Config] = []
+    for tile in tiles:
+        if isinstance(tile, MmaTile):
+            configs += mma_candidates(tile, problem, gpu)
+        else:
+            configs += wgmma_candidates(tile, problem, gpu)
+    return {config: cost_model.estimate(config, problem, gpu) for config in configs}
+
+
+# --- 16-bit activations
+
+# The most kernels that are compiled for one weight, whatever batch sizes it meets.
+MAX_COMPILES = 10
+# The values of M at which a weight's tiles are compared.
+TYPICAL_ROWS = (1, 4, 12, 16, 24, 32, 48, 64, 80, 100, 128, 160, 192, 256, 384, 512, 1024, 2048, 4096, 8192)
+# Tuning skips configs whose estimate is more than this many times the best.
+WORTH_TIMING = 1.75
+
+
+@functools.lru_cache(maxsize=1024)
+def shortlist(format: Format, n: int, k: int, gpu: DeviceInfo) -> tuple[Tile, ...]:
+    """Returns a weight's best `MAX_COMPILES` tiles, by repeatedly dropping the one that helps least."""
+
+    def log_time(tile: Tile, m: int) -> float:
+        times = estimates([tile], GemmProblem(format, torch.bfloat16, m, n, k), gpu)
+        return math.log(min(times.values(), default=math.inf))
+
+    log_times = {tile: [log_time(tile, m) for m in TYPICAL_ROWS] for tile in tiles_for(gpu)}
+
+    def total_without(dropped: Tile) -> float:
+        return sum(map(min, *(times for tile, times in log_times.items() if tile is not dropped)))
+
+    while len(log_times) > MAX_COMPILES:
+        del log_times[min(log_times, key=total_without)]
+    return tuple(log_times)
+
+
+def best_config(problem: GemmProblem, gpu: DeviceInfo) -> Config:
+    """Returns the fastest config for the fragment layout and 16-bit x."""
+    format = problem.format
+    tiles = (
+        residual_tiles_for(gpu) if format.has_corrections else shortlist(format, problem.n, problem.k, gpu)
+    )
+    times = estimates(tiles, problem, gpu)
+    return min(times, key=times.__getitem__)
+
+
+def tuning_candidates(problem: GemmProblem, gpu: DeviceInfo) -> list[Config]:
+    """Returns the default config, followed by the others that are worth timing, from all tiles."""
+    default, times = best_config(problem, gpu), estimates(tiles_for(gpu), problem, gpu)
+    limit = WORTH_TIMING * min(times.values())
+    return [default, *(each for each, time in times.items() if time <= limit and each != default)]
+
+
+# --- Any activations
+
+FP8_CAPABILITIES = (89, 90)
+
+
+def _best_special(problem: GemmProblem, gpu: DeviceInfo, quantizes_x: bool) -> tuple[Config, float]:
+    wanted = problem.layout.name, quantizes_x
+    tiles = [tile for tile in special_tiles_for(gpu) if (tile.layout, tile.quantizes_x) == wanted]
+    return min(estimates(tiles, problem, gpu).items(), key=lambda pair: pair[1])
+
+
+def _without_room_for_next(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> Config:
+    """Returns the config with no room on its SMs for the next GEMM, for use behind a launch that quantises x.
+
+    That launch already lets the next GEMM start early. It also occupies some of the room, so two CTAs of
+    one GEMM would end up sharing an SM.
+    """
+    if isinstance(config, MmaConfig):
+        return next(
+            each for each in mma_candidates(config.tile, problem, gpu) if each.split_k == config.split_k
+        )
+    if config.num_ctas <= gpu.num_sms:
+        return replace(config, shared_memory=gpu.shared_memory_per_cta(1))
+    return config
+
+
+def supports_fp8(problem: GemmProblem, gpu: DeviceInfo) -> bool:
+    """Whether `gemm_fp8` can run the problem.
+
+    FP8 tensor cores accumulate too coarsely for fp32 output, and cuBLAS takes a bias only in the output's
+    dtype.
+    """
+    return (
+        gpu.capability in FP8_CAPABILITIES
+        and problem.format is MXFP4
+        and problem.exact_dtype == ExactDtype.FP8
+        and problem.act_quant.format in ("mxfp4", "fp8")
+        and problem.x_exact_dtype in (None, ExactDtype.FP8)
+        and problem.out_dtype != torch.float32
+        and problem.bias_dtype in (None, problem.out_dtype)
+    )
+
+
+def choose_config(problem: GemmProblem, gpu: DeviceInfo, tuned: Config | None = None) -> Config | None:
+    """Returns the config for a dense GEMM with any activations, or None if `gemm_fp8` is faster.
+
+    The tile says whether the GEMM quantises x itself. `tuned` takes the place of `best_config`.
+    """
+    act_quant = problem.act_quant
+    if problem.layout is FRAGMENT:
+        config = tuned or best_config(problem, gpu)
+        time = cost_model.estimate(config, problem, gpu)
+    else:
+        config, time = _best_special(problem, gpu, quantizes_x=False)
+
+    if supports_fp8(problem, gpu) and cost_model.fp8_time(problem, gpu) < time:
+        return None
+    if act_quant == ActQuant("mxfp4") and problem.dtype == torch.bfloat16 and not problem.x_is_packed:
+        fused, fused_time = _best_special(problem, gpu, quantizes_x=True)
+        if fused_time < time + cost_model.ACT_QUANT_LAUNCH:
+            return fused
+    return _without_room_for_next(config, problem, gpu) if act_quant.changes_x else config
+
+
+# --- Grouped GEMMs
+# The host does not know the offsets, so it goes by the mean rows per expert. Any tile is correct for any
+# offsets. The limits are crossovers timed on an H100, with 32 and 128 experts and 1 to 4096 tokens.
+
+GROUPED_DECODE_TILE = MmaTile(8, 32, warps=4, warps_k=4, stages=3, ctas_per_sm=6)
+GROUPED_DECODE_ROWS = 2
+# Each tile, with the most rows per expert that it suits. Under even routing an expert's rows are within two
+# square roots of the mean. The first limits leave that margin, because a second tile would dequantise the
+# weight again.
+GROUPED_WGMMA_TILES = {
+    GroupedWgmmaTile(48, 128, chunks=2, ctas_per_sm=2, narrower=(16, 32)): 38,
+    GroupedWgmmaTile(128, 128, chunks=2, ctas_per_sm=1, narrower=(16, 32, 48, 64, 80, 96, 112)): 106,
+    GroupedWgmmaTile(160, 128, chunks=2, ctas_per_sm=1, narrower=(32, 96, 112, 128, 144)): 400,
+    GroupedWgmmaTile(256, 128, chunks=1, ctas_per_sm=1, narrower=(32, 128, 160, 192, 224)): math.inf,
+}
+# For GPUs without wgmma.
+GROUPED_MMA_TILES = {
+    MmaTile(16, 64, warps=4, warps_k=4, stages=3, ctas_per_sm=3): 12,
+    MmaTile(32, 128, warps=4, warps_k=1, stages=4, ctas_per_sm=3): 24,
+    MmaTile(64, 128, warps=4, warps_k=1, stages=4, ctas_per_sm=2): math.inf,
+}
+# A decode CTA searches for its expert before its first load. Below this K, that latency shows once there
+# are several waves, and the persistent kernel is faster.
+SHORT_K = 1536
+MIN_STAGES = 3
+
+
+def grouped_tiles_for(gpu: DeviceInfo) -> list[GroupedTile]:
+    return [GROUPED_DECODE_TILE, *(GROUPED_WGMMA_TILES if gpu.has_wgmma else GROUPED_MMA_TILES)]
+
+
+def _expected_tiles(tile: GroupedTile, problem: GemmProblem) -> int:
+    tiles_m = max(min(problem.num_matrices, problem.m), ceil_div(problem.m, tile.block_m))
+    return tiles_m * ceil_div(problem.n, tile.block_n)
+
+
+def _row_limits(problem: GemmProblem, gpu: DeviceInfo) -> Mapping[Any, float]:
+    if not gpu.has_wgmma:
+        return GROUPED_MMA_TILES
+    limits = GROUPED_WGMMA_TILES.items()
+    return {tile: rows for tile, rows in limits if tile.stages_for(problem, gpu) >= MIN_STAGES}
+
+
+def choose_grouped_tile(problem: GemmProblem, gpu: DeviceInfo) -> GroupedTile:
+    """Widens the tile while the rows per expert exceed its limit and every SM would still get a tile."""
+    rows, limits, decode = problem.m / problem.num_matrices, _row_limits(problem, gpu), GROUPED_DECODE_TILE
+    has_many_waves = _expected_tiles(decode, problem) > 2 * decode.ctas_per_sm * gpu.num_sms
+    if rows <= GROUPED_DECODE_ROWS and not (gpu.has_wgmma and has_many_waves and problem.k < SHORT_K):
+        return decode
+    chosen, *wider = limits
+    for tile in wider:
+        if rows > limits[chosen] and _expected_tiles(tile, problem) >= gpu.num_sms:
+            chosen = tile
+    return chosen

@@ -1,1 +1,0 @@
-"""The kernel on `mma.sync`, whose warps each fetch, decode and multiply."""
