@@ -1,4 +1,4 @@
-"""MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch."""
+"""MXFP4 and NVFP4 quantisation and GEMM for PyTorch."""
 
 from fp4kit import compat, extras, nn
 from fp4kit._version import __version__

@@ -1,18 +1,217 @@
-"""FP4Tensor."""
+"""`FP4Tensor`, and `PackedTensor`, the tensor subclass under it.
+
+`PackedTensor` wraps a `Packed` record so that modules, autograd and torch.compile can hold it like any other
+tensor. Custom operators take only plain tensors and constants, so `operands` flattens a weight into those.
+"""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
-from fp4kit.core.formats import format_named
-from fp4kit.wrapper import PackedTensor, unpickled
+from fp4kit.core.formats import STORED_FORMATS, format_named
+from fp4kit.core.layouts import LAYOUTS, PORTABLE
+from fp4kit.core.packed import PARTS, ExactDtype, Packed
 
 PICKLE_VERSION = 1
+
+# The constants that go with the inner tensors: dtype, format, layout, shape, exact dtype and rotation.
+Constants = tuple[torch.dtype, str, str, tuple[int, ...], int, int | None]
+
+
+class PackedTensor(Tensor):
+    """A tensor subclass that holds one copy of the packed data, in the layout of its device's backend."""
+
+    # Filled in by fp4kit.ops.
+    _function_handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    _dispatch_handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
+    # The name of the function that creates this kind of tensor, for error messages.
+    _factory: ClassVar[str]
+
+    # Aliases such as `.data` share this record, so a `copy_` into one shows in all.
+    _packed: Packed
+
+    def __new__(
+        cls,
+        packed: Packed | PackedTensor,
+        dtype: torch.dtype | None = None,
+        size: Sequence[int] | None = None,
+        *,
+        requires_grad: bool = False,
+    ) -> Any:
+        if isinstance(packed, cls):
+            # accelerate rebuilds a parameter that it has moved as `type(old)(new, requires_grad=...)`.
+            return torch.nn.Parameter(packed, requires_grad)
+        if not isinstance(packed, Packed):
+            raise TypeError(f"call {cls._factory} or {cls.__name__}.from_packed to make one")
+        self = Tensor._make_wrapper_subclass(
+            cls, packed.shape if size is None else size, dtype=dtype, device=packed.device
+        )
+        self._packed = packed
+        return self
+
+    @property
+    def codes(self) -> Tensor:
+        """The E2M1 codes as uint8 [..., N, K/2], with the even element in the low nibble."""
+        return self._portable().codes
+
+    @property
+    def scales(self) -> Tensor:
+        """The block scales as uint8 [..., N, K/block]."""
+        return self._portable().scales
+
+    @property
+    def global_scale(self) -> Tensor | None:
+        """NVFP4's fp32 multiplier, which broadcasts to [..., N, 1]. None for MXFP4."""
+        return self._packed.global_scale
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        """The size in memory of the packed data."""
+        return sum(part.nbytes for part in self._packed.tensors.values())
+
+    def data_ptr(self) -> int:
+        """Returns the address of the codes. accelerate treats weights with the same address as tied."""
+        return self._packed.codes.data_ptr()
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Returns the values as an ordinary tensor, of this tensor's dtype unless another is given."""
+        dtype = self.dtype if dtype is None else dtype
+        checks.float_dtype(dtype, "dtype")
+        return torch.ops.fp4kit.dequantize(*operands(self), dtype)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        rotation = self._packed.rotation
+        kind = self._packed.format.name + (f", rotation={rotation}" if rotation else "")
+        facts = f"shape={list(self.shape)}, dtype={self.dtype}, device='{self.device}'"
+        return f"{type(self).__name__}({kind}, {facts})"
+
+    # Copies and pickles
+
+    def _portable(self) -> Packed:
+        return dispatch.to_portable(self._packed)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        copy = type(self)(dispatch.copy(self._packed, self.device), self.dtype)
+        return with_grad_flags(copy, self.requires_grad, isinstance(self, torch.nn.Parameter))
+
+    def _pickled_state(self) -> dict[str, Any]:
+        """Returns what a pickle stores. The parts are in the portable layout, so any device can open it."""
+        portable, scale = self._portable(), self.global_scale
+        return {
+            **portable.tensors,
+            # Between processes, either all the parts are shared or none is.
+            "global_scale": scale if scale is None or portable is self._packed else scale.clone(),
+            "dtype": self.dtype,
+            "requires_grad": self.requires_grad,
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+        }
+
+    # torch's subclass protocols
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in cls._function_handlers:
+            return cls._function_handlers[func](*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in cls._dispatch_handlers:
+            return cls._dispatch_handlers[func](*args, **(kwargs or {}))
+        raise unsupported_op(cls, str(func))
+
+    def __tensor_flatten__(self) -> tuple[list[str], Constants]:
+        return [f"_{name}" for name in self._packed.tensors], self._constants
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: dict[str, Tensor], constants: Constants, size: Sequence[int], stride: Sequence[int]
+    ) -> Any:
+        arguments: tuple[Any, ...] = (*(inner.get(f"_{name}") for name in PARTS), *constants[1:])
+        return cls(from_operands(*arguments), constants[0], size)
+
+    def _stable_hash_for_caching(self) -> str:
+        parts = [(name, part.shape) for name, part in self._packed.tensors.items()]
+        return repr((self._constants, self.shape, self.device, self.requires_grad, parts))
+
+    # torch.compile finds the parts as attributes of the tensor itself.
+    _codes = property(lambda self: self._packed.codes)
+    _scales = property(lambda self: self._packed.scales)
+    _global_scale = property(lambda self: self._packed.global_scale)
+    _row_exponents = property(lambda self: self._packed.row_exponents)
+    _corrections = property(lambda self: self._packed.corrections)
+    _format = property(lambda self: self._packed.format.name)
+    _layout = property(lambda self: self._packed.layout.name)
+    _shape = property(lambda self: self._packed.shape)
+    _exact_dtype = property(lambda self: int(self._packed.exact_dtype))
+    _rotation = property(lambda self: self._packed.rotation)
+    _constants = property(
+        lambda self: (self.dtype, self._format, self._layout, self._shape, self._exact_dtype, self._rotation)
+    )
+
+
+# `operands` in torch's schema language, to be formatted with a name. The tensors come first.
+OPERANDS_SCHEMA = (
+    "Tensor {0}_codes, Tensor {0}_scales, Tensor? {0}_global_scale, Tensor? {0}_row_exponents, "
+    "Tensor? {0}_corrections, str {0}_format, str {0}_layout, SymInt[] {0}_shape, "
+    "int {0}_exact_dtype, int? {0}_rotation"
+)
+NUM_OPERAND_TENSORS, NUM_OPERANDS = len(PARTS), OPERANDS_SCHEMA.count(",") + 1
+
+
+def operands(w: PackedTensor) -> tuple[Any, ...]:
+    """Flattens `w` into the leading arguments of a custom operator, in the order of `OPERANDS_SCHEMA`."""
+    return w._codes, w._scales, w._global_scale, w._row_exponents, w._corrections, *w._constants[1:]
+
+
+def from_operands(
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: Tensor | None,
+    row_exponents: Tensor | None,
+    corrections: Tensor | None,
+    format: str,
+    layout: str,
+    shape: Sequence[int],
+    exact_dtype: int,
+    rotation: int | None,
+) -> Packed:
+    """Rebuilds the `Packed` record from `operands(w)`."""
+    described = STORED_FORMATS[format], LAYOUTS[layout], tuple(shape)
+    return Packed(
+        *described, codes, scales, global_scale, row_exponents, ExactDtype(exact_dtype), rotation, corrections
+    )
+
+
+def unsupported_op(kind: type[PackedTensor], operation: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"{kind.__name__} does not support {operation}. It can be the weight of F.linear, and has detach, "
+        "clone, to and copy_; for anything else, call .dequantize() first"
+    )
+
+
+def finish_unpickling(tensor: PackedTensor, state: dict[str, Any]) -> Any:
+    """Restores memory sharing and the autograd flags on a tensor that `from_packed` made from a pickle."""
+    packed, scale = tensor._packed, state["global_scale"]
+    # `from_packed` copies the global scale, but codes in shared memory need a scale that is shared too.
+    if scale is not None and packed.layout is PORTABLE and scale.device == packed.device:
+        packed.global_scale = scale
+    return with_grad_flags(tensor, state["requires_grad"], state["is_parameter"])
+
+
+def with_grad_flags(tensor: PackedTensor, requires_grad: bool, is_parameter: bool) -> Any:
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
 class FP4Tensor(PackedTensor):
@@ -21,7 +220,7 @@ class FP4Tensor(PackedTensor):
     It supports `F.linear`, `detach`, `clone`, `to` and `copy_`. For anything else, `dequantize` it.
     """
 
-    _maker = "fp4kit.quantize"
+    _factory = "fp4kit.quantize"
 
     @classmethod
     def from_packed(
@@ -34,15 +233,15 @@ class FP4Tensor(PackedTensor):
         rotation: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> FP4Tensor:
-        """Wraps bytes in the portable layout.
+        """Wraps bytes that are in the portable layout.
 
         Args:
             codes: [..., N, K/2], two codes a byte with the even element low; uint8 or float4_e2m1fn_x2.
             scales: [..., N, K/block]; uint8, or the format's float8 dtype.
             format: "mxfp4" or "nvfp4".
             global_scale: NVFP4's positive multiplier, which broadcasts to [..., N, 1]. None means 1.
-            rotation: the size of the block Hadamard rotation that the bytes hold the values under.
-            dtype: what the tensor reports, and dequantises to by default.
+            rotation: the size of the block Hadamard rotation that was applied before quantising.
+            dtype: the dtype that the tensor reports, and dequantises to by default.
         """
         spec = format_named(format)
         checks.float_dtype(dtype, "dtype")
@@ -66,7 +265,7 @@ class FP4Tensor(PackedTensor):
 
 
 def _unpickle(version: int, state: dict[str, Any]) -> FP4Tensor:
-    """Pickles name this function by its module and name, so neither can change."""
+    """Rebuilds a pickled `FP4Tensor`. Pickles name this function and its module, so neither can change."""
     checks.pickle_version(version, PICKLE_VERSION, "FP4Tensor")
     tensor = FP4Tensor.from_packed(
         state["codes"],
@@ -76,7 +275,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> FP4Tensor:
         rotation=state["rotation"],
         dtype=state["dtype"],
     )
-    return unpickled(tensor, state)
+    return finish_unpickling(tensor, state)
 
 
 torch.serialization.add_safe_globals([_unpickle])

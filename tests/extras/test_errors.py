@@ -31,7 +31,11 @@ def packed(corrections):
         (lambda: quantize_residual(X[:, :24]), ValueError, "block size 16, got K = 24"),
         (lambda: quantize_residual(R), TypeError, r"already nvfp4\+fp8"),
         (lambda: residual_linear(X, W), TypeError, "ResidualTensor .* got FP4Tensor"),
-        (lambda: residual_linear(W, R), TypeError, r"x is nvfp4, which cannot meet a weight in nvfp4\+fp8"),
+        (
+            lambda: residual_linear(W, R),
+            TypeError,
+            r"x is nvfp4, which cannot be multiplied by a weight in nvfp4\+fp8",
+        ),
         (lambda: residual_linear(X[:, :32], R), ValueError, r"got \[2, 32\]"),
         (lambda: residual_linear(X, R, R), TypeError, "bias must not be quantised"),
         (lambda: linear(X, R), TypeError, "FP4Tensor .* got ResidualTensor"),

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp4kit
-from fp4kit.wrapper import operands
+from fp4kit.tensor import operands
 from tests.oracles import assert_product, assert_same, values_of
 from tests.samples import varied
 

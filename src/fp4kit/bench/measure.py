@@ -20,7 +20,7 @@ from fp4kit.core.formats import RESIDUAL
 from fp4kit.extras import quantize_residual, residual_linear
 from fp4kit.ops import linear, quantize
 from fp4kit.reference import relative_error
-from fp4kit.wrapper import PackedTensor
+from fp4kit.tensor import PackedTensor
 
 # Given x, the weight and how many copies of it to make, another library's calls by contender.
 Peer = Callable[[Tensor, PackedTensor, int], Mapping[str, Sequence[Callable[[], Tensor]]]]

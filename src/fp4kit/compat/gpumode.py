@@ -13,7 +13,7 @@ from fp4kit.core import checks
 from fp4kit.core.formats import MXFP4
 from fp4kit.core.layouts import AITER
 from fp4kit.core.packed import Packed
-from fp4kit.ops.registry import resolved
+from fp4kit.ops.library import materialize
 
 __all__ = ["custom_kernel", "generate_input"]
 
@@ -54,7 +54,12 @@ def custom_kernel(data: Sequence[Tensor]) -> Tensor:
     codes = _in_place(b_shuffle, "B_shuffle", torch.float4_e2m1fn_x2, code_shape, a)
     scales = _in_place(b_scale_sh, "B_scale_sh", MXFP4.scale_dtype, scale_shape, a)
     return dispatch.linear(
-        resolved(a.detach()), Packed(MXFP4, AITER, shape, codes, scales, None), None, "mxfp4", None, a.dtype
+        materialize(a.detach()),
+        Packed(MXFP4, AITER, shape, codes, scales, None),
+        None,
+        "mxfp4",
+        None,
+        a.dtype,
     )
 
 

@@ -62,6 +62,7 @@ def choose_backend(device: torch.device, gpu: DeviceInfo, triton_version: str) -
     architecture, is_forced = gpu.architecture, _wants_portable()
     try:
         from fp4kit.dispatch import fragment, general, scaled
+        from fp4kit.kernels import gemm_scaled
     except Exception as error:  # A Triton of another age fails in many ways.
         reason = f"the kernels cannot be imported with this Triton ({describe_failure(error)})"
         return CpuBackend(device, reason, None)
@@ -72,7 +73,7 @@ def choose_backend(device: torch.device, gpu: DeviceInfo, triton_version: str) -
         return general.GeneralBackend(device, FORCED_PORTABLE, gpu, is_tested, is_forced=True)
     if architecture in fragment.ARCHITECTURES:
         return fragment.FragmentBackend(device, f"{architecture} has tuned kernels", gpu, is_tested)
-    if spec := scaled.ARCH_SPECS.get(architecture):
+    if spec := gemm_scaled.ARCH_SPECS.get(architecture):
         reason = f"{architecture} has FP4 tensor cores, whose kernels are untuned"
         return scaled.ScaledBackend(device, reason, gpu, is_tested, layout=spec.layout)
     return general.GeneralBackend(device, f"{architecture} has no tuned kernels", gpu, is_tested)

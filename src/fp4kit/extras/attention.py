@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.ops.registry import compute_dtype
+from fp4kit.ops.library import compute_dtype
 
 
 def attention(

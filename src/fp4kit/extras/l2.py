@@ -14,7 +14,7 @@ from fp4kit.core import checks
 from fp4kit.core.environment import find_device
 from fp4kit.kernels.l2.ledger import Ledger
 from fp4kit.kernels.l2.window import Window, cover, extent, share_of
-from fp4kit.wrapper import PackedTensor
+from fp4kit.tensor import PackedTensor
 
 # As cudaMalloc's, which is enough for any kernel.
 ARENA_ALIGNMENT = 256

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4kit.core import checks
 from fp4kit.dispatch import dense
-from fp4kit.ops import registry
+from fp4kit.ops import library
 
 
 def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 0.0, c: Tensor | None = None) -> Tensor:
@@ -36,7 +36,7 @@ def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 0.0, c: Te
 
 
 def _run(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
-    if registry.torch_must_see(a, c) or registry.torch_must_see(b, None):
+    if library.needs_dispatcher(a, c) or library.needs_dispatcher(b, None):
         return _matmul(a, b, c, alpha, beta)
     return dense.matmul(a, b, c, alpha, beta)
 
@@ -44,7 +44,7 @@ def _run(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> T
 def _operand(tensor: Tensor, name: str) -> Tensor:
     """As autocast would hand it to torch's product."""
     checks.float_tensor(tensor, name)
-    dtype = registry.compute_dtype(tensor)
+    dtype = library.compute_dtype(tensor)
     return tensor if tensor.dtype in (dtype, torch.float64) else tensor.to(dtype)
 
 
@@ -91,13 +91,13 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 def _tangent(y: Tensor, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Tensor:
     (a, b, _, alpha, beta), (da, db, dc, *_) = primals, tangents
-    total = _matmul(registry.or_zeros(da, a), b, dc, alpha, 0.0 if dc is None else beta)
+    total = _matmul(library._or_zeros(da, a), b, dc, alpha, 0.0 if dc is None else beta)
     return total if db is None else _matmul(a, db, total, alpha, 1.0)
 
 
-_matmul = registry.define(
+_matmul = library.define(
     "matmul(Tensor a, Tensor b, Tensor? c, float alpha, float beta) -> Tensor",
     dense.matmul,
     lambda a, b, *_: a.new_empty((a.shape[0], b.shape[1])),
 )
-registry.differentiate(_matmul, _backward, _save, _tangent)
+library.register_autograd(_matmul, _backward, _save, _tangent)

@@ -10,9 +10,9 @@ from torch import Tensor
 from fp4kit import dispatch
 from fp4kit.core import checks
 from fp4kit.core.formats import NVFP4, RESIDUAL
-from fp4kit.ops.linear import product
-from fp4kit.ops.quantize import checked
-from fp4kit.wrapper import PackedTensor, unpickled
+from fp4kit.ops.linear import packed_linear
+from fp4kit.ops.quantize import _check_arguments
+from fp4kit.tensor import PackedTensor, finish_unpickling
 
 PICKLE_VERSION = 1
 
@@ -23,7 +23,7 @@ class ResidualTensor(PackedTensor):
     Like an FP4Tensor, it supports `F.linear`, `detach`, `clone`, `to` and `copy_`.
     """
 
-    _maker = "fp4kit.extras.quantize_residual"
+    _factory = "fp4kit.extras.quantize_residual"
 
     @classmethod
     def from_packed(
@@ -59,7 +59,7 @@ class ResidualTensor(PackedTensor):
 
 def quantize_residual(x: Tensor, *, scale_rule: str = "search") -> ResidualTensor:
     """Quantises x [..., N, K] as `quantize` does to NVFP4, and keeps what each code misses in E4M3."""
-    x, _, rule, _, _ = checked(x, NVFP4.name, scale_rule, None, None)
+    x, _, rule, _, _ = _check_arguments(x, NVFP4.name, scale_rule, None, None)
     return ResidualTensor(dispatch.quantize(x, RESIDUAL, rule, None, None), x.dtype)
 
 
@@ -69,7 +69,7 @@ def residual_linear(
     """`x @ w.T + bias`, as `linear` gives it. On a GPU, one kernel adds the corrections and multiplies."""
     if not isinstance(w, ResidualTensor):
         raise TypeError(f"w must be a ResidualTensor from quantize_residual, got {type(w).__name__}")
-    return product(x, w, bias, None, None, out_dtype)
+    return packed_linear(x, w, bias, None, None, out_dtype)
 
 
 def _unpickle(version: int, state: dict[str, Any]) -> ResidualTensor:
@@ -77,7 +77,7 @@ def _unpickle(version: int, state: dict[str, Any]) -> ResidualTensor:
     checks.pickle_version(version, PICKLE_VERSION, "ResidualTensor")
     parts = state["codes"], state["scales"], state["corrections"]
     tensor = ResidualTensor.from_packed(*parts, global_scale=state["global_scale"], dtype=state["dtype"])
-    return unpickled(tensor, state)
+    return finish_unpickling(tensor, state)
 
 
 torch.serialization.add_safe_globals([_unpickle])

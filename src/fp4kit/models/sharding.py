@@ -62,7 +62,7 @@ def shard_model(model: Model, mesh: Any) -> Model:
     for limit in limits:
         if not limit.allows(ranks):
             sizes = slicing.divisors(min(each.pieces for each in limits if not each.may_repeat))
-            raise slicing.refusal(
+            raise slicing.cannot_split(
                 *limit[:2], ranks, (n for n in sizes if all(each.allows(n) for each in limits))
             )
 
@@ -152,7 +152,7 @@ def _split_attention(attention: Any, mesh: Any) -> None:
     for name in attention._modules.keys() & {"q_norm", "k_norm"}:
         collectives.sum_gradients(getattr(attention, name), mesh.get_group())
     if (sinks := getattr(attention, "sinks", None)) is not None:
-        attention.sinks = torch.nn.Parameter(slicing.part_of(sinks, 0, share), sinks.requires_grad)
+        attention.sinks = torch.nn.Parameter(slicing.shard_of(sinks, 0, share), sinks.requires_grad)
     heads, key_heads = heads // share.ranks, max(1, key_heads // share.ranks)
     counts = {
         "num_heads": heads,

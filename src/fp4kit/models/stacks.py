@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp4kit import nn
 from fp4kit.core import checks
-from fp4kit.nn.experts import PROJECTIONS, OwnGating
+from fp4kit.nn.experts import PROJECTIONS, CustomGating
 from fp4kit.reference.experts import GATINGS, Gating, gate
 
 _PARAMETERS = {name + ending for name in PROJECTIONS for ending in ("", "_bias")}
@@ -71,7 +71,7 @@ def obstacle(module: Any) -> str | None:
     return None if gating_of(module) else f"{kind}'s activation cannot run apart from it"
 
 
-def gating_of(module: Any) -> Gating | OwnGating | None:
+def gating_of(module: Any) -> Gating | CustomGating | None:
     """It is known by what it does. One that the kernels lack stays the model's own."""
     own, shell = type(module)._apply_gate, copy.copy(module)
     shell.__class__ = torch.nn.Module

@@ -1,4 +1,7 @@
-"""The collectives of tensor parallelism, with their gradients. Outside a split, every rank holds the same."""
+"""The collectives of tensor parallelism, with their gradients.
+
+Outside a sharded region, every rank holds the same activations.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 
-def _reduced(tensor: Tensor, group: Any) -> Tensor:
+def _all_reduce(tensor: Tensor, group: Any) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total, group=group)
     return total
 
 
-class Shared(torch.autograd.Function):
-    """What enters a split. Each rank has only its own part's share of the gradient."""
+class CopyToRanks(torch.autograd.Function):
+    """Passes a replicated tensor into a sharded region. The backward pass all-reduces its gradient."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
@@ -25,21 +28,23 @@ class Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return _reduced(gradient, ctx.group), None
+        return _all_reduce(gradient, ctx.group), None
 
 
-class Summed(torch.autograd.Function):
+class AllReduce(torch.autograd.Function):
+    """Sums the ranks' partial results. The backward pass is the identity."""
+
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
-        return _reduced(part, group)
+        return _all_reduce(part, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
         return gradient, None
 
 
-class Gathered(torch.autograd.Function):
-    """Along the last dimension."""
+class AllGather(torch.autograd.Function):
+    """Concatenates the ranks' shards along the last dimension. The backward pass takes this rank's slice."""
 
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
@@ -55,22 +60,26 @@ class Gathered(torch.autograd.Function):
 
 
 def sum_gradients(module: torch.nn.Module, group: Any, copy: int = 0, copies: int = 1) -> None:
-    """For parameters that several ranks hold and each uses in its own way. Ranks with one `copy` add up."""
+    """Sums the gradients of a module that several ranks replicate but apply to different inputs.
+
+    There are `copies` distinct modules in the group, and this rank holds number `copy`. Only ranks that hold
+    the same one are summed.
+    """
 
     def summed(gradient: Tensor) -> Tensor:
         slots = gradient.new_zeros((copies, *gradient.shape))
         slots[copy] = gradient
-        return _reduced(slots, group)[copy]
+        return _all_reduce(slots, group)[copy]
 
     for parameter in module.parameters():
         if type(parameter) is torch.nn.Parameter:
-            # A frozen one may be trained later, and takes no hook meanwhile.
+            # A frozen parameter cannot take a hook, but it may be unfrozen later.
             is_trained = parameter.requires_grad
             parameter.requires_grad_().register_hook(summed)
             parameter.requires_grad_(is_trained)
 
 
-def largest(values: Tensor, group: Any) -> Tensor:
-    """In place."""
+def all_reduce_max(values: Tensor, group: Any) -> Tensor:
+    """Replaces `values` by their maximum over the ranks, in place."""
     dist.all_reduce(values, dist.ReduceOp.MAX, group)
     return values

@@ -1,4 +1,4 @@
-"""`fp4kit.nn.Experts`."""
+"""`fp4kit.nn.Experts`: the expert MLPs of a mixture-of-experts layer."""
 
 from __future__ import annotations
 
@@ -12,26 +12,26 @@ from fp4kit.core import checks
 from fp4kit.dispatch import fused_ops, get_backend
 from fp4kit.nn.state import FP4Module
 from fp4kit.ops import arguments
-from fp4kit.ops.grouped import grouped_linear
-from fp4kit.ops.registry import compute_dtype, is_lazy, torch_must_see
+from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
+from fp4kit.ops.linear import grouped_linear
 from fp4kit.reference.experts import GATINGS, Gating
 from fp4kit.tensor import FP4Tensor
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
-# A model's own, as transformers has it: a function of the module and its first product.
-OwnGating = Callable[[Any, Tensor], Tensor]
+# A transformers model's own gate: a function of the module and the output of its first GEMM.
+CustomGating = Callable[[Any, Tensor], Tensor]
 
 
 class Experts(FP4Module):
-    """A layer's gated experts, with frozen FP4 weights. A call never waits for the GPU, and its bits repeat.
+    """The gated experts of an MoE layer, with frozen FP4 weights. It is deterministic and never syncs.
 
     Args:
         gate_up_proj: [E, 2·I, H].
         down_proj: [E, H, I].
         gate_up_proj_bias, down_proj_bias: [E, 2·I] and [E, H].
-        gating: "silu" has an expert's gate rows and then its up rows, and gives `silu(gate) · up`.
-            "gpt-oss" has them in turn, and gives that model's clamped form.
-        activations: as for `fp4kit.grouped_linear`, in both products.
+        gating: with "silu", an expert's gate rows come before its up rows, and it computes
+            `silu(gate) · up`. With "gpt-oss" they are interleaved, and it computes that model's clamped form.
+        activations: as for `fp4kit.grouped_linear`, in both GEMMs.
     """
 
     _input_scales: ClassVar = {name: f"{name}_input_scale" for name in PROJECTIONS}
@@ -41,7 +41,7 @@ class Experts(FP4Module):
     down_proj_bias: Tensor | None
     gate_up_proj_input_scale: Tensor | None
     down_proj_input_scale: Tensor | None
-    _gating: Gating | OwnGating
+    _gating: Gating | CustomGating
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Experts(FP4Module):
         cls,
         module: Any,
         weights: Sequence[FP4Tensor],
-        gating: Gating | OwnGating,
+        gating: Gating | CustomGating,
         activations: str | None,
         input_scales: Sequence[Tensor | None] = (None, None),
     ) -> Experts:
@@ -83,37 +83,46 @@ class Experts(FP4Module):
         return module
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Each token's weighted sum of its experts' outputs. Only those experts' weights are read.
+        """Returns each token's weighted sum of its experts' outputs. It reads only those experts' weights.
 
         Args:
             hidden_states: [..., H].
-            top_k_index: [..., k], int32 or int64. An index that is no expert's adds nothing.
+            top_k_index: [..., k], int32 or int64. An index out of range adds nothing.
             top_k_weights: [..., k].
         """
         return self._mix(hidden_states, top_k_index, top_k_weights, None)
 
-    def _mix(self, states: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype | None) -> Tensor:
-        _check_tokens(states, chosen, weights, self.gate_up_proj)
-        tokens, top_k, dtype = states.shape[:-1].numel(), chosen.shape[-1], dtype or states.dtype
+    def _mix(self, states: Tensor, expert_ids: Tensor, weights: Tensor, dtype: torch.dtype | None) -> Tensor:
+        _check_tokens(states, expert_ids, weights, self.gate_up_proj)
+        tokens, top_k, dtype = states.shape[:-1].numel(), expert_ids.shape[-1], dtype or states.dtype
         x = states.reshape(tokens, states.shape[-1]).to(compute_dtype(states)).contiguous()
-        chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (chosen, weights))
-        is_traced = torch_must_see(x, self.gate_up_proj_bias) or torch_must_see(weights, self.down_proj_bias)
-        if is_traced or is_lazy(chosen) or not (x.numel() and top_k):
-            return self._run(fused_ops.MOE_IN_TORCH, x, chosen, weights, dtype).view(states.shape)
+        expert_ids, weights = (each.reshape(tokens, top_k).contiguous() for each in (expert_ids, weights))
+        is_traced = needs_dispatcher(x, self.gate_up_proj_bias) or needs_dispatcher(
+            weights, self.down_proj_bias
+        )
+        if is_traced or is_lazy(expert_ids) or not (x.numel() and top_k):
+            return self._run(fused_ops.MOE_IN_TORCH, x, expert_ids, weights, dtype).view(states.shape)
         with (backend := get_backend(x.device)).current():
-            return self._run(fused_ops.moe_kernels(backend), x, chosen, weights, dtype).view(states.shape)
+            return self._run(fused_ops.moe_kernels(backend), x, expert_ids, weights, dtype).view(states.shape)
 
     def _run(
-        self, steps: fused_ops.MoeKernels, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
+        self,
+        kernels: fused_ops.MoeKernels,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        dtype: torch.dtype,
     ) -> Tensor:
-        rows, offsets, places = steps.route(x, chosen, self.gate_up_proj._shape[0])
-        both = self._product("gate_up_proj", rows, offsets)
+        rows, offsets, positions = kernels.route(x, expert_ids, self.gate_up_proj._shape[0])
+        gate_up = self._grouped_gemm("gate_up_proj", rows, offsets)
         gated = (
-            steps.gate(both, self._gating) if isinstance(self._gating, Gating) else self._gating(self, both)
+            kernels.gate(gate_up, self._gating)
+            if isinstance(self._gating, Gating)
+            else self._gating(self, gate_up)
         )
-        return steps.combine(self._product("down_proj", gated, offsets), places, weights, dtype)
+        return kernels.combine(self._grouped_gemm("down_proj", gated, offsets), positions, weights, dtype)
 
-    def _product(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+    def _grouped_gemm(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
         weight, bias, scale = (getattr(self, name + ending) for ending in ("", "_bias", "_input_scale"))
         return grouped_linear(rows, weight, offsets, bias, activations=self.activations, input_scale=scale)
 

@@ -1,4 +1,4 @@
-"""`fp4kit.nn.Linear`."""
+"""`fp4kit.nn.Linear`: a drop-in for `torch.nn.Linear` with a 4-bit weight."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Linear(FP4Module, torch.nn.Linear):
         rotation: int | None = None,
         activations: str | None = None,
     ) -> Linear:
-        """A quantised copy of `layer`, which is left as it is."""
+        """Returns a quantised copy of `layer`, and leaves `layer` as it is."""
         if not isinstance(layer, torch.nn.Linear):
             raise TypeError(f"layer must be a torch.nn.Linear, got {type(layer).__name__}")
         weight = quantize(layer.weight, format, scale_rule=scale_rule, rotation=rotation)

@@ -1,4 +1,4 @@
-"""Layers of which each rank of a device mesh holds one slice."""
+"""Tensor-parallel layers. Each rank of a device mesh holds one shard."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from torch import Tensor
 from fp4kit import reference
 from fp4kit.core.activations import ActQuant
 from fp4kit.nn import collectives, slicing
-from fp4kit.nn.collectives import Gathered, Shared, Summed
+from fp4kit.nn.collectives import AllGather, AllReduce, CopyToRanks
 from fp4kit.nn.experts import Experts
 from fp4kit.nn.linear import Linear
-from fp4kit.nn.slicing import Share, part_of, with_tensors
+from fp4kit.nn.slicing import Share, shard_of, with_tensors
 from fp4kit.ops import arguments, library
+from fp4kit.ops.library import compute_dtype
 from fp4kit.ops.linear import linear
-from fp4kit.ops.registry import compute_dtype
-from fp4kit.wrapper import operands
+from fp4kit.tensor import operands
 
 
 def share_in(mesh: Any) -> Share:
@@ -36,14 +36,14 @@ def check_layer(layer: Any, name: str) -> None:
         raise TypeError(f"{name} must be an fp4kit.nn.Linear or a plain Linear, got {type(layer).__name__}")
 
 
-def _rows_of(layer: torch.nn.Linear, share: Share) -> torch.nn.Linear:
-    local = with_tensors(layer, {name: part_of(each, 0, share) for name, each in layer.named_parameters()})
+def _shard_rows(layer: torch.nn.Linear, share: Share) -> torch.nn.Linear:
+    local = with_tensors(layer, {name: shard_of(each, 0, share) for name, each in layer.named_parameters()})
     local.out_features //= share.ranks
     return local
 
 
 class Sharded(torch.nn.Module):
-    """`local` is this rank's slice, as a module of its own. The whole is left as it was."""
+    """A layer whose `local` is this rank's shard, as a module of its own. The original is left unchanged."""
 
     local: Any
 
@@ -56,43 +56,43 @@ class Sharded(torch.nn.Module):
 
 
 class ColumnParallelLinear(Sharded):
-    """Each rank has a slice of `layer`'s outputs. All take the same input.
+    """Shards `layer` along its outputs (N). Every rank takes the same input.
 
     Args:
         layer: an `fp4kit.nn.Linear` or a dense one, the same on every rank.
         mesh: a `DeviceMesh` of one dimension.
-        gather_output: whether every rank returns the whole output, and not its own slice.
+        gather_output: whether every rank returns the whole output, and not only its own shard.
     """
 
     def __init__(self, layer: torch.nn.Linear, mesh: Any, *, gather_output: bool = False) -> None:
         super().__init__(mesh)
         check_layer(layer, "layer")
         if (n := layer.out_features) % self._share.ranks:
-            raise slicing.refusal("layer", f"{n} outputs", self._share.ranks, slicing.divisors(n))
-        self.local, self.gather_output = _rows_of(layer, self._share), gather_output
+            raise slicing.cannot_split("layer", f"{n} outputs", self._share.ranks, slicing.divisors(n))
+        self.local, self.gather_output = _shard_rows(layer, self._share), gather_output
 
     def forward(self, input: Tensor) -> Tensor:
         group = self._mesh.get_group()
-        output = self.local(Shared.apply(input, group))
-        return Gathered.apply(output, group) if self.gather_output else output
+        output = self.local(CopyToRanks.apply(input, group))
+        return AllGather.apply(output, group) if self.gather_output else output
 
 
 class OneHead(Sharded):
-    """A key or value projection with fewer heads than there are ranks. Neighbours hold the same head."""
+    """A key or value projection with fewer heads than ranks. Neighbouring ranks replicate one head."""
 
     def __init__(self, layer: torch.nn.Linear, mesh: Any, heads: int) -> None:
         super().__init__(mesh)
-        self.local = _rows_of(layer, head := Share(self._share.rank * heads // self._share.ranks, heads))
+        self.local = _shard_rows(layer, head := Share(self._share.rank * heads // self._share.ranks, heads))
         collectives.sum_gradients(self.local, mesh.get_group(), *head)
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.local(Shared.apply(input, self._mesh.get_group()))
+        return self.local(CopyToRanks.apply(input, self._mesh.get_group()))
 
 
 class RowParallelLinear(Sharded):
-    """Each rank has a slice of `layer`'s inputs, and takes that slice of x. All return the whole output.
+    """Shards `layer` along its inputs (K). Each rank takes its own slice of x and returns the whole output.
 
-    The ranks' parts are added in fp32, and x is quantised just as the whole layer would quantise it.
+    The partial results are all-reduced in fp32, and x is quantised just as the whole layer would quantise it.
 
     Args:
         layer, mesh: as for `ColumnParallelLinear`.
@@ -104,18 +104,18 @@ class RowParallelLinear(Sharded):
         k, multiple = layer.in_features, slicing.k_multiple(layer)
         if k % (multiple * self._share.ranks):
             what = f"{k} inputs in blocks of {multiple}"
-            raise slicing.refusal("layer", what, self._share.ranks, slicing.divisors(k // multiple))
-        self.local = with_tensors(layer, {"weight": part_of(layer.weight, 1, self._share)})
+            raise slicing.cannot_split("layer", what, self._share.ranks, slicing.divisors(k // multiple))
+        self.local = with_tensors(layer, {"weight": shard_of(layer.weight, 1, self._share)})
         self.local.in_features = k // self._share.ranks
-        # It is added once, after the sum.
+        # The bias is added once, after the all-reduce.
         self.bias, self.local.bias = self.local.bias, None
 
     def forward(self, input: Tensor) -> Tensor:
         x = input.to(compute_dtype(input))
-        total = Summed.apply(self._part(x), self._mesh.get_group())
+        total = AllReduce.apply(self._partial(x), self._mesh.get_group())
         return (total if self.bias is None else total + self.bias).to(x.dtype)
 
-    def _part(self, x: Tensor) -> Tensor:
+    def _partial(self, x: Tensor) -> Tensor:
         if not isinstance(layer := self.local, Linear):
             return layer(x).float()
         w, activations, scale = layer.weight, layer.activations, layer.input_scale
@@ -129,41 +129,41 @@ class RowParallelLinear(Sharded):
         )
 
     def _row_scales(self, rows: Tensor, activations: str | None) -> Tensor:
-        """From the whole row's peak. A maximum may lose a NaN, so that travels as infinity."""
+        """Returns x's row scales from the amax over all ranks. MAX may drop a NaN, so NaN is sent as inf."""
         amaxes = rows.abs().amax(-1).float().nan_to_num(nan=torch.inf, posinf=torch.inf)
-        amaxes = collectives.largest(amaxes, self._mesh.get_group())
+        amaxes = collectives.all_reduce_max(amaxes, self._mesh.get_group())
         scales = reference.global_scale_for(amaxes, "fp8" if activations == "fp8" else "absmax")
         return scales.where(amaxes.isfinite(), torch.nan)
 
 
 class ParallelExperts(Sharded):
-    """Each rank has some whole experts, so no block is split."""
+    """Expert parallelism: each rank holds some whole experts, so no block is split."""
 
     def __init__(self, experts: Experts, mesh: Any) -> None:
         super().__init__(mesh)
         tensors = (*experts.named_parameters(), *experts.named_buffers())
-        parts = {name: part_of(each, 0, self._share) for name, each in tensors if each.dim()}
+        parts = {name: shard_of(each, 0, self._share) for name, each in tensors if each.dim()}
         self.local = with_tensors(experts, parts)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         group, first = self._mesh.get_group(), self._share.rank * len(self.local.down_proj)
-        x, weights = Shared.apply(hidden_states, group), Shared.apply(top_k_weights, group)
+        x, weights = CopyToRanks.apply(hidden_states, group), CopyToRanks.apply(top_k_weights, group)
         part = self.local._mix(x, top_k_index - first, weights, torch.float32)
-        return Summed.apply(part, group).to(hidden_states.dtype)
+        return AllReduce.apply(part, group).to(hidden_states.dtype)
 
 
 class ParallelEmbedding(Sharded):
-    """Each rank has a slice of the vocabulary, and gives zeros for the rest."""
+    """Shards an embedding along the vocabulary. A rank gives zeros for tokens that it does not hold."""
 
     def __init__(self, embedding: torch.nn.Embedding, mesh: Any) -> None:
         super().__init__(mesh)
         self.weight = torch.nn.Parameter(
-            part_of(embedding.weight, 0, self._share), embedding.weight.requires_grad
+            shard_of(embedding.weight, 0, self._share), embedding.weight.requires_grad
         )
 
     def forward(self, input: Tensor) -> Tensor:
         (rank, ranks), size = self._share, len(self.weight)
-        # A token beyond the vocabulary is left to the first or the last rank, which refuses it.
+        # A token outside the vocabulary goes to the first or the last rank, which raises the error.
         is_own = (input // size).clamp(0, ranks - 1) == rank
         rows = F.embedding((input - rank * size).where(is_own, 0), self.weight)
-        return Summed.apply(rows.where(is_own[..., None], 0), self._mesh.get_group())
+        return AllReduce.apply(rows.where(is_own[..., None], 0), self._mesh.get_group())

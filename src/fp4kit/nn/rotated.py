@@ -1,4 +1,4 @@
-"""A layer of a checkpoint whose Hadamard transforms the kernels cannot fuse."""
+"""`RotatedLinear`: the layer for a checkpoint whose Hadamard transforms the kernels cannot fuse."""
 
 from __future__ import annotations
 

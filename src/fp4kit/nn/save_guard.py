@@ -1,7 +1,7 @@
-"""Keeps `save_pretrained` from writing FP4 layers, which `from_pretrained` would replace with random weights.
+"""Stops `save_pretrained` from writing FP4 layers, which `from_pretrained` would load as random weights.
 
-A layer cannot tell the model that it is put into, and these libraries have no hook before a save. So the
-first FP4 layer wraps their method. A model without FP4 weights saves as before.
+A layer cannot notify the model that holds it, and transformers and diffusers have no hook before a save. So
+the first FP4 layer to be built wraps their `save_pretrained`. A model without FP4 weights saves as usual.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fp4kit.wrapper import PackedTensor
+from fp4kit.tensor import PackedTensor
 
 _MODEL_CLASSES = {
     "transformers.modeling_utils": "PreTrainedModel",
@@ -27,7 +27,7 @@ def refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def install() -> None:
-    """Guards those of the libraries that have been imported."""
+    """Wraps `save_pretrained` in each of the libraries that has been imported."""
     for module, name in _MODEL_CLASSES.items():
         kind = getattr(sys.modules.get(module), name, None)
         if kind is not None and not hasattr(kind.save_pretrained, "_refuses_fp4"):
@@ -37,7 +37,7 @@ def install() -> None:
 def _guarded(save: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        # transformers refuses a model that has fp4kit's quantiser, and of one with adapters saves only those.
+        # transformers itself refuses a model with fp4kit's quantiser, and saves only a PEFT model's adapters.
         is_safe = getattr(model, "quantization_method", None) == "fp4kit" or (
             getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "get_adapter_state_dict")
         )

@@ -1,4 +1,4 @@
-"""Copies of a part of a weight, and of the modules that hold one."""
+"""Cuts weights, and the modules that hold them, into shards for tensor parallelism."""
 
 from __future__ import annotations
 
@@ -15,12 +15,14 @@ from fp4kit.tensor import FP4Tensor
 
 
 class Share(NamedTuple):
+    """Which shard to take: number `rank` of `ranks`."""
+
     rank: int
     ranks: int
 
 
-def part_of(tensor: Tensor, dim: int, share: Share) -> Tensor:
-    """It shares no memory with the whole, which can so be freed."""
+def shard_of(tensor: Tensor, dim: int, share: Share) -> Tensor:
+    """Returns one shard of `tensor` along `dim`. It is a copy, so that the whole tensor can be freed."""
 
     def cut(whole: Tensor) -> Tensor:
         size = whole.shape[dim] // share.ranks
@@ -37,7 +39,7 @@ def part_of(tensor: Tensor, dim: int, share: Share) -> Tensor:
 
 
 def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
-    """A copy of the module, which never holds a copy of what is replaced."""
+    """Returns a deep copy of `module` with some tensors replaced. The replaced tensors are never copied."""
     memo: dict[int, Any] = {}
     for name, new in replacements.items():
         old = getattr(module, name)
@@ -48,7 +50,7 @@ def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
 
 
 def k_multiple(layer: Any) -> int:
-    """No block, of the weight or of x, and no rotation may straddle two ranks."""
+    """Returns what a shard's K must be a multiple of, so that no block or rotation straddles two ranks."""
     if not isinstance(weight := layer.weight, FP4Tensor):
         return 1
     return ActQuant(layer.activations, weight.rotation).k_multiple(weight.format)
@@ -59,7 +61,7 @@ def divisors(count: int) -> list[int]:
     return sorted({*small, *(count // each for each in small)})
 
 
-def refusal(layer: str, what: str, size: int, sizes: Iterable[int]) -> ValueError:
+def cannot_split(layer: str, what: str, size: int, sizes: Iterable[int]) -> ValueError:
     *first, last = map(str, list(sizes)[:12] or [1])
     works = f"{', '.join(first)} or {last}" if first else last
     return ValueError(f"{layer} has {what}, which cannot be split {size} ways; a mesh of {works} would work")

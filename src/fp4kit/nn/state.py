@@ -1,4 +1,7 @@
-"""FP4 weights in a state dict: plain tensors in the portable layout, which any serialiser can hold."""
+"""`FP4Module`, the base of the FP4 layers, and its state dict.
+
+The state dict holds plain tensors in the portable layout, so any serialiser can store it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from fp4kit.tensor import FP4Tensor
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-# It is an entry of its own, because safetensors drops the versions that torch keeps beside a state dict.
+# The version is a state dict entry, because safetensors drops torch's own `_metadata`.
 VERSION = 1
 REQUIRED = ("_codes", "_scales", "_rotation")
 GLOBAL_SCALE = "_global_scale"
@@ -25,7 +28,7 @@ GLOBAL_SCALE = "_global_scale"
 class FP4Module(torch.nn.Module):
     """A module with frozen FP4 weights, each of which may have an input scale."""
 
-    # The weights' names, each with that of its input scale.
+    # Maps each weight's name to the name of its input scale.
     _input_scales: ClassVar[Mapping[str, str]]
     activations: str | None
 
@@ -37,7 +40,7 @@ class FP4Module(torch.nn.Module):
         activations: str | None,
         *input_scales: Tensor | None,
     ) -> Self:
-        """Turns a dense module into this class in place, so that its hooks and all references to it hold."""
+        """Turns a dense module into this class in place, so its hooks and references to it stay valid."""
         for weight in weights.values() if activations is not None else ():
             checks.activations(activations, weight.shape[-1])
         save_guard.install()
@@ -60,7 +63,7 @@ class FP4Module(torch.nn.Module):
         super().__setstate__(state)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """An input scale moves with the module but is never narrowed: fp16 would flush it to zero."""
+        """Moves input scales with the module but keeps them in fp32: fp16 could flush them to zero."""
         scales = {name: getattr(self, name) for name in self._input_scales.values()}
         super()._apply(fn, recurse)
         for name, scale in scales.items():
@@ -71,7 +74,7 @@ class FP4Module(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, scale_name in self._input_scales.items():
-            parts = _flattened(destination.pop(prefix + name))
+            parts = _flatten(destination.pop(prefix + name))
             destination.update({prefix + name + ending: part for ending, part in parts.items()})
             if (scale := getattr(self, scale_name)) is not None:
                 destination[prefix + scale_name] = scale.detach()
@@ -107,20 +110,20 @@ class FP4Module(torch.nn.Module):
         missing_keys += [key for key in absent if key.removeprefix(prefix) not in self._input_scales]
 
     def _load_input_scale(self, scale: Tensor, prefix: str, name: str, weight: FP4Tensor) -> list[str]:
-        """Returns any error. A stack of experts may have one for each."""
+        """Loads one input scale, or one for each expert, and returns any error messages."""
         if scale.numel() not in (1, weight.shape[:-2].numel()) or not ((scale > 0) & scale.isfinite()).all():
             each = ", or one for each expert" * (weight.dim() > 2)
             return [f"{prefix}{name} must be one positive, finite number{each}, got {scale}"]
         scale, held = scale.detach().flatten().squeeze(), getattr(self, name)
         if held is not None and held.device == weight.device and scale.dim() <= held.dim():
-            # In place, so that a captured graph sees it.
+            # Copy in place, so that a captured CUDA graph sees the new value.
             held.copy_(scale)
         else:
             setattr(self, name, scale.to(weight.device, torch.float32, copy=True))
         return []
 
 
-def _flattened(weight: FP4Tensor) -> dict[str, Tensor]:
+def _flatten(weight: FP4Tensor) -> dict[str, Tensor]:
     portable, rotation = weight._portable(), torch.tensor(weight.rotation or 0, device="cpu")
     parts = dict(zip(REQUIRED, (portable.codes, portable.scales, rotation), strict=True))
     return parts if weight.global_scale is None else {**parts, GLOBAL_SCALE: weight.global_scale}
@@ -129,7 +132,7 @@ def _flattened(weight: FP4Tensor) -> dict[str, Tensor]:
 def _unflatten(
     state: dict[str, Any], prefix: str, name: str, held: FP4Tensor, version: Tensor | None
 ) -> list[str]:
-    """Replaces a weight's parts in `state` by one tensor like `held`. Returns the keys that are missing."""
+    """Replaces a weight's parts in `state` by one FP4Tensor like `held`, and returns the missing keys."""
     key = prefix + name
     if (whole := state.get(key)) is not None:
         if not isinstance(whole, FP4Tensor):

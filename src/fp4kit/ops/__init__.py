@@ -1,9 +1,7 @@
-"""The public verbs, and their registration with torch and on FP4Tensor."""
+"""The public functions, their custom operators, and the torch operations that `FP4Tensor` supports."""
 
 from fp4kit.ops import tensor_ops
-from fp4kit.ops.fake_quantize import fake_quantize
-from fp4kit.ops.grouped import grouped_linear
-from fp4kit.ops.linear import explain, linear
-from fp4kit.ops.quantize import quantize
+from fp4kit.ops.linear import explain, grouped_linear, linear
+from fp4kit.ops.quantize import fake_quantize, quantize
 
 __all__ = ["explain", "fake_quantize", "grouped_linear", "linear", "quantize", "tensor_ops"]

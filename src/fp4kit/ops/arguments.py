@@ -1,4 +1,4 @@
-"""The checks on a product's arguments."""
+"""Checks on the arguments of `linear` and `grouped_linear`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks, formats
-from fp4kit.ops.registry import resolved
-from fp4kit.tensor import FP4Tensor
-from fp4kit.wrapper import PackedTensor
+from fp4kit.ops.library import materialize
+from fp4kit.tensor import FP4Tensor, PackedTensor
 
 
 def check_weight(w: FP4Tensor, name: str = "w") -> None:
@@ -19,28 +18,28 @@ def check_weight(w: FP4Tensor, name: str = "w") -> None:
 
 
 def check_operands(x: Tensor, w: PackedTensor, activations: str | None) -> tuple[int, ...]:
-    """Returns w's shape."""
+    """Checks x and w for `linear`, and returns w's shape."""
     if isinstance(x, PackedTensor):
         _check_quantised(x, w, activations)
     else:
         checks.dense_tensor(x, "x")
     if len(w._shape) != 2:
         raise ValueError(f"w must be a matrix [N, K], got shape {list(w._shape)}")
-    return _check_fit(x, w, activations)
+    return _check_compatible(x, w, activations)
 
 
-def check_stack(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, ...]:
-    """The same, for experts."""
+def check_grouped_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, ...]:
+    """Checks x and w for `grouped_linear`, and returns w's shape."""
     checks.dense_tensor(x, "x")
     if isinstance(x, PackedTensor):
         raise TypeError(f"x must not be quantised, got {x._format}; pass `activations` instead")
     checks.stack_shape(w._shape, "w")
     if x.dim() != 2:
         raise ValueError(f"x must be a matrix [M, K] with its rows sorted by expert, got {list(x.shape)}")
-    return _check_fit(x, w, activations)
+    return _check_compatible(x, w, activations)
 
 
-def _check_fit(x: Tensor, w: PackedTensor, activations: str | None) -> tuple[int, ...]:
+def _check_compatible(x: Tensor, w: PackedTensor, activations: str | None) -> tuple[int, ...]:
     checks.float_dtype(x.dtype, "x's dtype")
     w_shape, x_shape = w._shape, x.shape
     k = w_shape[-1]
@@ -58,7 +57,7 @@ def _check_fit(x: Tensor, w: PackedTensor, activations: str | None) -> tuple[int
 def _check_quantised(x: PackedTensor, w: PackedTensor, activations: str | None) -> None:
     if not (isinstance(x, FP4Tensor) and isinstance(w, FP4Tensor)):
         raise TypeError(
-            f"x is {x._format}, which cannot meet a weight in {w._format}; .dequantize() it first"
+            f"x is {x._format}, which cannot be multiplied by a weight in {w._format}; .dequantize() it first"
         )
     if activations not in (None, x.format):
         raise ValueError(f"x is already {x.format}, got activations={activations!r}")
@@ -77,10 +76,8 @@ def check_bias(bias: Tensor, shape: tuple[int, ...], other: Tensor, name: str = 
         raise ValueError(f"the other operands are on {other.device}, but {name} is on {bias.device}")
 
 
-def checked_input_scale(
-    scale: float | Tensor, activations: str | None, x: Tensor, experts: int = 1
-) -> Tensor:
-    """An fp32 scalar on x's device, or a vector with one for each expert."""
+def as_input_scale(scale: float | Tensor, activations: str | None, x: Tensor, experts: int = 1) -> Tensor:
+    """Checks `scale`, and returns it in fp32 on x's device: a scalar, or one value for each expert."""
     if isinstance(x, FP4Tensor):
         raise ValueError(f"x is already {x.format}, with scales of its own, got input_scale={scale!r}")
     if activations != "nvfp4":
@@ -91,14 +88,16 @@ def checked_input_scale(
             raise ValueError(f"input_scale must have one element{each}, got shape {list(scale.shape)}")
         if not scale.is_cpu and scale.device != x.device:
             raise ValueError(f"x is on {x.device}, but input_scale is on {scale.device}")
-        # Looking at the values would cost a sync, or break the graph.
+        # Reading a GPU tensor would cost a sync, and reading any tensor would break a compiled graph.
         if scale.is_cpu and not torch.compiler.is_compiling():
             values = scale.flatten().tolist()
             if len(values) == 1:
-                return checked_input_scale(values[0], activations, x)
+                return as_input_scale(values[0], activations, x)
             for value in values:
                 _check_normal(value)
-        return resolved(scale.detach()).reshape(() if scale.numel() == 1 else -1).to(x.device, torch.float32)
+        return (
+            materialize(scale.detach()).reshape(() if scale.numel() == 1 else -1).to(x.device, torch.float32)
+        )
     if not isinstance(scale, (float, int, numbers.Real)):
         raise TypeError(f"input_scale must be a number or a tensor, got {type(scale).__name__}")
     _check_normal(scale)

@@ -1,4 +1,4 @@
-"""`linear` and `explain`."""
+"""`linear`, `grouped_linear` and `explain`: they check their arguments and pass them on to `dispatch`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
-from fp4kit.dispatch import Explanation, gemm
+from fp4kit.dispatch import Explanation
 from fp4kit.ops import arguments, library
-from fp4kit.ops.registry import compute_dtype, torch_must_see
-from fp4kit.tensor import FP4Tensor
-from fp4kit.wrapper import PackedTensor, operands
+from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
+from fp4kit.tensor import FP4Tensor, PackedTensor, operands
 
 
 def linear(
@@ -25,23 +24,23 @@ def linear(
     input_scale: float | Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x @ w.T + bias` with the weight staying packed, summed in fp32 and rounded once.
+    """Computes `x @ w.T + bias` with the weight kept packed. It accumulates in fp32 and rounds once.
 
     Args:
         x: [..., K] in bf16, fp16 or fp32, with any strides. Or an FP4Tensor with w's rotation.
         w: [N, K], on x's device.
         bias: [N], in any of x's possible dtypes.
-        activations: "mxfp4", "nvfp4" or "fp8" quantises x too. None leaves it as it is.
-        input_scale: a fixed global scale for "nvfp4" activations, in place of one for each row.
+        activations: None leaves x as it is (W4A16). "fp8" (W4A8), "mxfp4" or "nvfp4" (W4A4) quantises x.
+        input_scale: a static global scale for "nvfp4" activations, in place of one for each row.
         out_dtype: the result's dtype. By default it is x's, or autocast's where that is on.
 
     Gradients flow to x and bias, straight through the quantisation of x.
     """
     arguments.check_weight(w)
-    return product(x, w, bias, activations, input_scale, out_dtype)
+    return packed_linear(x, w, bias, activations, input_scale, out_dtype)
 
 
-def product(
+def packed_linear(
     x: Tensor,
     w: PackedTensor,
     bias: Tensor | None,
@@ -49,12 +48,12 @@ def product(
     input_scale: float | Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`linear`, for any kind of packed weight."""
+    """Computes `linear` for any kind of packed weight, including the residual format."""
     n, k = arguments.check_operands(x, w, activations)
     if bias is not None:
         arguments.check_bias(bias, (n,), x)
     if input_scale is not None:
-        input_scale = arguments.checked_input_scale(input_scale, activations, x)
+        input_scale = arguments.as_input_scale(input_scale, activations, x)
     dtype = compute_dtype(x)
     if out_dtype is None:
         out_dtype = dtype
@@ -65,7 +64,7 @@ def product(
 
     if dtype is not x.dtype:
         x = x.to(dtype)
-    if not torch_must_see(x, bias):
+    if not needs_dispatcher(x, bias):
         return dispatch.linear(x, w._packed, bias, activations, input_scale, out_dtype)
     is_matrix = x.dim() == 2
     rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
@@ -74,7 +73,7 @@ def product(
 
 
 def _linear_of_packed(x: FP4Tensor, w: PackedTensor, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
-    if torch_must_see(x._codes, bias):
+    if needs_dispatcher(x._codes, bias):
         y = library.linear_of_packed(*operands(w), *operands(x), bias, out_dtype)
     else:
         y = dispatch.linear(x._packed, w._packed, bias, None, None, out_dtype)
@@ -84,12 +83,15 @@ def _linear_of_packed(x: FP4Tensor, w: PackedTensor, bias: Tensor | None, out_dt
 def explain(
     x: Tensor, w: FP4Tensor, *, activations: str | None = None, out_dtype: torch.dtype | None = None
 ) -> Explanation:
-    """What `linear` would run, or `grouped_linear` if w is a stack: `.backend`, `.kernel` and `.reason`."""
+    """Says what `linear` would run, or `grouped_linear` if w is [E, N, K], without running it.
+
+    The result has `.backend`, `.kernel` and `.reason`.
+    """
     arguments.check_weight(w)
     if w.dim() == 3 and out_dtype is None:
-        arguments.check_stack(x, w, activations)
+        arguments.check_grouped_operands(x, w, activations)
         rows = torch.empty(x.shape, dtype=compute_dtype(x), device="meta")
-        return gemm.explain_grouped(rows, w._packed, activations)
+        return dispatch.explain_grouped(rows, w._packed, activations)
     _, k = arguments.check_operands(x, w, activations)
     dtype = compute_dtype(x)
     checks.float_dtype(out_dtype := dtype if out_dtype is None else out_dtype, "out_dtype")
@@ -97,3 +99,49 @@ def explain(
         return dispatch.explain(x._packed, w._packed, None, out_dtype)
     rows = torch.empty(math.prod(x.shape[:-1]), k, dtype=dtype, device="meta")
     return dispatch.explain(rows, w._packed, activations, out_dtype)
+
+
+def grouped_linear(
+    x: Tensor,
+    w: FP4Tensor,
+    offsets: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activations: str | None = None,
+    input_scale: float | Tensor | None = None,
+) -> Tensor:
+    """Computes a grouped GEMM for a mixture of experts: each expert's rows of x times that expert's weight.
+
+    Args:
+        x: [M, K], with its rows sorted by expert.
+        w: [E, N, K], on x's device.
+        offsets: int32 [E] on x's device, the end of each expert's rows. The host never reads them, so a
+            CUDA graph stays valid when they change. Rows past the last offset give zeros. An offset
+            below an earlier one, or past the end of x, is clamped.
+        bias: [E, N].
+        activations: as for `linear`.
+        input_scale: as for `linear`, or a tensor [E] with one for each expert.
+
+    Gradients flow to x and bias.
+    """
+    arguments.check_weight(w)
+    experts, n, _ = arguments.check_grouped_operands(x, w, activations)
+    checks.dense_tensor(offsets, "offsets")
+    if offsets.dtype != torch.int32:
+        raise TypeError(f"offsets must be torch.int32, got {offsets.dtype}")
+    if offsets.shape != (experts,):
+        raise ValueError(
+            f"offsets must have shape [{experts}], one for each expert, got {list(offsets.shape)}"
+        )
+    if offsets.device != x.device:
+        raise ValueError(f"x is on {x.device}, but offsets are on {offsets.device}")
+    if bias is not None:
+        arguments.check_bias(bias, (experts, n), x)
+    if input_scale is not None:
+        input_scale = arguments.as_input_scale(input_scale, activations, x, experts)
+
+    if (dtype := compute_dtype(x)) is not x.dtype:
+        x = x.to(dtype)
+    if needs_dispatcher(x, bias) or is_lazy(offsets):
+        return library.grouped_linear(*operands(w), x, offsets, bias, activations, input_scale, dtype)
+    return dispatch.grouped_linear(x, w._packed, offsets, bias, activations, input_scale)

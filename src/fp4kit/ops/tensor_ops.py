@@ -1,4 +1,4 @@
-"""The few torch operations that packed tensors support."""
+"""The torch operations that packed tensors support: `F.linear`, aliases, copies and casts."""
 
 from __future__ import annotations
 
@@ -10,24 +10,24 @@ from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
-from fp4kit.ops.linear import product
-from fp4kit.wrapper import PackedTensor, unsupported
+from fp4kit.ops.linear import packed_linear
+from fp4kit.tensor import PackedTensor, unsupported_op
 
 aten = torch.ops.aten
 
 
-def _refusal(operation: str, *arguments: object) -> NotImplementedError:
-    return unsupported(next(type(each) for each in arguments if isinstance(each, PackedTensor)), operation)
+def _unsupported(operation: str, *arguments: object) -> NotImplementedError:
+    return unsupported_op(next(type(each) for each in arguments if isinstance(each, PackedTensor)), operation)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not isinstance(weight, PackedTensor):
-        raise _refusal("F.linear except as the weight", input, bias)
-    return product(input, weight, bias)
+        raise _unsupported("F.linear except as the weight", input, bias)
+    return packed_linear(input, weight, bias)
 
 
 def _alias(tensor: PackedTensor) -> PackedTensor:
-    # An alias of an ordinary tensor is ordinary, even when it is made in inference mode.
+    # An alias of a normal tensor must be a normal tensor, even when it is made in inference mode.
     with torch.inference_mode(tensor.is_inference()):
         return type(tensor)(tensor._packed, tensor.dtype)
 
@@ -44,9 +44,9 @@ def _copy(
 
 def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if not isinstance(target, PackedTensor):
-        raise _refusal("copy_ into an ordinary tensor", source)
+        raise _unsupported("copy_ into an ordinary tensor", source)
     if not isinstance(source, PackedTensor):
-        raise _refusal(f"copy_ from an ordinary tensor ({target._maker} it)", target)
+        raise _unsupported(f"copy_ from an ordinary tensor ({target._factory} it)", target)
     if (source._format, source.shape) != (target._format, target.shape):
         raise ValueError(f"copy_ needs the same format and shape, got {source} to copy into {target}")
     if source._rotation != target._rotation:
@@ -57,7 +57,7 @@ def _copy_into(target: Tensor, source: Tensor, non_blocking: bool = False) -> Te
 
 def _set_data(target: Tensor, source: Tensor) -> None:
     if not (isinstance(target, PackedTensor) and isinstance(source, type(target))):
-        raise _refusal("exchanging .data with another kind of tensor", target, source)
+        raise _unsupported("exchanging .data with another kind of tensor", target, source)
     with torch._C.DisableTorchFunctionSubclass():
         target.data = source
     target._packed = source._packed
@@ -74,7 +74,7 @@ def _is_shared(tensor: PackedTensor) -> bool:
 
 
 def _refuse_export(*args: Any, **kwargs: Any) -> None:
-    raise _refusal("access to its elements from Python, NumPy or DLPack", *args)
+    raise _unsupported("access to its elements from Python, NumPy or DLPack", *args)
 
 
 PackedTensor._function_handlers.update(
@@ -83,7 +83,7 @@ PackedTensor._function_handlers.update(
         Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
         Tensor.share_memory_: _share_memory,
         Tensor.is_shared: _is_shared,
-        # These read its own storage, which holds nothing.
+        # These would read the wrapper's own storage, which is empty.
         **dict.fromkeys((Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__), _refuse_export),
         **dict.fromkeys((Tensor.apply_, Tensor.map_, Tensor.map2_), _refuse_export),
     }
@@ -95,7 +95,7 @@ PackedTensor._dispatch_handlers.update(
         aten.clone.default: _copy,
         aten._to_copy.default: _copy,
         aten.copy_.default: _copy_into,
-        # Inference mode hands these over whole, where autograd would have reduced them to the above.
+        # Inference mode dispatches these directly, where autograd would have decomposed them.
         aten.linear.default: _linear,
         **{op: op.decompose for op in (aten.to.dtype, aten.to.device, aten.to.dtype_layout, aten.to.other)},
     }

@@ -14,7 +14,7 @@ from fp4kit.core import checks, formats
 from fp4kit.core.formats import MXFP4, NVFP4, Format
 from fp4kit.extras import ResidualTensor, quantize_residual
 from fp4kit.ops import quantize
-from fp4kit.ops.fake_quantize import with_clipped_bits
+from fp4kit.ops.quantize import with_clipped_bits
 from fp4kit.tensor import FP4Tensor
 
 Kind = TypeVar("Kind", bound="Weights")

@@ -21,8 +21,7 @@ from fp4kit.models.hf import readers
 from fp4kit.models.hf.origin import Origin
 from fp4kit.models.hf.placement import Placement
 from fp4kit.models.structure import owner_of, tensors_of, ties
-from fp4kit.tensor import FP4Tensor
-from fp4kit.wrapper import PackedTensor
+from fp4kit.tensor import FP4Tensor, PackedTensor
 
 
 def save(model: Any, destination: Destination, tokenizer: Any) -> None:
