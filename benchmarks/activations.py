@@ -1,4 +1,4 @@
-"""Times quantised activations, the rotation and the contest's kernel, beside cuBLAS and weights alone.
+"""Times W4A8, W4A4, the rotation and the GPU MODE kernel, beside cuBLAS and W4A16.
 
 python benchmarks/activations.py > activations.json
 """
@@ -44,7 +44,7 @@ COLD_SAMPLES = 100
 
 
 def contenders(case: cases.Case, device: torch.device) -> dict[str, Calls]:
-    """Each has been checked against fp64."""
+    """Returns the calls to time, after checking each against fp64."""
     x, dense = operands(case, Options(device))
     copies = with_copies(dense, timing.copies_needed(dense.nbytes, device))
     calls = {"cuBLAS": [functools.partial(F.linear, x, copy) for copy in copies]}
@@ -80,7 +80,7 @@ def contenders(case: cases.Case, device: torch.device) -> dict[str, Calls]:
 
 
 def cold_microseconds(call: Callable[[], object], device: torch.device) -> float:
-    """The contest's own method: the mean of single calls between two events."""
+    """Times by the contest's own method: the mean of single calls between two events."""
     samples = []
     for _ in range(COLD_SAMPLES):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -95,7 +95,7 @@ def cold_microseconds(call: Callable[[], object], device: torch.device) -> float
 
 
 def fp8_errors(device: torch.device) -> dict[str, float]:
-    """Relative L2 errors of the FP8 units with fp16 output, and of rounding the exact product to fp16."""
+    """Returns the relative L2 errors of the FP8 tensor cores, and of rounding the exact result to fp16."""
     x, dense = operands(cases.Case("", 4096, 4096, 14336), Options(device, torch.float16))
     w, errors = fp4kit.quantize(dense, "mxfp4"), {}
     for activations in ("mxfp4", "fp8"):
@@ -106,7 +106,7 @@ def fp8_errors(device: torch.device) -> dict[str, float]:
 
 
 def main() -> None:
-    # fp4kit runs with its default settings, whatever has been tuned on this machine.
+    # fp4kit runs with its default configs, whatever has been tuned on this machine.
     os.environ["FP4KIT_CACHE_DIR"] = os.devnull
     device, rows = find_device("cuda"), []
     models = [cases.Case(f"M = {m}", m, n, k) for m in ROWS for n, k in cases.MODEL_WEIGHTS]

@@ -16,7 +16,7 @@ import humming_peer
 
 from fp4kit.bench import cases
 from fp4kit.bench.measure import Options, Result, by_group
-from fp4kit.cli import charts, records, sheets, suites
+from fp4kit.cli import bench, charts, report
 from fp4kit.core import files
 from fp4kit.core.environment import find_device
 from fp4kit.core.formats import FORMATS
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--max-rows", type=int, help="leave out the shapes with a larger M")
     parser.add_argument("--separated", action="store_true", help="run a small torch kernel between calls")
     parser.add_argument(
-        "--tuned", type=Path, help='a JSON file of Humming settings by "M,N,K", to time as well'
+        "--tuned", type=Path, help='a JSON file of Humming configs by "M,N,K", to time as well'
     )
     parser.add_argument("--json", type=Path)
     parser.add_argument("--plot", type=Path, help="a .png file")
@@ -41,13 +41,13 @@ def main() -> None:
     for path in filter(None, (args.json, args.plot)):
         files.check_writable(path, args.overwrite)
 
-    # fp4kit runs with its default settings, whatever has been tuned on this machine.
+    # fp4kit runs with its default configs, whatever has been tuned on this machine.
     os.environ["FP4KIT_CACHE_DIR"] = os.devnull
     options = Options(find_device("cuda"), separated=args.separated)
     chosen = [case for text in args.shapes for case in cases.named(text, options.device)]
     chosen = [case for case in chosen if case.m <= (args.max_rows or case.m)]
     tuned = args.tuned and json.loads(args.tuned.read_bytes())
-    results = suites.run_products(
+    results = bench.run_gemms(
         chosen, list(FORMATS), options, functools.partial(humming_peer.contenders, tuned=tuned)
     )
     for times in (result.peer_us for result in results if tuned):
@@ -55,10 +55,10 @@ def main() -> None:
         times[humming_peer.TUNED] = min(times.values())
 
     if args.json:
-        files.write(args.json, records.of_bench(results, options).encode(), args.overwrite)
+        files.write(args.json, report.bench_json(results, options).encode(), args.overwrite)
     if args.plot:
         files.write(args.plot, charts.speedups(results, options, "png"), args.overwrite)
-    sheets.show(sheets.product_sheet(results, options), options)
+    report.show_table(report.gemm_table(results, options), options)
     for peer in results[0].peer_us:
         for format, groups in by_group(results, functools.partial(lead_over, peer)).items():
             print(

@@ -1,4 +1,4 @@
-"""Times the CPU's product against the faster of torch's fp32 and bf16, and against reading memory.
+"""Times the CPU GEMM against the faster of torch's fp32 and bf16, and against reading memory.
 
 python benchmarks/cpu.py --threads 1 16 > cpu.json
 """

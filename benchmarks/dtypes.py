@@ -1,4 +1,4 @@
-"""Times fp16 against bf16, taking turns so that a card that throttles slows both alike.
+"""Times fp16 against bf16, taking turns so that a GPU that throttles slows both alike.
 
 python benchmarks/dtypes.py > dtypes.json
 """
@@ -34,7 +34,7 @@ def ratios(case: cases.Case, device: torch.device) -> dict[str, float]:
 
 
 def main() -> None:
-    # fp4kit runs with its default settings, whatever has been tuned on this machine.
+    # fp4kit runs with its default configs, whatever has been tuned on this machine.
     os.environ["FP4KIT_CACHE_DIR"] = os.devnull
     device, groups = find_device("cuda"), {}
     for case in cases.named("all", device):

@@ -1,4 +1,4 @@
-"""Times the grouped products against torch's and Humming's in one run.
+"""Times the grouped GEMMs against torch's and Humming's in one run.
 
 pip install humming-kernels==0.1.21.post1
 python benchmarks/experts.py --json results.json
@@ -12,7 +12,7 @@ from pathlib import Path
 import humming_peer
 
 from fp4kit.bench.measure import Options
-from fp4kit.cli import records, sheets, suites
+from fp4kit.cli import bench, report
 from fp4kit.core import files
 from fp4kit.core.environment import find_device
 from fp4kit.core.formats import FORMATS
@@ -27,10 +27,10 @@ def main() -> None:
         files.check_writable(args.json, args.overwrite)
 
     options = Options(find_device("cuda"))
-    results = suites.run_experts(list(FORMATS), options, humming_peer.grouped_contenders)
+    results = bench.run_experts(list(FORMATS), options, humming_peer.grouped_contenders)
     if args.json:
-        files.write(args.json, records.of_bench(results, options).encode(), args.overwrite)
-    sheets.show(sheets.experts_sheet(results, options), options)
+        files.write(args.json, report.bench_json(results, options).encode(), args.overwrite)
+    report.show_table(report.experts_table(results, options), options)
     for each in results:
         lead = min(each.peer_us.values()) / each.time_us
         print(f"{each.layer}, {each.format}, {each.tokens} tokens: {lead:.2f}x Humming's faster setting")

@@ -45,7 +45,7 @@ def training() -> dict[str, float]:
     return microseconds({name: [partial(call, x) for x in xs] for name, call in calls.items()})
 
 
-def fireecho_products(m: int) -> dict[str, float]:
+def fireecho_gemms(m: int) -> dict[str, float]:
     x, dense = normal(m, SIZE), [normal(SIZE, SIZE) for _ in range(COPIES)]
     calls = {"torch.mm": [partial(torch.mm, x, each) for each in dense]}
     for quantize, gemm in (
@@ -106,7 +106,7 @@ def main() -> None:
     figures = {
         **describe(find_device("cuda")),
         "fake_quantize, forward and backward, microseconds": training(),
-        "fireecho, microseconds": {f"M = {m}": fireecho_products(m) for m in (1, 16, SIZE)},
+        "fireecho, microseconds": {f"M = {m}": fireecho_gemms(m) for m in (1, 16, SIZE)},
         "read latency, nanoseconds": read_latency(),
         "host time, microseconds": host_time(),
     }

@@ -49,7 +49,7 @@ def _layer(tensors: dict[str, Tensor], w: FP4Tensor, dtype: torch.dtype, pad_k: 
 def contenders(
     x: Tensor, w: FP4Tensor, copies: int, tuned: Mapping[str, Any] | None = None
 ) -> dict[str, list[Callable[[], Tensor]]]:
-    """Humming with its default settings, and with those that `tuned` holds under "M,N,K"."""
+    """Returns Humming with its default config, and with the one that `tuned` holds under "M,N,K"."""
     tensors = _tensors(w)
     layers = [_layer(tensors, w, x.dtype) for _ in range(copies)]
 
@@ -68,7 +68,7 @@ def contenders(
 def grouped_contenders(
     w: FP4Tensor, all_offsets: Sequence[Tensor], rows: int, dtype: torch.dtype
 ) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
-    """Its contiguous grouped mode: with its default settings, and with dependent launch turned on as well."""
+    """Returns Humming's contiguous grouped GEMM, with its default config and with PDL turned on too."""
     layer, mode = _layer(_tensors(w), w, dtype, pad_k=128), "grouped_contiguous"
     defaults = get_heuristics_config(layer.humming_config, gemm_type=mode)
     default = next(config for above, up_to, config in defaults if above < rows <= up_to)
@@ -76,8 +76,8 @@ def grouped_contenders(
     layouts = {offsets: torch.nn.functional.pad(offsets, (1, 0)) for offsets in all_offsets}
     compute = json.dumps({"gemm_type": mode})
 
-    def product(config: str, x: Tensor, offsets: Tensor) -> Tensor:
+    def gemm(config: str, x: Tensor, offsets: Tensor) -> Tensor:
         return layer(x, expert_layout=layouts[offsets], compute_config=compute, tuning_config=config)
 
     configs = {DEFAULT: default, OVERLAPPED: {**default, "use_pdl": True}}
-    return {name: functools.partial(product, json.dumps(config)) for name, config in configs.items()}
+    return {name: functools.partial(gemm, json.dumps(config)) for name, config in configs.items()}

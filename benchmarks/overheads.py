@@ -1,4 +1,4 @@
-"""Measures what surrounds a product on the GPU: host time, the first call, compiles and quantising.
+"""Measures what surrounds a GEMM on the GPU: host time, the first call, compiles and quantising.
 
 python benchmarks/overheads.py > overheads.json
 """
@@ -35,7 +35,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def host_microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
-    """Bursts are too short to fill the launch queue, so the host never waits for the card."""
+    """Times the host. Bursts are too short to fill the launch queue, so it never waits for the GPU."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(21):
         for name, call in calls.items():
@@ -76,7 +76,7 @@ def first_calls(m: int) -> dict[str, float]:
 
 
 def compiles(n: int, k: int) -> int:
-    """How many kernels are built as M goes from 1 to 4096."""
+    """Counts the kernels that are compiled as M goes from 1 to 4096."""
     from fp4kit.kernels import runtime
 
     w, x = fp4kit.quantize(normal(n, k)), normal(4096, k)

@@ -53,7 +53,7 @@ def command(*arguments: object) -> None:
 
 
 def on_disk(folder: Path, device: str) -> Steps:
-    """Of the dense checkpoint in `folder`."""
+    """Yields the steps that work on the dense checkpoint in `folder`."""
     dense, packed = folder / "dense", folder / "packed"
     yield "quantize", lambda: command("quantize", dense, packed, "--device", device)
     yield "inspect", lambda: command("inspect", packed)
@@ -92,7 +92,7 @@ def shards(count: int, folder: Path, device: str) -> Steps:
 
 
 def rows(count: int, folder: Path, device: str) -> Steps:
-    """In the grouped product, each expert has 32 rows, so the experts grow too."""
+    """In the grouped GEMM, each expert has 32 rows, so the experts grow too."""
     x = torch.randn(count, WIDTH, device=device, dtype=torch.bfloat16, requires_grad=True)
     w, groups = fp4kit.quantize(torch.randn(WIDTH, WIDTH, device=device)), max(1, count // 32)
     stack = fp4kit.quantize(torch.randn(groups, 64, WIDTH, device=device), "mxfp4")

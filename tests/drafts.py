@@ -34,7 +34,7 @@ def golden_answers(name):
     return load_file(golden_folder(name).parent / "expected.safetensors")
 
 
-def statement(dialect, format, w4a4):
+def quant_config(dialect, format, w4a4):
     block = BLOCK[format]
     if dialect == MO:
         algorithm = format.upper() if w4a4 else f"W4A16_{format.upper()}"
@@ -82,14 +82,14 @@ class Draft:
     @classmethod
     def of(cls, dialect=CT, format="nvfp4", model=None, w4a4=False):
         draft = cls.dense(model, dialect)
-        draft.config["quantization_config"] = statement(dialect, format, w4a4)
+        draft.config["quantization_config"] = quant_config(dialect, format, w4a4)
         for name in list(draft.tensors):
             if name.endswith("proj.weight"):
                 draft.make_fp4(name.removesuffix(".weight"), format, w4a4)
         return draft
 
     @property
-    def statement(self):
+    def quant_config(self):
         return self.config["quantization_config"]
 
     def clear(self, layer):

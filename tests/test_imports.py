@@ -1,6 +1,7 @@
-"""Each part of the package imports only from those that docs/architecture.md lists before it."""
+"""Each part of the package imports only those that docs/architecture.md lists before it, in no cycle."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -48,6 +49,26 @@ def offences(path, source, parts):
             yield f"{path} imports {name}"
 
 
+def package_sources():
+    return {file.relative_to(PACKAGE).as_posix(): file.read_text() for file in PACKAGE.rglob("*.py")}
+
+
+def find_cycle(sources):
+    modules = {
+        ".".join(("fp4kit", *Path(path).with_suffix("").parts)).removesuffix(".__init__"): source
+        for path, source in sources.items()
+    }
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imported_by(source)}
+        for module, source in modules.items()
+    }
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1]
+    return None
+
+
 def test_the_table_has_every_part():
     present = [path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))]
     assert sorted(order()) == sorted(present)
@@ -70,8 +91,7 @@ def test_the_layers_stay_in_order():
 
 
 def test_no_part_imports_a_later_one():
-    sources = {file.relative_to(PACKAGE).as_posix(): file.read_text() for file in PACKAGE.rglob("*.py")}
-    parts = order()
+    sources, parts = package_sources(), order()
     assert len(sources) > len(parts)
     assert [line for path, source in sources.items() for line in offences(path, source, parts)] == []
 
@@ -89,3 +109,23 @@ def test_no_part_imports_a_later_one():
 )
 def test_a_wrong_import_is_found(source):
     assert len(list(offences("kernels/new.py", source, order()))) == 1
+
+
+def test_no_modules_import_in_a_cycle():
+    assert find_cycle(package_sources()) is None
+
+
+@pytest.mark.parametrize(
+    "back",
+    [
+        "from fp4kit.a import one",
+        "from fp4kit.a.one import name",
+        "from fp4kit.a import exported",
+        "def later():\n    import fp4kit.a.one",
+        "if TYPE_CHECKING:\n    from fp4kit.a.one import Name",
+    ],
+)
+def test_a_cycle_is_found(back):
+    sources = {"a/__init__.py": "from fp4kit.a.one import exported", "a/one.py": "from fp4kit.a import two"}
+    assert find_cycle({**sources, "a/two.py": ""}) is None
+    assert "fp4kit.a.two" in find_cycle({**sources, "a/two.py": back})

@@ -10,7 +10,7 @@ import torch
 
 import fp4kit
 from fp4kit import CheckpointError
-from fp4kit.checkpoints import documents
+from fp4kit.checkpoints import config
 from tests.drafts import CT, DOWN, INDEX, MO, NAMES, QUARK, Draft, Q, hadamard
 
 SINGLE = "model.safetensors"
@@ -143,8 +143,8 @@ def test_nothing_under_a_quantised_layer_is_ignored(tmp_path, dialect, part):
     assert assert_refused(draft.write(tmp_path), SINGLE).tensor == f"{DOWN}.{part}"
 
 
-def weights_of(statement):
-    return statement["config_groups"]["group_0"]["weights"]
+def weights_of(quant_config):
+    return quant_config["config_groups"]["group_0"]["weights"]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def weights_of(statement):
 )
 def test_an_unknown_scheme(tmp_path, dialect, change, words):
     draft = Draft.of(dialect)
-    change(draft.statement)
+    change(draft.quant_config)
     assert_refused(draft.write(tmp_path), "config.json", words)
 
 
@@ -192,7 +192,7 @@ def test_an_unknown_scheme(tmp_path, dialect, change, words):
 )
 def test_a_transform_that_cannot_be_run(tmp_path, groups, words):
     draft = Draft.of()
-    draft.statement["transform_config"] = {"config_groups": dict(zip("vw", groups, strict=False))}
+    draft.quant_config["transform_config"] = {"config_groups": dict(zip("vw", groups, strict=False))}
     assert_refused(draft.write(tmp_path), words)
 
 
@@ -201,7 +201,7 @@ def test_a_transform_that_cannot_be_run(tmp_path, groups, words):
 )
 def test_a_stored_matrix_that_is_not_the_stated_one(tmp_path, matrix, words):
     draft = Draft.of()
-    draft.statement["transform_config"] = {"config_groups": {"v": hadamard()}}
+    draft.quant_config["transform_config"] = {"config_groups": {"v": hadamard()}}
     draft.tensors[f"{Q}.v_input.weight"] = matrix
     assert_refused(draft.write(tmp_path), SINGLE, f"{Q}.v_input.weight", words)
 
@@ -232,7 +232,7 @@ def test_places_that_hold_no_checkpoint(tmp_path):
 
 
 def test_json_past_the_limit_is_not_read(tmp_path):
-    os.truncate(Draft.of().write(tmp_path) / "config.json", documents.MAX_BYTES + 1)
+    os.truncate(Draft.of().write(tmp_path) / "config.json", config.MAX_JSON_BYTES + 1)
     assert_refused(tmp_path, "config.json", "at most 100000000")
 
 
@@ -253,10 +253,10 @@ def slots(value):
 def test_any_wrong_value_in_a_config_is_harmless_or_refused(tmp_path, dialect):
     draft = Draft.of(dialect, w4a4=True)
     if dialect == CT:
-        draft.statement["transform_config"] = {"config_groups": {"v": hadamard()}}
+        draft.quant_config["transform_config"] = {"config_groups": {"v": hadamard()}}
     expected = fp4kit.load_tensors(draft.write(tmp_path))[f"{Q}.weight"]
     choices = random.Random(0)
-    for holder, key in list(slots(draft.statement)):
+    for holder, key in list(slots(draft.quant_config)):
         kept = holder[key]
         for holder[key] in choices.sample([None, 0, -1, 1.5, True, "x", [], [3], {}, {"a": 1}], 6):
             (tmp_path / "config.json").write_text(json.dumps(draft.config))

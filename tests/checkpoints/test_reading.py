@@ -266,7 +266,7 @@ def test_fp8_layers_read_as_dense(tmp_path, block, shape, name):
     draft.make_fp8(DOWN, block, shape, name)
     draft.tensors[f"{DOWN}.input_scale"] = torch.tensor(0.1)
     layers = {Q: {"quant_algo": "NVFP4"}, DOWN: {"quant_algo": "FP8_PB_WO", "group_size": 40}}
-    draft.statement.update(quant_algo="MIXED_PRECISION", quantized_layers=layers)
+    draft.quant_config.update(quant_algo="MIXED_PRECISION", quantized_layers=layers)
     assert_reads(draft.write(tmp_path), draft)
 
 

@@ -11,7 +11,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.core.formats import FORMATS
 from fp4kit.dispatch import fused_ops, get_backend
-from fp4kit.models.calibration import batches, block, gptq
+from fp4kit.models.calibration import batches, gptq, sequential
 from fp4kit.reference.gptq import best_block
 from tests import tiny
 from tests.conftest import use_backend
@@ -73,12 +73,12 @@ def test_the_solver_against_the_textbook(where, format, monkeypatch):
     device = use_backend(where, monkeypatch).device
     assert (fused_ops._best_block_on(get_backend(device)) is best_block) == (where == "cpu")
     spec, x, weight = FORMATS[format], correlated(300, 96).double(), torch.randn(5, 96).double()
-    hessian, pull = x.T @ x / 300 + 0.5 * torch.eye(96), 0.05 * torch.randn(96, 5).double()
+    hessian, correction = x.T @ x / 300 + 0.5 * torch.eye(96), 0.05 * torch.randn(96, 5).double()
     scale = 2.0**-8 if format == "nvfp4" else 1.0
-    arguments = (each.float().to(device) for each in (weight, hessian, pull))
+    arguments = (each.float().to(device) for each in (weight, hessian, correction))
     codes, scales = gptq.quantize(*arguments, spec, "search", torch.full((5,), scale, device=device))
     ours = FP4Tensor.from_packed(codes, scales, format).dequantize(torch.float32).cpu() * scale
-    expected = textbook(weight + torch.linalg.solve(hessian, pull).T, hessian, spec, scale)
+    expected = textbook(weight + torch.linalg.solve(hessian, correction).T, hessian, spec, scale)
     torch.testing.assert_close(ours.double(), expected, rtol=0, atol=1e-6)
 
 
@@ -147,14 +147,14 @@ ARCHITECTURES = {
 def test_each_layer_sees_what_it_would_in_both_whole_models(device, kind, monkeypatch):
     """A layer's input depends only on those before it, so the finished model shows what it should be."""
     model, tokens, seen = small(kind, **ARCHITECTURES[kind]).to(device), text(0, 2, 20), {}
-    original, input_of = copy.deepcopy(model), block._input_of
+    original, input_of = copy.deepcopy(model), sequential._input_of
     names = {layer: name for name, layer in model.named_modules()}
 
     def spy(layer, run):
         seen.setdefault(names[layer], []).append(x := input_of(layer, run))
         return x
 
-    monkeypatch.setattr(block, "_input_of", spy)
+    monkeypatch.setattr(sequential, "_input_of", spy)
     fp4kit.quantize_model(model, calibration=[tokens])
     assert len(seen) >= 6
     inputs = dict.fromkeys(["input_ids", *["decoder_input_ids"] * (kind == "t5")], tokens.to(device))

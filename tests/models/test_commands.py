@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.checkpoints import headers, writing
+from fp4kit.checkpoints import headers, write
 from fp4kit.cli import app
 from fp4kit.cli.generate import _prompt
 from tests import tiny
@@ -184,12 +184,10 @@ def test_quantize_holds_one_shard_at_a_time(monkeypatch):
         alive.update({id(tensor): tensor for tensor in tensors})
         peaks[-1] = max(peaks[-1], sum(tensor.nbytes for tensor in alive.values()))
 
-    listed, save = headers.Stored.listed, writing.save_file
+    listed, save = headers.Stored.listed, write.save_file
     watched = lambda *facts: listed(*facts[:4], lambda: (tensor := facts[4](), noted([tensor]))[0])  # noqa: E731
     monkeypatch.setattr(headers.Stored, "listed", watched)
-    monkeypatch.setattr(
-        writing, "save_file", lambda batch, *rest: (noted(batch.values()), save(batch, *rest))
-    )
+    monkeypatch.setattr(write, "save_file", lambda batch, *rest: (noted(batch.values()), save(batch, *rest)))
     for layers in (2, 12):
         tiny.model(num_hidden_layers=layers).save_pretrained(f"in{layers}", max_shard_size=60_000)
         peaks.append(0)
@@ -267,7 +265,7 @@ def test_convert_keeps_every_code_and_scale(name):
 
 def test_convert_carries_kv_scales_and_says_what_it_cannot():
     draft, attention = Draft.of(MO, w4a4=True), K.removesuffix(".k_proj")
-    draft.statement["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    draft.quant_config["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
     for layer in (attention, attention.replace("0", "1")):
         draft.tensors |= {f"{layer}.{of}_proj.{of}_scale": torch.tensor(0.25) for of in "kv"}
     draft.tensors[f"{K}.k_bias"] = torch.ones(32)

@@ -149,7 +149,7 @@ def twice_spelt(tensors, _):
         (QWEN, without(LAYER), rf"{LAYER}.gate_up_proj.* is missing"),
         (QWEN, lambda tensors, _: rename(tensors, r"experts\.3", "experts.999999999"), "calls for 4 experts"),
         (QWEN, lambda _, config: config.update(moe_intermediate_size=64), r"calls for \[64, 64\]"),
-        (QWEN, twice_spelt, "two spellings"),
+        (QWEN, twice_spelt, "two names"),
         (GPT_OSS, without(f"{LAYER}.down_proj_bias"), "down_proj_bias.* is missing"),
         (
             GPT_OSS,

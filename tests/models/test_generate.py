@@ -16,7 +16,7 @@ from tests.graphs import captured
 from tests.oracles import relative_error
 
 transformers = tiny.transformers
-from fp4kit.models.hf.decoding import fused, loop  # noqa: E402
+from fp4kit.models.hf import decode, generate  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:fp4kit. generate")
 MASK = (torch.arange(12) >= torch.tensor([[0], [5]])).long()
@@ -33,7 +33,7 @@ def ours(model, **options):
     return (
         fp4kit.generate(model, **options)
         if model.device.type == "cuda"
-        else loop.generate(model, None, options)
+        else generate.generate_with_graph(model, None, options)
     )
 
 
@@ -81,7 +81,7 @@ def with_lively_norms(model):
 )
 def test_the_fused_step_is_the_models_own(where, kind, changes):
     model = with_lively_norms(tiny.model(kind, torch.float32, **changes)).to(where)
-    assert fused.suits(model, 16)
+    assert decode.can_fuse_step(model, 16)
     with warnings.catch_warnings():
         if kind in tiny.MIXTURES:
             # torch's grouped product reads its offsets on the host in fp32.
@@ -106,7 +106,7 @@ def test_the_fused_step_is_the_models_own(where, kind, changes):
 )
 def test_other_models_run_their_own_code(device, kind, changes):
     model = tiny.model(kind, torch.float32, **changes).to(device)
-    assert not fused.suits(model, 24)
+    assert not decode.can_fuse_step(model, 24)
     assert_as_transformers(model, new=12)
 
 
@@ -139,7 +139,7 @@ def test_fp4_steps_agree_with_one_pass_over_the_text(fragment_gpu, kind, options
 def test_fp4_experts_decode_in_a_graph(fragment_gpu, kind):
     """A near tie in a router may go either way, so the typical step is judged."""
     model = fp4kit.quantize_model(tiny.mixture(kind, torch.float16).to(fragment_gpu), "mxfp4")
-    assert fused.suits(model, 80)
+    assert decode.can_fuse_step(model, 80)
     tokens, logits = run(model, new=60, attention_mask=torch.ones_like(MASK, device=fragment_gpu))
     expected = tiny.logits(model, tokens)[:, 11:-1].double()
     assert ((logits - expected).norm(dim=-1) / expected.norm(dim=-1)).quantile(0.8) < 0.005
@@ -175,7 +175,7 @@ def test_options_mean_what_they_do_in_transformers(device, options):
 
 @pytest.mark.parametrize(("kind", "changes"), [("qwen3", {"num_hidden_layers": 1}), ("gemma2", WINDOW)])
 def test_the_cache_grows_with_the_answer(where, kind, changes, monkeypatch):
-    monkeypatch.setattr(loop, "LEAST_GROWTH", 1)
+    monkeypatch.setattr(generate, "MIN_GROWTH", 1)
     model, tokens = tiny.model(kind, torch.float32, **changes).to(where), tiny.TOKENS[:, :2].to(where)
     limit = 2**23 if kind == "qwen3" else 2**40
     stop = [lambda sequences, scores: torch.full((2,), sequences.shape[1] == 12, device=where)]
@@ -211,10 +211,10 @@ def test_adapters_and_hooks_take_part(where):
     model = tiny.model(dtype=torch.float32, num_hidden_layers=1).to(where)
     model.model.layers[0].mlp.up_proj.register_forward_hook(lambda module, x, y: 2 * y)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
-    assert fused.suits(model, 16)
+    assert decode.can_fuse_step(model, 16)
     assert_as_transformers(adapted.eval(), new=3)
     model.model.layers[0].mlp.register_forward_hook(lambda module, x, y: -y)
-    assert not fused.suits(model, 16)
+    assert not decode.can_fuse_step(model, 16)
     assert_as_transformers(adapted, new=3)
 
 
@@ -236,8 +236,8 @@ def test_adapters_and_hooks_take_part(where):
 def test_what_a_graph_cannot_do_goes_to_transformers(device, kind, changes, options, reason):
     model = tiny.model(kind, torch.float32, **changes).to(device)
     options = {"input_ids": tiny.TOKENS.to(device), "max_new_tokens": 3, **options}
-    with pytest.raises(loop.NeedsOwnLoop, match=reason):
-        loop.generate(model, None, options)
+    with pytest.raises(generate.Unsupported, match=reason):
+        generate.generate_with_graph(model, None, options)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert torch.equal(fp4kit.generate(model, **options)[0], model.generate(**options)[0])

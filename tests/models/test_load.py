@@ -170,7 +170,7 @@ def under_text_config(draft):
 
 def older_compressed_tensors(draft):
     for key in ("weights", "input_activations"):
-        del draft.statement["config_groups"]["group_0"][key]["group_size"]
+        del draft.quant_config["config_groups"]["group_0"][key]["group_size"]
     draft.config["compression_config"] = draft.config.pop("quantization_config")
     draft.config["torch_dtype"] = draft.config.pop("dtype")
     draft.tensors[f"{Q}.weight_zero_point"] = torch.zeros(64, 4, dtype=torch.float8_e4m3fn)
@@ -189,11 +189,11 @@ def cache_scales(draft):
         (MO, under_text_config),
         (CT, under_text_config),
         (CT, older_compressed_tensors),
-        (MO, lambda draft: [draft.statement.pop(key) for key in ("group_size", "quant_method")]),
-        (MO, lambda draft: draft.statement.update(quant_method="modelopt_fp4", quant_algo="NVFP4_AWQ")),
-        (CT, lambda draft: draft.statement.update(ignore=["re:.*", "Linear", "*"])),
-        (MO, lambda draft: draft.statement.update(ignore=None)),
-        (QUARK, lambda draft: draft.statement.update(exclude=["*.q_proj"])),
+        (MO, lambda draft: [draft.quant_config.pop(key) for key in ("group_size", "quant_method")]),
+        (MO, lambda draft: draft.quant_config.update(quant_method="modelopt_fp4", quant_algo="NVFP4_AWQ")),
+        (CT, lambda draft: draft.quant_config.update(ignore=["re:.*", "Linear", "*"])),
+        (MO, lambda draft: draft.quant_config.update(ignore=None)),
+        (QUARK, lambda draft: draft.quant_config.update(exclude=["*.q_proj"])),
         (CT, cache_scales),
         (MO, cache_scales),
         (CT, lambda draft: draft.rename(lambda name: f"language_model.{name}")),
@@ -237,8 +237,8 @@ def test_a_mixed_checkpoint(tmp_path):
     draft.make_fp4(DOWN, "mxfp4")
     fp8 = {"num_bits": 8, "type": "float", "strategy": "token", "dynamic": True}
     mx = {"format": "mxfp4-pack-quantized", "weights": {"num_bits": 4, "type": "float"}}
-    draft.statement["format"] = "mixed-precision"
-    draft.statement["config_groups"] |= {
+    draft.quant_config["format"] = "mixed-precision"
+    draft.quant_config["config_groups"] |= {
         "fp8": {"format": "float-quantized", "targets": [Q], "weights": {**fp8, "strategy": "channel"}},
         "mx": {**mx, "targets": [r"re:.*0\.mlp\.down"], "input_activations": fp8},
     }
@@ -252,7 +252,7 @@ def test_a_mixed_checkpoint(tmp_path):
 
 def test_activations_that_cannot_be_obeyed(tmp_path):
     draft = Draft.of(MO)
-    draft.statement["quant_algo"] = "W4A8_NVFP4_FP8"
+    draft.quant_config["quant_algo"] = "W4A8_NVFP4_FP8"
     assert_loads(draft.write(tmp_path), draft.reference())
     with pytest.raises(CheckpointError, match="static float8"):
         fp4kit.load_model(tmp_path, activations="checkpoint")
@@ -286,8 +286,8 @@ def test_hadamard_transforms_are_run(tmp_path, groups, sides):
     draft.make_dense(K)
     draft.make_fp8(Q, (0, 0), (1,))
     reference = with_rotations(draft, sides)
-    draft.statement["ignore"].append(K)
-    draft.statement["transform_config"] = {"config_groups": dict(zip("vu", groups, strict=False))}
+    draft.quant_config["ignore"].append(K)
+    draft.quant_config["transform_config"] = {"config_groups": dict(zip("vu", groups, strict=False))}
     model = assert_loads(draft.write(tmp_path / "in"), reference, 12)
     fp4kit.save_model(copy.deepcopy(model), tmp_path / "out")
     assert_loads(tmp_path / "out", reference, 12)
@@ -295,7 +295,7 @@ def test_hadamard_transforms_are_run(tmp_path, groups, sides):
 
 def test_load_tensors_refuses_a_rotation_that_it_cannot_return(tmp_path):
     draft = Draft.of()
-    draft.statement["transform_config"] = {"config_groups": {"u": hadamard(locations=["output"])}}
+    draft.quant_config["transform_config"] = {"config_groups": {"u": hadamard(locations=["output"])}}
     with pytest.raises(CheckpointError, match="load_model runs it"):
         fp4kit.load_tensors(draft.write(tmp_path))
 

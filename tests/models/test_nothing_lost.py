@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import fp4kit
 from fp4kit import CheckpointError
-from fp4kit.checkpoints import manifest, writing
+from fp4kit.checkpoints import staging, write
 from tests import tiny
 from tests.checkpoints.test_bad_input import POINTER
 from tests.drafts import CT, DOWN, INDEX, MO, Draft, K, Q
@@ -108,7 +108,7 @@ def test_a_calibrated_checkpoint_is_saved_as_it_was_loaded(dialect, kind, activa
 
 def test_kv_cache_scales_are_kept():
     draft = Draft.of(MO)
-    draft.statement["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
+    draft.quant_config["kv_cache_scheme"] = {"num_bits": 8, "type": "float"}
     draft.tensors[f"{K}.k_scale"] = torch.tensor(0.25)
     fp4kit.save_model(fp4kit.load_model(draft.write(IN)), OUT, dialect=MO)
     assert load_file(OUT / "model.safetensors")[f"{K}.k_scale"] == 0.25
@@ -231,10 +231,12 @@ def test_a_tokenizer_that_was_put_there_for_the_new_checkpoint_stays():
 def test_a_list_of_files_cannot_reach_outside_its_folder():
     victim = put(Path(), **{"victim.txt": "x"}) / "victim.txt"
     names = dict.fromkeys(
-        ("../victim.txt", str(victim.absolute()), "link/victim.txt"), manifest.digest(victim)
+        ("../victim.txt", str(victim.absolute()), "link/victim.txt"), staging._sha256(victim)
     )
     (Draft.of().write(OUT) / "link").symlink_to("..")
-    save_file({"a": torch.ones(1)}, OUT / "model.safetensors", {manifest.KEY: str(names).replace("'", '"')})
+    save_file(
+        {"a": torch.ones(1)}, OUT / "model.safetensors", {staging.MANIFEST_KEY: str(names).replace("'", '"')}
+    )
     by_command(source(), OUT)
     assert victim.exists()
 
@@ -288,7 +290,7 @@ def test_a_kill_at_any_rename_and_then_a_full_disk_leave_one_checkpoint(monkeypa
     def full(*arguments):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(writing, "save_file", full)
+    monkeypatch.setattr(write, "save_file", full)
     formats = []
     for state in states:
         if not (state / "config.json").exists():

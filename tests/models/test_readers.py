@@ -10,7 +10,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
-from fp4kit.checkpoints import fused
+from fp4kit.checkpoints import readers
 from tests import architectures, tiny
 from tests.drafts import CT, MO
 from tests.models.test_commands import run
@@ -203,7 +203,9 @@ def linears(**sizes):
     return layers
 
 
-@pytest.mark.parametrize("names", [*fused.FUSED_SETS, ("any", "names", "at_all")], ids=lambda names: names[0])
+@pytest.mark.parametrize(
+    "names", [*readers.FUSED_SETS, ("any", "names", "at_all")], ids=lambda names: names[0]
+)
 def test_siblings_share_whatever_their_names(names):
     model = fp4kit.quantize_model(linears(**{name: 1 + place for place, name in enumerate(names)}))
     assert len({layer.weight.global_scale.item() for layer in model.values()}) == 1

@@ -22,7 +22,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "scaling.py"
 @pytest.fixture(autouse=True)
 def without_redrawing(monkeypatch):
     """The progress bar goes by the clock."""
-    monkeypatch.setattr("fp4kit.cli.progress.REDRAW_SECONDS", float("inf"))
+    monkeypatch.setattr("fp4kit.cli.common.REDRAW_SECONDS", float("inf"))
 
 
 def assert_proportional(job_of_size, step):
@@ -67,8 +67,8 @@ def test_a_rule_for_each_layer(tmp_path):
     def job_of_size(count):
         draft = Draft.of(QUARK, "mxfp4", tiny.model(num_hidden_layers=count))
         layers = [name.removesuffix(".weight_scale") for name in draft.tensors if name.endswith("_scale")]
-        draft.statement["layer_quant_config"] = dict.fromkeys(
-            layers[::2], draft.statement["global_quant_config"]
+        draft.quant_config["layer_quant_config"] = dict.fromkeys(
+            layers[::2], draft.quant_config["global_quant_config"]
         )
         folder = draft.write(tmp_path / str(count))
         return lambda: fp4kit.load_tensors(folder)

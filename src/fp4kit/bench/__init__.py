@@ -1,1 +1,1 @@
-"""Quantises, multiplies, checks the result and times it against the dense product."""
+"""The benchmarks behind `fp4kit bench` and `fp4kit tune`. Each checks a result before it times it."""

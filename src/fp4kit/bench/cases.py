@@ -1,4 +1,4 @@
-"""What gets measured: named sets of shapes, a user's own shapes, or a real model's matrices."""
+"""The shapes to measure: named sets, a user's own shapes, or a real model's matrices."""
 
 from __future__ import annotations
 
@@ -55,12 +55,12 @@ def _by_rows(shapes: Iterable[Shape]) -> list[Case]:
 
 
 def cubes(device: torch.device) -> list[Shape]:
-    """The dense product's default shapes."""
+    """Returns the dense GEMM's default shapes."""
     return [(size,) * 3 for size in ((2048, 4096, 8192) if device.type == "cuda" else (128, 256))]
 
 
 def for_suite(suite: str, device: torch.device) -> list[Case]:
-    """The cases when none are named."""
+    """Returns a suite's default cases."""
     if suite == "matmul":
         return _by_rows(cubes(device))
     if suite == "residual" and device.type == "cuda":
@@ -78,7 +78,7 @@ def is_weight(text: str) -> bool:
 
 
 def named(text: str, device: torch.device, rows: Sequence[int] = ()) -> list[Case]:
-    """The cases of a shape set, of one shape written M,N,K or, given `rows`, of a weight written N,K."""
+    """Parses a set's name, a shape M,N,K or, given `rows`, a weight N,K, into cases."""
     if text == "quick":
         weights = MODEL_WEIGHTS[:2] if device.type == "cuda" else ((2048, 2048), (4096, 4096))
         return _by_rows((m, n, k) for m in (1, 16, 64) for n, k in weights)
@@ -98,7 +98,7 @@ def named(text: str, device: torch.device, rows: Sequence[int] = ()) -> list[Cas
 
 
 def from_file(path: Path, rows: Sequence[int], block_size: int, limit: int | None) -> tuple[list[Case], int]:
-    """Up to `limit` of the file's matrices at each row count, and how many it has that would do.
+    """Returns cases for up to `limit` of the file's matrices at each M, and how many matrices qualify.
 
     One matrix of each shape comes before any repeats. Only the header is read here.
     """

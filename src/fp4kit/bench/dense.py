@@ -1,4 +1,4 @@
-"""Measures `extras.matmul` against torch's product."""
+"""Measures `extras.matmul` against torch's GEMM."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class DenseResult:
     torch_us: float
     speedup: float
     tflop_per_s: float
-    # The relative L2 distance from the fp64 product.
+    # The relative L2 distance from the fp64 result.
     error: float
     correct: bool
 
@@ -37,8 +37,8 @@ def measure(case: Case, options: Options) -> DenseResult:
 
     copies = with_copies(b, timing.copies_needed(b.nbytes, options.device))
     contenders = {
-        name: [functools.partial(product, a, copy) for copy in copies]
-        for name, product in (("fp4kit", extras.matmul), ("torch", torch.mm))
+        name: [functools.partial(matmul, a, copy) for copy in copies]
+        for name, matmul in (("fp4kit", extras.matmul), ("torch", torch.mm))
     }
     ours, theirs = timing.time_all(contenders, options.device, options.separated).values()
     return DenseResult(

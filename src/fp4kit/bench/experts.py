@@ -1,4 +1,4 @@
-"""Measures a layer's two grouped products against torch's, and the whole layer round them."""
+"""Measures an MoE layer's two grouped GEMMs against torch's, and the whole layer around them."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from fp4kit.ops import explain, grouped_linear, quantize
 from fp4kit.reference.experts import expert_ids, route
 from fp4kit.tensor import FP4Tensor
 
-Product = Callable[[Tensor, Tensor], Tensor]
-# Given a stack, the offsets that it will meet, and x's rows and dtype, another library's products by name.
-GroupedPeer = Callable[[FP4Tensor, Sequence[Tensor], int, torch.dtype], Mapping[str, Product]]
+GroupedGemm = Callable[[Tensor, Tensor], Tensor]
+# Maps a stack, its offsets, and x's rows and dtype to another library's GEMMs, by name.
+GroupedPeer = Callable[[FP4Tensor, Sequence[Tensor], int, torch.dtype], Mapping[str, GroupedGemm]]
 OURS, DENSE, WHOLE = "fp4kit", "torch", "layer"
 
 
@@ -49,32 +49,32 @@ class ExpertsResult:
     tokens: int
     format: str
     kernels: list[str]
-    # Of both products.
+    # The time of both GEMMs.
     time_us: float
     spread: float
     dense_us: float
     speedup: float
-    # Of `nn.Experts`, which also sorts, gathers, gates and combines.
+    # The time of `nn.Experts`, which also sorts, gathers, gates and combines.
     layer_us: float
-    # The worse product's relative L2 distance from fp64.
+    # The larger of the two GEMMs' relative L2 distances from fp64.
     error: float
     correct: bool
     peer_us: dict[str, float] = field(default_factory=dict)
 
 
 def routings(layer: Layer, tokens: int, device: torch.device) -> list[Tensor]:
-    """Each call has its own, in which every token draws its experts evenly."""
+    """Returns a routing for each call, in which every token draws its experts uniformly."""
     generator = torch.Generator("cpu").manual_seed(0)
     if tokens == 1:
-        # So that none is met again while it is still in L2.
+        # Enough copies that none is reused while it is still in L2.
         turns = torch.randperm(layer.experts, generator=generator).to(device)
         return list(turns.view(-1, 1, layer.top_k))
     scores = torch.rand((timing.GRAPH_CALLS, tokens, layer.experts), generator=generator)
     return list(scores.topk(layer.top_k).indices.to(device))
 
 
-def _both(products: Sequence[Product], inputs: Sequence[Tensor], offsets: Tensor) -> list[Tensor]:
-    return [product(x, offsets) for product, x in zip(products, inputs, strict=True)]
+def _both(gemms: Sequence[GroupedGemm], inputs: Sequence[Tensor], offsets: Tensor) -> list[Tensor]:
+    return [gemm(x, offsets) for gemm, x in zip(gemms, inputs, strict=True)]
 
 
 def _packed(w: FP4Tensor, x: Tensor, offsets: Tensor) -> Tensor:
@@ -86,11 +86,11 @@ def _dense(w: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _judged(
-    products: Sequence[Product], inputs: Sequence[Tensor], stacks: Sequence[FP4Tensor], offsets: Tensor
+    gemms: Sequence[GroupedGemm], inputs: Sequence[Tensor], stacks: Sequence[FP4Tensor], offsets: Tensor
 ) -> tuple[float, bool]:
-    """The worse error, and whether both pass."""
+    """Returns the larger of the two GEMMs' errors, and whether both pass."""
     verdicts = []
-    for y, x, w in zip(_both(products, inputs, offsets), inputs, stacks, strict=True):
+    for y, x, w in zip(_both(gemms, inputs, offsets), inputs, stacks, strict=True):
         rows, weights = checked_rows(x), w.dequantize(torch.float32)
         pairs = zip(x[rows], expert_ids(offsets, len(x))[rows].tolist(), strict=True)
         verdicts.append(
@@ -121,7 +121,7 @@ def measure(
     )
     all_offsets = [route(states[:, :1], chosen, experts).offsets for chosen in choices]
 
-    contenders: dict[str, list[Product]] = {OURS: [functools.partial(_packed, w) for w in stacks]}
+    contenders: dict[str, list[GroupedGemm]] = {OURS: [functools.partial(_packed, w) for w in stacks]}
     error, is_correct = _judged(contenders[OURS], inputs, stacks, all_offsets[0])
     peers = [peer(w, all_offsets, tokens * top_k, options.dtype) for w in stacks] if peer else [{}]
     for other in peers[0]:
@@ -131,8 +131,8 @@ def measure(
     contenders[DENSE] = [functools.partial(_dense, weight) for weight in dense]
 
     calls = {
-        contender: [functools.partial(_both, products, inputs, offsets) for offsets in all_offsets]
-        for contender, products in contenders.items()
+        contender: [functools.partial(_both, gemms, inputs, offsets) for offsets in all_offsets]
+        for contender, gemms in contenders.items()
     }
     module = nn.Experts(stacks[0], stacks[1], gating=gating)
     calls[WHOLE] = [functools.partial(module, states, chosen, shares) for chosen in choices]

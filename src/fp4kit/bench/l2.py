@@ -1,4 +1,4 @@
-"""Measures what control of the L2 gains, for a table that is read between products with a large weight."""
+"""Measures what L2 control gains for a table that is read between GEMMs with a large weight."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ GATHERED_ROWS = 256
 
 
 class TableCase(NamedTuple):
-    # A step "gather"s some random rows, as of an embedding, or "scan"s all, in a product.
+    # "gather" reads some random rows, as an embedding does. "scan" reads all rows, in a GEMM.
     access: str
     table_rows: int
 
@@ -40,7 +40,7 @@ class L2Result:
     table_bytes: int
     weight_bytes: int
     pinned_bytes: int
-    # Why that is less than the table, if it is.
+    # Why less than the whole table is pinned, if it is.
     reason: str
     # One step, with the L2 left alone, with the table pinned, and with each weight marked as streaming.
     plain_us: float

@@ -1,4 +1,4 @@
-"""Measures one case."""
+"""Measures one FP4 GEMM: its error against fp64, and its time against the dense GEMM's."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ from fp4kit.ops import linear, quantize
 from fp4kit.reference import relative_error
 from fp4kit.tensor import PackedTensor
 
-# Given x, the weight and how many copies of it to make, another library's calls by contender.
+# Maps x, the weight and a number of copies to another library's calls, by name.
 Peer = Callable[[Tensor, PackedTensor, int], Mapping[str, Sequence[Callable[[], Tensor]]]]
 
 CHECKED_ROWS = 64
-# A result passes if it is no further from the exact one than rounding that is, plus this.
+# A result may be as far from fp64 as rounding to its dtype is, plus this for fp32 accumulation.
 SUMMING_ERROR = 1e-4
 # Peers may round their weights or partial sums to 16 bits.
 PEER_ERROR = 1e-2
@@ -58,7 +58,7 @@ class Result:
     gb_per_s: float
     weight_bytes: int
     dense_bytes: int
-    # Relative L2 distances from the fp64 product of the dequantised operands, and of the originals.
+    # Relative L2 distances from the fp64 GEMM of the dequantised operands, and of the originals.
     error: float
     quantisation_error: float
     correct: bool
@@ -66,7 +66,7 @@ class Result:
 
 
 def by_group(results: Sequence[Result], figure: Callable[[Result], float]) -> dict[str, dict[str, float]]:
-    """The geometric mean of a figure, for each format and group."""
+    """Returns the geometric mean of a figure, for each format and group."""
     figures: dict[str, dict[str, list[float]]] = {}
     for result in results:
         figures.setdefault(result.format, {}).setdefault(result.group, []).append(figure(result))
@@ -82,7 +82,7 @@ def exact_product(x: Tensor, weight: Tensor, act_quant: ActQuant = NO_ACT_QUANT)
 
 
 class Check(NamedTuple):
-    """Some rows of a product, and their values in fp64."""
+    """Some rows of a GEMM's output, and their values in fp64."""
 
     rows: Tensor
     exact: Tensor
@@ -95,7 +95,7 @@ def checked_rows(x: Tensor) -> Tensor:
 
 
 def judge(y: Tensor, exact: Tensor, allowance: float = 0.0) -> tuple[float, bool]:
-    """The error, and whether it passes."""
+    """Returns the error, and whether it passes."""
     error = relative_error(y, exact)
     return error, error <= relative_error(exact.to(y.dtype), exact) + SUMMING_ERROR + allowance
 
@@ -120,7 +120,7 @@ def operands(case: Case, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def _quantised(dense: Tensor, format: str, options: Options) -> tuple[PackedTensor, Callable[..., Tensor]]:
-    """The weight, and the public call that multiplies by it."""
+    """Returns the quantised weight, and the public call that multiplies by it."""
     if format == RESIDUAL.name:
         return quantize_residual(dense), residual_linear
     return quantize(dense, format, rotation=options.rotation), functools.partial(

@@ -1,4 +1,4 @@
-"""Measures a whole model of random weights: tokens per second, the time to the first, and memory."""
+"""Measures a whole model of random weights: tokens per second, time to the first token, and memory."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ TOLERANCE = 0.02
 
 
 class Lengths(NamedTuple):
-    """In tokens."""
+    """Prompt and reply lengths, in tokens."""
 
     prompt: int
     answer: int
@@ -82,16 +82,16 @@ class Subject(NamedTuple):
 
 
 def subject(source: str | None, device: torch.device) -> Subject:
-    """The architecture of a checkpoint, whose weights are not read, or else the suite's own."""
+    """Returns a checkpoint's architecture, without reading its weights, or else the suite's default."""
     import transformers
 
-    from fp4kit.models.hf import architecture, prompts
+    from fp4kit.models.hf import architecture, chat
 
     if source == "gpt-oss-20b" and not os.path.exists(source):
         return Subject(source, transformers.GptOssForCausalLM, transformers.GptOssConfig(**GPT_OSS_20B))
     if source is not None:
         skeleton = architecture.skeleton(open_checkpoint(source, headers_only=True), False)
-        prompts.check_takes_text(skeleton)
+        chat.check_takes_text(skeleton)
         if skeleton.config.is_encoder_decoder:
             raise ValueError(f"--model must be a decoder alone, and {source} has an encoder")
         return Subject(source, type(skeleton), skeleton.config)
@@ -104,7 +104,7 @@ def subject(source: str | None, device: torch.device) -> Subject:
 
 
 class _Clock:
-    """A streamer. It gets the prompt, and then each step's tokens once they are on the host."""
+    """A streamer that records when the prompt, and then each step's tokens, reach the host."""
 
     def __init__(self) -> None:
         self.start = time.perf_counter()
@@ -118,7 +118,7 @@ class _Clock:
 
 
 def _times(runs: Sequence[Callable[..., Tensor]], prompt: Tensor, count: int) -> list[tuple[float, float]]:
-    """Each contender's median seconds to the first token, and from there to the last. They take turns."""
+    """Returns each model's median seconds to the first token, and from there to the last. They alternate."""
 
     def timed(run: Callable[..., Tensor], tokens: int) -> tuple[float, float]:
         clock = _Clock()
@@ -165,14 +165,14 @@ def _built(subject: Subject, format: str | None, options: Options) -> Any:
 def measure(
     subject: Subject, formats: Sequence[str], options: Options, advance: Callable[[], None]
 ) -> list[ModelResult]:
-    """The dense model's result, and then each format's. `advance` is called after each of the `STAGES`."""
+    """Returns the dense model's result, then each format's. It calls `advance` after each of the `STAGES`."""
     config, kinds = subject.config.get_text_config(), [None, *formats]
     lengths = LENGTHS[options.device.type].within(getattr(config, "max_position_embeddings", None))
     generator = torch.Generator("cpu").manual_seed(0)
     prompts = torch.randint(config.vocab_size, (LARGE_BATCH, max(lengths)), generator=generator).to(
         options.device
     )
-    # The dense one last, since each of the others starts out as large.
+    # The dense model is built last, since each of the others starts out just as large.
     models = [_built(subject, kind, options) for kind in reversed(kinds)][::-1]
     graphed, eager = (
         [functools.partial(generate, each) for each in models],

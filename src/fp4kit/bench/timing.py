@@ -21,7 +21,7 @@ ROUNDS = 7
 MAX_CPU_COPIES = 128
 # On a CPU, a contender's turn ends after this many calls or seconds.
 TURN_CALLS, TURN_SECONDS = 9, 0.02
-# It gets fewer rounds once they have taken this long.
+# A contender gets fewer rounds once they have taken this long.
 CPU_SECONDS = 2.0
 
 
@@ -32,13 +32,13 @@ class Timing(NamedTuple):
 
 
 def _last_cache_bytes() -> int:
-    """Linux says. Elsewhere this is a generous guess."""
+    """Returns the size of the CPU's last-level cache on Linux, and a generous guess elsewhere."""
     sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
     return max((int(size.read_text().strip().rstrip("K")) << 10 for size in sizes), default=64 << 20)
 
 
 def copies_needed(weight_bytes: int, device: torch.device) -> int:
-    """Enough that each has left the device's last cache by its next turn."""
+    """Returns how many copies of a weight ensure that each has left the last-level cache before its reuse."""
     if device.type != "cuda":
         return min(MAX_CPU_COPIES, 2 * _last_cache_bytes() // weight_bytes + 1)
     return min(MAX_COPIES, 2 * torch.cuda.get_device_properties(device).L2_cache_size // weight_bytes + 2)
@@ -50,11 +50,11 @@ def time_all(
     separated: bool = False,
     stream: torch.cuda.Stream | None = None,
 ) -> dict[Name, Timing]:
-    """One call's median time for each contender, which brings a call for each copy of its weight.
+    """Returns each contender's median time per call. A contender has one call for each copy of its weight.
 
-    Contenders take turns, so that a card that throttles slows them alike. `separated` puts a small
-    torch kernel, whose time counts, after each call, so that no call overlaps the next. Calls are captured
-    on `stream`, or else on a new one.
+    Contenders take turns, so that a GPU that throttles slows them alike. `separated` puts a small torch
+    kernel, whose time counts, after each call, so that PDL cannot overlap calls. Calls are captured on
+    `stream`, or else on a new one.
     """
     clocks = {name: _clock(calls, device, separated, stream) for name, calls in contenders.items()}
     rounds: list[dict[Name, float]] = []
@@ -65,7 +65,7 @@ def time_all(
 
 
 def time_once(calls: Sequence[Call], device: torch.device, separated: bool) -> float:
-    """One round, which is enough to tell the contenders from the rest."""
+    """Times one round, which is enough to screen out slow configs."""
     return _clock(calls, device, separated)()
 
 
@@ -78,7 +78,7 @@ def _summary(microseconds: list[float]) -> Timing:
 def _clock(
     calls: Sequence[Call], device: torch.device, separated: bool, stream: torch.cuda.Stream | None = None
 ) -> Callable[[], float]:
-    """Each reading is one call's time in microseconds."""
+    """Returns a function that measures one call's time in microseconds."""
     return _graph_clock(calls, device, separated, stream) if device.type == "cuda" else _cpu_clock(calls)
 
 
@@ -116,7 +116,7 @@ def _graph_clock(
 
     def clock(_in_use: object = counter) -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        # The first replay keeps the card busy while the host queues the second.
+        # The first replay keeps the GPU busy while the host queues the second.
         graph.replay()
         start.record()
         graph.replay()

@@ -1,4 +1,4 @@
-"""`CheckpointError`."""
+"""`CheckpointError`, and helpers that keep its messages short and safe to print."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ class CheckpointError(ValueError):
 
 
 def escaped(text: str) -> str:
-    """Text from a file, with no escape sequence left for a terminal to act on."""
+    """Returns text from a file with its control characters escaped, so that a terminal cannot act on them."""
     return "".join(c if c.isprintable() or c == "\n" else c.encode("unicode_escape").decode() for c in text)
 
 
-def in_a_line(error: BaseException, limit: int = 300) -> str:
-    """Another library's complaint, which may run to paragraphs."""
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """Returns another library's error message as one line of at most `limit` characters."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= limit else f"{text[:limit]}..."
 
 
-def some_of(names: list[str], shown: int = 3) -> str:
+def abbreviate(names: list[str], shown: int = 3) -> str:
+    """Lists the first few names, and says how many more there are."""
     more = len(names) - shown
     return ", ".join(names[:shown]) + (f" and {more} more" if more > 0 else "")

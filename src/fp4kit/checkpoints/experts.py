@@ -1,10 +1,10 @@
-"""A layer's experts, between a tensor for each and a stack for all.
+"""Converts a layer's experts between separate tensors and one stacked tensor for each projection.
 
     <layer>.<expert>.gate_proj.weight  [I, H]
     <layer>.<expert>.up_proj.weight    [I, H]     <layer>.gate_up_proj  [E, 2·I, H]
     <layer>.<expert>.down_proj.weight  [H, I]     <layer>.down_proj     [E, H, I]
 
-Biases go the same way, to `<layer>.gate_up_proj_bias` and `<layer>.down_proj_bias`.
+Biases are stacked likewise, as `<layer>.gate_up_proj_bias` and `<layer>.down_proj_bias`.
 """
 
 from __future__ import annotations
@@ -18,30 +18,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints.entries import Entry
 from fp4kit.checkpoints.errors import CheckpointError
+from fp4kit.checkpoints.weights import Entry
 from fp4kit.reference.experts import split_gate_up
 from fp4kit.tensor import FP4Tensor
 
-# The gate, up and down projections. The second is Mixtral's, which llm-compressor rewrites as the first.
-SPELLINGS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
-# Which of those each stack holds.
+# Names for the gate, up and down projections. The second set is Mixtral's, which llm-compressor renames to
+# the first.
+PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+# Which of those projections each stack holds.
 STACKS = {"gate_up_proj": (0, 1), "down_proj": (2,)}
-_ROLES = {name: role for spelling in SPELLINGS for role, name in enumerate(spelling)}
+_ROLES = {name: role for names in PROJECTION_NAMES for role, name in enumerate(names)}
 _MEMBER = re.compile(rf"(.+)\.(0|[1-9][0-9]{{0,8}})\.({'|'.join(_ROLES)})\.(weight|bias)")
 _ENDINGS = {"weight": "", "bias": "_bias"}
 
 
 class Style(NamedTuple):
-    """What only the model knows of its experts."""
+    """How a model names and stacks its experts, which a checkpoint does not record."""
 
-    spelling: tuple[str, ...] = SPELLINGS[0]
+    names: tuple[str, ...] = PROJECTION_NAMES[0]
     # Whether a stack's gate and up rows alternate.
     is_interleaved: bool = False
 
 
 class SeparateExperts:
-    """One layer's tensors, by expert, by projection, and by whether they are weights or biases."""
+    """One layer's separate expert tensors, keyed by (expert, projection, "weight" or "bias")."""
 
     def __init__(self, layer: str) -> None:
         self.layer = layer
@@ -55,7 +56,7 @@ class SeparateExperts:
                 layer, index, name, part = match.groups()
                 members = found.setdefault(layer, cls(layer)).members
                 if (first := members.setdefault((int(index), _ROLES[name], part), entry)) is not entry:
-                    raise entry.error(f"and {first.name} are two spellings of one tensor")
+                    raise entry.error(f"and {first.name} are two names for one tensor")
         return list(found.values())
 
     @property
@@ -67,12 +68,12 @@ class SeparateExperts:
         return any(entry.scheme for entry in self.members.values())
 
     @property
-    def spelling(self) -> tuple[str, ...]:
+    def names(self) -> tuple[str, ...]:
         name = next(iter(self.members.values())).name.split(".")[-2]
-        return next(each for each in SPELLINGS if name in each)
+        return next(each for each in PROJECTION_NAMES if name in each)
 
     def check(self, count: int, hidden_size: int, intermediate_size: int) -> None:
-        """That there are exactly these experts, each whole."""
+        """Raises unless there are exactly `count` experts, each complete and of the right shape."""
         for (index, role, part), entry in self.members.items():
             n, k = (hidden_size, intermediate_size)[:: 1 if role == 2 else -1]
             if index >= count:
@@ -88,25 +89,25 @@ class SeparateExperts:
         return ["weight", *{part for _, _, part in self.members} - {"weight"}]
 
     def _of(self, stack: str, part: str, count: int) -> list[list[Entry]]:
-        """What makes up each expert's matrix."""
+        """Returns, for each expert, the entries that make up its matrix in `stack`."""
 
         def member(index: int, role: int) -> Entry:
             if (entry := self.members.get((index, role, part))) is None:
-                witness, name = (
+                found_part, name = (
                     next(iter(self.members.values())),
-                    f"{self.layer}.{index}.{self.spelling[role]}.{part}",
+                    f"{self.layer}.{index}.{self.names[role]}.{part}",
                 )
-                raise CheckpointError(f"is missing, though {witness.name} is there", witness.file, name)
+                raise CheckpointError(f"is missing, though {found_part.name} is there", found_part.file, name)
             return entry
 
         return [[member(index, role) for role in STACKS[stack]] for index in range(count)]
 
     def matrices(self) -> list[list[Entry]]:
-        """The weights that lie together in a stack, and so should share a global scale."""
+        """Returns the groups of weights that become one matrix, and so should share a global scale."""
         return [each for stack in STACKS for each in self._of(stack, "weight", self.count)]
 
     def stacked(self, is_interleaved: bool) -> list[Entry]:
-        """A stack is FP4 if its members agree on how, and otherwise dense."""
+        """Returns the stacked entries. A stack is FP4 if its members share a scheme, else dense."""
         return [
             _stack(f"{self.layer}.{stack}{_ENDINGS[part]}", self._of(stack, part, self.count), is_interleaved)
             for stack in STACKS
@@ -170,7 +171,7 @@ def _stack(name: str, experts: list[list[Entry]], is_interleaved: bool) -> Entry
 
 
 def _input_scales(experts: list[list[Entry]]) -> Tensor | None:
-    """One for each, unless all are equal. An expert that the writer's data never reached gets the largest."""
+    """Returns each expert's input scale, or one if all are equal. An uncalibrated expert gets the largest."""
     found = [max(float(entry.read_input_scale() or 0) for entry in entries) for entries in experts]
     if not (largest := max(found)):
         return None
@@ -179,7 +180,7 @@ def _input_scales(experts: list[list[Entry]]) -> Tensor | None:
 
 
 def is_expert(layer: str) -> bool:
-    """Whether the name is that of one expert's projection."""
+    """Returns whether `layer` names a projection of one expert."""
     return _MEMBER.fullmatch(f"{layer}.weight") is not None and "experts." in layer
 
 
@@ -188,7 +189,7 @@ def is_stack(entry: Entry) -> bool:
 
 
 def separated(entries: Sequence[Entry], style: Style) -> list[Entry]:
-    """With each FP4 stack, and its biases, as a tensor for each expert."""
+    """Returns the entries with each FP4 stack, and its biases, split into a tensor for each expert."""
     stacks = {entry.name for entry in entries if entry.scheme and is_stack(entry)}
     # A stack's members come one after another, so it is read once.
     read = functools.lru_cache(1)(lambda reader: reader())
@@ -234,7 +235,7 @@ def _members(stack: Entry, style: Style, read: Callable[[Callable[[], Tensor]], 
         for half, role in enumerate(roles):
             yield dataclasses.replace(
                 stack,
-                name=f"{layer}.{index}.{style.spelling[role]}.{part}",
+                name=f"{layer}.{index}.{style.names[role]}.{part}",
                 shape=(rows // len(roles), *rest),
                 nbytes=stack.nbytes // (count * len(roles)),
                 read=functools.partial(read_member, index, half),
@@ -243,7 +244,7 @@ def _members(stack: Entry, style: Style, read: Callable[[Callable[[], Tensor]], 
 
 
 def restacked(entries: Iterable[Entry], layers: Iterable[tuple[SeparateExperts, list[Entry]]]) -> list[Entry]:
-    """With each of these layers' tensors replaced, where the first of them was."""
+    """Returns the entries with each layer's separate tensors replaced, in order, by its stacks."""
     replacements: dict[str, list[Entry]] = {}
     for experts, stacks in layers:
         first, *others = (entry.name for entry in experts.members.values())

@@ -1,4 +1,4 @@
-"""The scales of a quantised KV cache. fp4kit's cache stays 16-bit, so it only carries them along."""
+"""Recognises the scales of a quantised KV cache. fp4kit's own cache is 16-bit, so it only copies them."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ _ANY = re.compile(
 )
 
 
-def belongs(name: str) -> bool:
+def is_kv_cache_tensor(name: str) -> bool:
     return _ANY.fullmatch(name) is not None
 
 
 def scale_of(name: str) -> tuple[str, str] | None:
-    """The attention module and "k" or "v", if this is the scale of its keys or values."""
+    """Returns the attention module's name and "k" or "v", if `name` is the scale of its keys or values."""
     match = _SCALE.fullmatch(name)
     return (match["attention"], match["of"] or match["of_output"]) if match else None

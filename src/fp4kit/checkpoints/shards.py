@@ -1,4 +1,4 @@
-"""Which of a folder's files are the checkpoint, and which of them holds each tensor."""
+"""Finds which of a folder's files are the checkpoint's shards, and which shard holds each tensor."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterable
 from pathlib import Path, PureWindowsPath
 
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.errors import CheckpointError, some_of
+from fp4kit.checkpoints.config import Section
+from fp4kit.checkpoints.errors import CheckpointError, abbreviate
 from fp4kit.checkpoints.headers import Header, Stored
 
 SINGLE = "model.safetensors"
 INDEX = f"{SINGLE}.index.json"
-# In config.json, it tells transformers to read another file.
+# A key of config.json that tells transformers to read another file.
 WEIGHTS_KEY = "transformers_weights"
 _NUMBERED = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.\w+)")
 
@@ -27,24 +27,24 @@ def _first_of_set(name: str) -> str:
 
 
 def only_set(names: Iterable[str], folder: Path) -> list[str]:
-    """The one file, or the one numbered set, that `names` belong to."""
+    """Returns the one file, or the one numbered set of shards, that `names` belong to."""
     sets = sorted(set(map(_first_of_set, names)))
     if len(sets) > 1:
-        raise CheckpointError(f"holds {some_of(sets)}, and no index says which is the model", folder)
+        raise CheckpointError(f"holds {abbreviate(sets)}, and no index says which is the model", folder)
     match = _NUMBERED.fullmatch(sets[0])
     return numbered(match["stem"], int(match["count"]), match["suffix"]) if match else sets
 
 
 def read_index(folder: Path) -> dict[str, str]:
-    """Each tensor's file. Links may lead anywhere, as those in a hub cache do, but names may not."""
+    """Returns each tensor's shard. Names must stay inside the folder; links, as in a hub cache, need not."""
     index = Section.read(folder / INDEX)
     weight_map = index.child("weight_map")
     if index.file.exists() and not weight_map:
-        raise index.refusal("weight_map", "must list the tensors")
+        raise index.invalid("weight_map", "must list the tensors")
     for tensor, name in weight_map.values.items():
         if not isinstance(name, str) or not name or not name.isprintable():
-            raise weight_map.refusal(tensor, "must be a file's name")
-        # Windows' rules take in both kinds of separator.
+            raise weight_map.invalid(tensor, "must be a file's name")
+        # Windows paths accept both kinds of separator.
         if (path := PureWindowsPath(name)).anchor or ".." in path.parts:
             raise CheckpointError(
                 f"is in {name}, which is outside the checkpoint's folder", index.file, tensor
@@ -53,11 +53,11 @@ def read_index(folder: Path) -> dict[str, str]:
 
 
 def select(config: Section, present: set[str]) -> tuple[list[str], dict[str, str]]:
-    """The model's files among those `present`, and the index that chose them, if one did."""
+    """Returns the model's files among those `present`, and the index that chose them, if any."""
     folder = config.file.parent
     if (named := config.get(WEIGHTS_KEY, str, INDEX)) != INDEX:
         if named not in present or not named.endswith(".safetensors"):
-            raise config.refusal(WEIGHTS_KEY, f"must be {INDEX}, or a safetensors file in the folder")
+            raise config.invalid(WEIGHTS_KEY, f"must be {INDEX}, or a safetensors file in the folder")
         return [named], {}
     index = read_index(folder)
     listed = sorted(set(index.values()))
@@ -90,7 +90,7 @@ def _hint(present: set[str]) -> str:
 
 
 def merge(headers: dict[str, Header], index: dict[str, str], folder: Path) -> dict[str, Stored]:
-    """The tensors of all shards, in the order in which they lie."""
+    """Returns the tensors of all shards, in file order."""
     for tensor, name in index.items():
         if tensor not in headers[name].tensors:
             raise CheckpointError(f"is missing, though {INDEX} puts it in this shard", folder / name, tensor)

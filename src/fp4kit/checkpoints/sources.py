@@ -1,4 +1,4 @@
-"""Where a checkpoint is: in a folder, in one file, or on the Hugging Face Hub."""
+"""Locates a checkpoint: in a folder, in one file, or on the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from fp4kit.checkpoints import companions, documents, shards, staging
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.errors import CheckpointError, in_a_line
+from fp4kit.checkpoints import aux_files, shards, staging
+from fp4kit.checkpoints.config import CONFIG_FILE, Section, check_content
+from fp4kit.checkpoints.errors import CheckpointError, one_line
 from fp4kit.checkpoints.headers import Header, Reader, Stored
 from fp4kit.core import environment
 
@@ -20,11 +20,13 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 class Folder:
+    """A checkpoint on disk. `only` restricts it to one file of the folder."""
+
     def __init__(self, folder: Path, only: str | None = None) -> None:
         self.folder, self.only, self._reader = folder, only, Reader()
 
     def names(self) -> set[str]:
-        """Its files, with those in folders below that the index lists."""
+        """Returns the folder's files, and the files in subfolders that the index lists."""
         if self.only:
             return {self.only}
         below = [name for name in set(shards.read_index(self.folder).values()) if "/" in name]
@@ -35,38 +37,38 @@ class Folder:
         return ([self.only], {}) if self.only else shards.select(config, self.names())
 
     def all_names(self) -> Collection[str]:
-        return companions.files_below(self.folder)
+        return aux_files.files_below(self.folder)
 
-    def companions(self, weights: Collection[Path] = ()) -> list[str]:
-        """The files beside `weights` that belong to the model. Those on the hub are fetched."""
+    def find_aux_files(self, weights: Collection[Path] = ()) -> list[str]:
+        """Returns the model's files other than `weights`, after fetching any that are on the hub."""
         own = set(weights)
-        names = [name for name in companions.candidates(self.all_names()) if self.folder / name not in own]
-        self.fetch([name for name in names if name.endswith(f"/{documents.CONFIG}")])
-        self.fetch(names := companions.without_copies(names, self.folder))
+        names = [name for name in aux_files.candidates(self.all_names()) if self.folder / name not in own]
+        self.fetch([name for name in names if name.endswith(f"/{CONFIG_FILE}")])
+        self.fetch(names := aux_files.without_copies(names, self.folder))
         return names
 
     def fetch(self, names: list[str]) -> None:
         """Makes these files present in `folder`."""
 
     def peek(self, name: str) -> Header:
-        """A file's header, without its being fetched."""
+        """Reads a file's header without fetching the file."""
         return self._reader.header(self.folder / name)
 
 
 class Repository(Folder):
-    """A snapshot in the hub's cache. It starts with the small files, so that a refusal costs no download."""
+    """A snapshot in the hub's cache. Small files are fetched first, so a refusal costs no large download."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
         self.hub = environment.require(
             "huggingface_hub", "transformers", f"{name} is no file or folder, and the hub"
         )
-        # The package does not import this by itself.
+        # huggingface_hub does not import this submodule by itself.
         from huggingface_hub.utils import disable_progress_bars
 
-        small = [documents.CONFIG, shards.INDEX, companions.MODELOPT_CONFIG, companions.GENERATION_CONFIG]
-        small += [*companions.VOCABULARY, *companions.TOKENIZER, *companions.PROCESSOR, "*.py"]
-        with self._asking(), disable_progress_bars():
+        small = [CONFIG_FILE, shards.INDEX, aux_files.MODELOPT_CONFIG, aux_files.GENERATION_CONFIG]
+        small += [*aux_files.VOCABULARY, *aux_files.TOKENIZER, *aux_files.PROCESSOR, "*.py"]
+        with self._hub_errors(), disable_progress_bars():
             super().__init__(Path(self.hub.snapshot_download(name, revision=revision, allow_patterns=small)))
 
     @property
@@ -75,7 +77,7 @@ class Repository(Folder):
 
     def names(self) -> set[str]:
         try:
-            with self._asking():
+            with self._hub_errors():
                 return set(self.hub.list_repo_files(self.name, revision=self.commit))
         except CheckpointError:
             # Offline, the cache is all that there is.
@@ -89,13 +91,13 @@ class Repository(Folder):
 
     def fetch(self, names: list[str]) -> None:
         if absent := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
-            with self._asking():
+            with self._hub_errors():
                 self.hub.snapshot_download(self.name, revision=self.commit, allow_patterns=absent)
 
     def peek(self, name: str) -> Header:
         if (file := self.folder / name).exists():
             return super().peek(name)
-        with self._asking():
+        with self._hub_errors():
             header = self.hub.parse_safetensors_file_metadata(self.name, name, revision=self.commit)
 
         def unread() -> NoReturn:
@@ -108,17 +110,17 @@ class Repository(Folder):
         return Header(tensors, Section(header.metadata, file))
 
     @contextlib.contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _hub_errors(self) -> Iterator[None]:
         try:
             yield
         # The hub's errors, and those of its HTTP library, have no other class in common.
         except Exception as error:
-            cause = f"is no file or folder, and the hub did not supply it: {in_a_line(error)}"
+            cause = f"is no file or folder, and the hub did not supply it: {one_line(error)}"
             raise CheckpointError(cause, self.name) from error
 
 
 def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    """Whatever exists on disk wins over a hub model of the same name."""
+    """Finds a checkpoint. A path that exists wins over a hub model of the same name."""
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"a checkpoint is given by its path or hub name, got {type(source).__name__}")
     if not os.fspath(source):
@@ -135,11 +137,11 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folde
     if revision is not None:
         raise CheckpointError(f"is on disk, and only a hub model has revisions, got {revision!r}", path)
     if path.is_dir():
-        if (path / staging.PARTIAL).exists() and not (path / documents.CONFIG).exists():
+        if (path / staging.PARTIAL).exists() and not (path / CONFIG_FILE).exists():
             cause = "is being written, or its writer was killed; the next write to it restores its checkpoint"
             raise CheckpointError(cause, path)
         return Folder(path)
-    documents.check_content(path)
-    if path.name in (documents.CONFIG, shards.INDEX):
+    check_content(path)
+    if path.name in (CONFIG_FILE, shards.INDEX):
         return Folder(path.parent)
     return Folder(path.parent, path.name)

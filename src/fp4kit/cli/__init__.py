@@ -8,29 +8,33 @@ from typing import Annotated
 import typer
 
 from fp4kit._version import __version__
-from fp4kit.cli import convert, eval, generate, inspect, quantize
+from fp4kit.cli import checkpoint, eval, generate
 from fp4kit.cli.bench import bench
-from fp4kit.cli.command import Command, Group
+from fp4kit.cli.common import Command, Group
 from fp4kit.cli.info import info
 from fp4kit.cli.tune import tune
 
 app = typer.Typer(
     cls=Group,
-    help="MXFP4 and NVFP4 quantisation and matrix multiplication for PyTorch.",
+    help="MXFP4 and NVFP4 quantisation and GEMM for PyTorch.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
 _add = functools.partial(app.command, cls=Command)
-_add(short_help="Quantise a model into a new checkpoint.", epilog=quantize.EXAMPLES)(quantize.quantize)
+_add(short_help="Quantise a model into a new checkpoint.", epilog=checkpoint.QUANTIZE_EXAMPLES)(
+    checkpoint.quantize
+)
 _add(short_help="Answer a prompt.", epilog=generate.EXAMPLES)(generate.generate)
 _add(short_help="Measure what a quantised model has lost.", epilog=eval.EXAMPLES)(eval.eval)
-_add(short_help="Show what a checkpoint holds.", epilog=inspect.EXAMPLES)(inspect.inspect)
-_add(short_help="Rewrite a checkpoint in another dialect.", epilog=convert.EXAMPLES)(convert.convert)
+_add(short_help="Show what a checkpoint holds.", epilog=checkpoint.INSPECT_EXAMPLES)(checkpoint.inspect)
+_add(short_help="Rewrite a checkpoint in another dialect.", epilog=checkpoint.CONVERT_EXAMPLES)(
+    checkpoint.convert
+)
 _add(short_help="Show the device, and which kernels it gets.")(info)
-_add(short_help="Time the kernels against the dense product.")(bench)
-_add(short_help="Find the fastest launch settings on this GPU.")(tune)
+_add(short_help="Time the kernels against the dense GEMM.")(bench)
+_add(short_help="Find the fastest kernel configs on this GPU.")(tune)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -46,7 +50,7 @@ def _options(
         typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
     ] = False,
 ) -> None:
-    """Those that come before a command."""
+    """Declares the options that come before a command."""
 
 
 def main() -> None:

@@ -1,26 +1,38 @@
-"""`fp4kit bench`."""
+"""`fp4kit bench`: runs a benchmark suite, and shows the results as a table, as JSON or as a chart."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fp4kit.bench import cases
+from fp4kit import dispatch
+from fp4kit.bench import cases, dense, experts, l2
+from fp4kit.bench import model as whole_model
 from fp4kit.bench.cases import Case
-from fp4kit.bench.measure import Options
-from fp4kit.cli import charts, outputs, records, sheets, suites
-from fp4kit.cli.command import STANDARD_OUTPUT
-from fp4kit.cli.options import Device, dtype_named
-from fp4kit.cli.terminal import note
+from fp4kit.bench.measure import Options, Peer, Result, measure
+from fp4kit.cli import charts
+from fp4kit.cli.common import STANDARD_OUTPUT, counting, note, progress_bar
+from fp4kit.cli.options import Device, chart_type, check_outputs, dtype_named
+from fp4kit.cli.report import (
+    bench_json,
+    dense_table,
+    experts_table,
+    gemm_table,
+    l2_table,
+    model_table,
+    show_table,
+)
 from fp4kit.core import checks, files
-from fp4kit.core.environment import find_device
+from fp4kit.core.environment import find_device, require_transformers
 from fp4kit.core.formats import FORMATS, NVFP4, RESIDUAL, Format, format_named
 
 WEIGHT_ROWS = (1, 16)
-# Each suite, and the options that it has no use for.
+# Each suite, with the options that do not apply to it.
 _OF_FP4 = ("--format", "--activations", "--rotation")
 _OF_WEIGHTS = ("--weights", "--rows", "--plot")
 SUITES = {
@@ -67,7 +79,9 @@ def bench(
     format: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="mxfp4 or nvfp4. Repeatable. Default: both.")
     ] = None,
-    dtype: Annotated[str, typer.Option(help="Of x and of the dense weight: bf16, fp16 or fp32.")] = "bf16",
+    dtype: Annotated[
+        str, typer.Option(help="The dtype of x and the dense weight: bf16, fp16 or fp32.")
+    ] = "bf16",
     activations: Annotated[
         str | None, typer.Option(metavar="NAME", help="Quantise x too: mxfp4, nvfp4 or fp8.")
     ] = None,
@@ -88,7 +102,7 @@ def bench(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace output files that exist.")] = False,
 ) -> None:
-    """Quantise, multiply, check the result, and time it against the dense product; or run another suite."""
+    """Quantise, multiply, check the result, and time it against the dense GEMM; or run another suite."""
     given = {"--shapes": shapes, "--weights": weights, "--rows": rows, "--format": format, "--plot": plot}
     flags = {"--activations": activations, "--rotation": rotation, "--separated": separated, "--model": model}
     _check_suite(suite, given | flags | {"--dtype": dtype != "bf16"})
@@ -96,23 +110,23 @@ def bench(
         find_device(device), dtype_named(dtype), activations, separated, checks.rotation(rotation, 0)
     )
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
-    outputs.check(json_file, plot, overwrite)
+    check_outputs(json_file, plot, overwrite)
 
     formats = [format_named(name, "--format").name for name in dict.fromkeys(format or FORMATS)]
 
     results: list[Any]
     if suite == "l2":
-        results = suites.run_l2(options)
-        sheet = sheets.l2_sheet(results)
+        results = run_l2(options)
+        captioned = l2_table(results)
     elif suite == "model":
-        results = suites.run_models(model, formats, options)
-        sheet = sheets.model_sheet(results, options)
+        results = run_models(model, formats, options)
+        captioned = model_table(results, options)
     elif suite == "experts":
-        results = suites.run_experts(formats, options)
-        sheet = sheets.experts_sheet(results, options)
+        results = run_experts(formats, options)
+        captioned = experts_table(results, options)
     elif suite == "matmul":
-        results = suites.run_dense(_named_cases(suite, shapes, options), options)
-        sheet = sheets.dense_sheet(results)
+        results = run_dense(_named_cases(suite, shapes, options), options)
+        captioned = dense_table(results)
     else:
         formats = [RESIDUAL.name] if suite == "residual" else formats
         strictest = NVFP4 if suite == "residual" else _strictest(formats, activations)
@@ -127,17 +141,17 @@ def bench(
         for case in chosen:
             checks.whole_blocks(case.k, strictest)
             checks.rotation(rotation, case.k)
-        results = suites.run_products(chosen, formats, options)
-        sheet = sheets.product_sheet(results, options)
+        results = run_gemms(chosen, formats, options)
+        captioned = gemm_table(results, options)
 
     if json == STANDARD_OUTPUT:
-        typer.echo(records.of_bench(results, options), nl=False)
+        typer.echo(bench_json(results, options), nl=False)
     else:
-        sheets.show(sheet, options)
+        show_table(captioned, options)
     if json_file is not None:
-        files.write(json_file, records.of_bench(results, options).encode(), overwrite)
+        files.write(json_file, bench_json(results, options).encode(), overwrite)
     if plot is not None:
-        files.write(plot, charts.speedups(results, options, outputs.chart_type(plot)), overwrite)
+        files.write(plot, charts.speedups(results, options, chart_type(plot)), overwrite)
         note(f"Chart written to {plot}")
     if wrong := sum(not result.correct for result in results):
         note(f"Error: {wrong} of {len(results)} results are wrong.")
@@ -153,7 +167,7 @@ def _check_suite(suite: str, given: Mapping[str, object]) -> None:
 
 
 def _strictest(formats: list[str], activations: str | None) -> Format:
-    """The format in use with the largest blocks."""
+    """Returns the format in use that has the largest blocks."""
     used = [FORMATS[name] for name in formats]
     if activations is not None:
         checks.activations(activations, 0, "--activations")
@@ -173,3 +187,65 @@ def _named_cases(suite: str, shapes: list[str] | None, options: Options) -> list
     if not shapes:
         return cases.for_suite(suite, options.device)
     return [case for text in shapes for case in cases.named(text, options.device)]
+
+
+# --- Running each suite behind a progress bar
+
+
+# A measurement, and its label.
+Job = tuple[str, Callable[[], Any]]
+
+
+def _label(case: Case) -> str:
+    return f"{case.m},{case.n},{case.k}"
+
+
+def _run_all(jobs: list[Job], options: Options) -> list[Any]:
+    results = []
+    with progress_bar() as progress, dispatch.get_backend(options.device).current():
+        task = progress.add_task("", total=len(jobs))
+        for label, job in jobs:
+            progress.update(task, description=label.ljust(24), refresh=True)
+            results.append(job())
+            progress.advance(task)
+        progress.update(task, description="measured")
+    return results
+
+
+def run_gemms(
+    chosen: list[Case], formats: list[str], options: Options, peer: Peer | None = None
+) -> list[Result]:
+    """Measures every case in every format."""
+    pairs = [(case, format) for format in formats for case in chosen]
+    return _run_all(
+        [
+            (f"{format} {_label(case)}", partial(measure, case, format, options, peer))
+            for case, format in pairs
+        ],
+        options,
+    )
+
+
+def run_experts(formats: list[str], options: Options, peer: experts.GroupedPeer | None = None) -> list[Any]:
+    layers, counts = experts.LAYERS[options.device.type], experts.TOKENS[options.device.type]
+    jobs: list[Job] = [
+        (f"{layer.name} {tokens}", partial(experts.measure, layer, tokens, format, options, peer))
+        for layer, format, tokens in itertools.product(layers, formats, counts)
+    ]
+    return _run_all(jobs, options)
+
+
+def run_models(source: str | None, formats: list[str], options: Options) -> list[Any]:
+    require_transformers("--suite model")
+    subject = whole_model.subject(source, options.device)
+    with counting("Measuring", whole_model.STAGES) as advance, dispatch.get_backend(options.device).current():
+        return whole_model.measure(subject, formats, options, advance)
+
+
+def run_dense(chosen: list[Case], options: Options) -> list[Any]:
+    return _run_all([(_label(case), partial(dense.measure, case, options)) for case in chosen], options)
+
+
+def run_l2(options: Options) -> list[Any]:
+    tables = l2.table_cases(options.device)
+    return _run_all([(case.access, partial(l2.measure, case, options)) for case in tables], options)

@@ -1,4 +1,4 @@
-"""Results as charts. matplotlib is imported only when one is drawn."""
+"""Draws results as charts. matplotlib is imported only when a chart is drawn."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 from rich import filesize
 
 from fp4kit.bench.measure import Options, Result, by_group
+from fp4kit.cli.common import printable
 from fp4kit.cli.options import DTYPE_NAMES
-from fp4kit.cli.terminal import printable
 from fp4kit.core.environment import describe
 from fp4kit.models.evaluation import Report
 
@@ -19,7 +19,7 @@ _BLOCK_NUMBER = re.compile(r"(?<![^.])(\d+)\.")
 
 
 def speedups(results: Sequence[Result], options: Options, file_type: str) -> bytes:
-    """Each group's speed-up over the dense product, with a panel for each format."""
+    """Draws each group's speed-up over the dense GEMM, with a panel for each format."""
     from matplotlib.figure import Figure
 
     series = {"fp4kit": by_group(results, lambda result: result.speedup)}
@@ -49,7 +49,7 @@ def speedups(results: Sequence[Result], options: Options, file_type: str) -> byt
 
 
 def layer_errors(report: Report, name: str, file_type: str) -> bytes:
-    """Each layer's error by its block, with a line for each kind of layer."""
+    """Draws each layer's error against its block, with a line for each kind of layer."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator, PercentFormatter
 

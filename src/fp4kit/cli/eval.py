@@ -12,11 +12,10 @@ from rich import filesize
 from rich.console import Console
 
 from fp4kit.checkpoints import Checkpoint, open_checkpoint
-from fp4kit.checkpoints.summary import summarise
-from fp4kit.cli import charts, options, outputs
-from fp4kit.cli.progress import counting
-from fp4kit.cli.records import strict_json
-from fp4kit.cli.terminal import note, plain_table
+from fp4kit.checkpoints.read import summarise
+from fp4kit.cli import charts, options
+from fp4kit.cli.common import counting, note, plain_table
+from fp4kit.cli.report import strict_json
 from fp4kit.core import files
 from fp4kit.core.environment import describe, find_device, require_transformers
 from fp4kit.models import texts
@@ -30,7 +29,7 @@ Examples:
   fp4kit eval out --reference ./model --text chats.jsonl.gz --tokens 65536 --plot layers.png
   fp4kit eval out --reference ./model --text wiki.txt --activations checkpoint --json
 """
-# Of the GPU's free memory. The rest is for the logits.
+# The share of the GPU's free memory that the reference may take. The rest is for the logits.
 REFERENCE_SHARE = 0.7
 
 
@@ -65,28 +64,31 @@ def eval(
     target = find_device(device)
     chosen = options.dtype_named(dtype) if dtype else torch.float32 if target.type == "cpu" else None
     check_activations(activations)
-    outputs.check(None, plot, overwrite)
+    options.check_outputs(None, plot, overwrite)
     texts.check_readable(text)
     require_transformers("fp4kit eval")
     quantised = open_checkpoint(model, revision, dtype=chosen)
     original = open_checkpoint(reference, dtype=quantised.dtype)
 
-    from fp4kit.models.hf import architecture, loading, prompts
+    from fp4kit.models.hf import architecture, chat
+    from fp4kit.models.hf.load import load_checkpoint, without_progress_bars
 
     skeleton, other = (architecture.skeleton(each, trust_remote_code) for each in (quantised, original))
     _check_comparable(skeleton, other)
-    holder = original if prompts.has_tokenizer(original) else quantised
-    tokenizer = prompts.load_tokenizer(holder, other.config, trust_remote_code)
+    holder = original if chat.has_tokenizer(original) else quantised
+    tokenizer = chat.load_tokenizer(holder, other.config, trust_remote_code)
     windows = texts.read_windows(text, tokenizer, tokens, texts.window_for(skeleton, window), field)
-    prompts.check_known(max(map(max, windows)), skeleton)
+    chat.check_token_id(max(map(max, windows)), skeleton)
     if all(len(each) < 2 for each in windows):
         raise ValueError(f"{text} has no text of more than one token, so there is nothing to predict")
 
     count = len(quantised.entries) + len(original.entries)
-    with loading.without_progress_bars(), counting("Loading", count) as advance:
-        loaded = loading.load(quantised, model, target, activations, trust_remote_code, advance)
-        device_map, max_memory = _placing(original, other, target)
-        compared = loading.load(original, reference, device_map, None, trust_remote_code, advance, max_memory)
+    with without_progress_bars(), counting("Loading", count) as advance:
+        loaded = load_checkpoint(quantised, model, target, activations, trust_remote_code, advance)
+        device_map, max_memory = _device_map_for(original, other, target)
+        compared = load_checkpoint(
+            original, reference, device_map, None, trust_remote_code, advance, max_memory
+        )
     batches = list(texts.padded_batches(windows))
     with counting("Comparing", len(batches)) as advance:
         report = evaluate(loaded, compared, batches, advance, by_layer=bool(worst or as_json or plot))
@@ -113,7 +115,7 @@ def eval(
         meant = f"the checkpoint asks for {', '.join(stated)}, which --activations checkpoint measures"
         note(f"This is with {dtype_name} activations; {meant}")
     if plot is not None:
-        files.write(plot, charts.layer_errors(report, model, outputs.chart_type(plot)), overwrite)
+        files.write(plot, charts.layer_errors(report, model, options.chart_type(plot)), overwrite)
         note(f"Chart written to {plot}")
 
 
@@ -128,15 +130,15 @@ def _check_comparable(model: Any, reference: Any) -> None:
         raise ValueError(f"the model knows {own} tokens and the reference {other}, so it is not its original")
 
 
-def _placing(
+def _device_map_for(
     checkpoint: Checkpoint, skeleton: Any, device: torch.device
 ) -> tuple[Any, dict[Any, int] | None]:
-    """What the GPU has no room for stays on the host, and visits it a layer at a time."""
+    """Returns a device map and memory limits. Layers that do not fit on the GPU are offloaded to the host."""
     if device.type != "cuda":
         return device, None
     size = skeleton.num_parameters() * checkpoint.dtype.itemsize
-    room = int(REFERENCE_SHARE * torch.cuda.mem_get_info(device)[0])
-    return (device, None) if size <= room else ("auto", {device.index: room, "cpu": 2 * size})
+    budget = int(REFERENCE_SHARE * torch.cuda.mem_get_info(device)[0])
+    return (device, None) if size <= budget else ("auto", {device.index: budget, "cpu": 2 * size})
 
 
 def _show(report: Report, worst: int, activations: str, dtype: str) -> None:

@@ -15,7 +15,7 @@ import typer
 
 from fp4kit.checkpoints import open_checkpoint
 from fp4kit.cli import options
-from fp4kit.cli.progress import counting
+from fp4kit.cli.common import counting
 from fp4kit.core.environment import describe, find_device, require_transformers
 from fp4kit.models.recipe import check_activations
 
@@ -59,19 +59,20 @@ def generate(
     require_transformers("fp4kit generate")
     checkpoint = open_checkpoint(model, revision, dtype=None if dtype is None else options.dtype_named(dtype))
 
-    from fp4kit.models.hf import answers, architecture, loading, prompts
+    from fp4kit.models.hf import architecture, chat
+    from fp4kit.models.hf.load import load_checkpoint, without_progress_bars
 
     skeleton = architecture.skeleton(checkpoint, trust_remote_code)
-    tokenizer = prompts.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
-    prompts.check_special_tokens(checkpoint)
-    prompts.check_length(tokenizer, prompt, skeleton)
-    tokens = prompts.encode(tokenizer, prompt, system, not raw)
-    limit = prompts.room_after(tokens, skeleton, max_new_tokens)
-    with loading.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
-        loaded = loading.load(checkpoint, model, target, activations, trust_remote_code, advance)
+    tokenizer = chat.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
+    chat.check_special_tokens(checkpoint)
+    chat.check_length(tokenizer, prompt, skeleton)
+    tokens = chat.encode(tokenizer, prompt, system, not raw)
+    limit = chat.max_new_tokens(tokens, skeleton, max_new_tokens)
+    with without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
+        loaded = load_checkpoint(checkpoint, model, target, activations, trust_remote_code, advance)
     torch.manual_seed(torch.seed() if seed is None else seed)
     show = (lambda text: None) if as_json else _show
-    reply = answers.answer(loaded, tokenizer, tokens, limit, temperature, show)
+    reply = chat.answer(loaded, tokenizer, tokens, limit, temperature, show)
 
     name = describe(target)["device"]
     if as_json:
@@ -89,7 +90,7 @@ def _prompt(argument: str) -> str:
     text = sys.stdin.read(MAX_PROMPT_CHARACTERS + 1) if argument == "-" else argument
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise ValueError(f"the prompt must have at most {MAX_PROMPT_CHARACTERS} characters")
-    # How a file was saved is no part of its text, and would become tokens.
+    # A byte-order mark and CRLF line ends are not part of the text, and would become tokens.
     text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
     if not text.strip():
         raise ValueError("the prompt is empty")
@@ -99,7 +100,7 @@ def _prompt(argument: str) -> str:
 
 
 def _show(text: str) -> None:
-    """A model can produce a terminal's escape sequences, and characters that its encoding lacks."""
+    """Prints a model's text, with control characters escaped and unencodable ones replaced."""
     harmless = (c if c in "\n\t" or unicodedata.category(c) != "Cc" else repr(c)[1:-1] for c in text)
     encoding = sys.stdout.encoding or "utf-8"
     print("".join(harmless).encode(encoding, "replace").decode(encoding), end="", flush=True)

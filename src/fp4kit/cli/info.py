@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 
 from fp4kit import dispatch
+from fp4kit.cli.common import printable
 from fp4kit.cli.options import Device
-from fp4kit.cli.terminal import printable
 from fp4kit.core.environment import describe, find_device
 from fp4kit.dispatch import cpu, tuning
 

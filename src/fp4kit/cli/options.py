@@ -1,4 +1,4 @@
-"""The arguments that several commands take."""
+"""The arguments that several commands take, and the checks on them."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
+from fp4kit.core import environment, files
 from fp4kit.models.texts.windows import MAX_TOKENS, WINDOW
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -29,10 +30,11 @@ Dialect = Annotated[
         metavar="NAME", help="compressed-tensors (the default), modelopt, or gpt-oss (that model's default)."
     ),
 ]
-ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The most that one output file holds.")]
+ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The largest size of one output file.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is already in OUT.")]
 Activations = Annotated[
-    str | None, typer.Option(metavar="NAME", help="Quantise them too: checkpoint, mxfp4, nvfp4 or fp8.")
+    str | None,
+    typer.Option(metavar="NAME", help="Quantise activations too: checkpoint, mxfp4, nvfp4 or fp8."),
 ]
 Tokens = Annotated[int, typer.Option(min=2, max=MAX_TOKENS, metavar="N", help="How much of the text to use.")]
 Window = Annotated[
@@ -55,3 +57,23 @@ def shard_bytes(size: str) -> int:
     if not match or not (count := int(float(match[1]) * _UNITS[match[2]])):
         raise ValueError(f"--shard-size must be a size such as 500MB or 2GB, got {size!r}")
     return count
+
+
+CHART_TYPES = ("png", "svg", "pdf")
+
+
+def chart_type(plot: Path) -> str:
+    return plot.suffix[1:].lower()
+
+
+def check_outputs(json_file: Path | None, plot: Path | None, overwrite: bool) -> None:
+    """Checks that the output files can be written, before any work is done."""
+    paths = [path for path in (json_file, plot) if path is not None]
+    for path in paths:
+        files.check_writable(path, overwrite)
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError(f"--json and --plot both name {plot}")
+    if plot is not None and chart_type(plot) not in CHART_TYPES:
+        raise ValueError(f"--plot takes a .png, .svg or .pdf file, got {plot}")
+    if plot is not None:
+        environment.require("matplotlib", "plot", "--plot")

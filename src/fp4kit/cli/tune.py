@@ -1,4 +1,4 @@
-"""`fp4kit tune`."""
+"""`fp4kit tune`: times the candidate configs for each GEMM, and saves the fastest in the tuning file."""
 
 from __future__ import annotations
 
@@ -18,11 +18,9 @@ from fp4kit import dispatch
 from fp4kit.bench import cases, trials
 from fp4kit.bench.measure import Options
 from fp4kit.bench.trials import Outcome
-from fp4kit.cli import records
-from fp4kit.cli.command import STANDARD_OUTPUT
+from fp4kit.cli.common import STANDARD_OUTPUT, note, printable, progress_bar
 from fp4kit.cli.options import dtype_named
-from fp4kit.cli.progress import progress_bar
-from fp4kit.cli.terminal import note, printable
+from fp4kit.cli.report import tune_json
 from fp4kit.core import checks, files
 from fp4kit.core.environment import find_device
 from fp4kit.core.formats import FORMATS, Format, format_named
@@ -33,7 +31,7 @@ from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 DTYPES = ("bf16", "fp16")
 DEFAULT_ROWS = (1, 16, 64, 256)
 MAX_PROBLEMS = 10_000
-# Each process holds a torch of its own.
+# Each process imports its own copy of torch.
 DEFAULT_JOBS = min(16, os.cpu_count() or 1)
 
 
@@ -44,7 +42,7 @@ def tune(
             "--shapes",
             "--shape",
             metavar="SET|M,N,K|N,K",
-            help=f"{', '.join(cases.SETS)}, a product M,N,K, or a weight N,K. Repeatable.",
+            help=f"{', '.join(cases.SETS)}, a GEMM M,N,K, or a weight N,K. Repeatable.",
         ),
     ] = None,
     weights: Annotated[
@@ -79,7 +77,7 @@ def tune(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Let --json replace a file.")] = False,
 ) -> None:
-    """Time the launch settings for your shapes on this GPU, and save the fastest for `linear` to use."""
+    """Time the kernel configs for your shapes on this GPU, and save the fastest for `linear` to use."""
     formats = [format_named(name, "--format") for name in format or FORMATS]
     target = find_device(device)
     dtypes = [dtype_named(name, DTYPES) for name in dtype or ["bf16"]]
@@ -91,14 +89,14 @@ def tune(
             raise ValueError(f"--json names the tuning file itself, {json_file}")
     backend = dispatch.get_backend(target)
     if backend.name != "fragment" or backend.gpu is None:
-        reason = "only a GPU's kernels have settings to choose" if target.type == "cpu" else backend.reason
+        reason = "only a GPU's kernels have configs to choose" if target.type == "cpu" else backend.reason
         raise ValueError(f"there is nothing to tune on {target}: {reason}")
     file = None if dry_run else _usable_tuning_file()
 
     with backend.current():
         outcomes = _search(problems, backend.gpu, target, separated, jobs, file)
 
-    record = records.of_tune(outcomes, target, separated)
+    record = tune_json(outcomes, target, separated)
     if json == STANDARD_OUTPUT:
         typer.echo(record, nl=False)
     else:
@@ -109,7 +107,7 @@ def tune(
     if file is not None and winners:
         note(f"Saved {winners} of {len(outcomes)} to {file}")
     if winners < len(outcomes):
-        note(f"Error: no settings gave the right result for {len(outcomes) - winners} of {len(outcomes)}.")
+        note(f"Error: no config gave the right result for {len(outcomes) - winners} of {len(outcomes)}.")
         raise typer.Exit(1)
 
 
@@ -139,12 +137,12 @@ def _problems(
         for case in chosen
     )
     if len(problems) > MAX_PROBLEMS:
-        raise ValueError(f"one run tunes at most {MAX_PROBLEMS} products, got {len(problems)}")
+        raise ValueError(f"one run tunes at most {MAX_PROBLEMS} GEMMs, got {len(problems)}")
     return list(problems)
 
 
 def _usable_tuning_file() -> Path:
-    """Refuses before the work, if the winners could not be saved after it."""
+    """Returns the tuning file's path. Raises now if the results could not be saved later."""
     file = tuning.path()
     file.parent.mkdir(parents=True, exist_ok=True)
     files.check_writable(file, overwrite=True)
@@ -174,7 +172,7 @@ def _search(
             outcomes.append(outcome)
             for config, failure in outcome.failures.items():
                 progress.print(printable(f"Rejected {config} for {tuning.entry_name(problem)}: {failure}"))
-            # One by one, so that an interrupted run keeps what it has found.
+            # Save each result at once, so that an interrupted run keeps what it has found.
             if file is not None and (set_aside := _save(outcome, gpu, file)):
                 progress.print(printable(f"The tuning file was damaged. It is now {set_aside}"))
             progress.update(timing, advance=1, refresh=True)
@@ -193,10 +191,10 @@ def _save(outcome: Outcome, gpu: DeviceInfo, file: Path) -> Path | None:
 
 def _show(outcomes: list[Outcome]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
-    table.add_column("product", no_wrap=True)
+    table.add_column("GEMM", no_wrap=True)
     for heading in ("tried", "default\nµs", "best\nµs"):
         table.add_column(heading, justify="right", no_wrap=True)
-    table.add_column("settings", overflow="fold")
+    table.add_column("config", overflow="fold")
     for outcome in outcomes:
         times = [outcome.final.get(each) if each else None for each in (outcome.default, outcome.best)]
         table.add_row(
@@ -209,4 +207,4 @@ def _show(outcomes: list[Outcome]) -> None:
     console.print(table)
     if gains := [outcome.gain for outcome in outcomes if outcome.gain is not None]:
         mean, most = statistics.geometric_mean(gains) - 1, max(gains) - 1
-        console.print(f"\nThe default settings take {mean:.1%} longer on average, and {most:.1%} at worst.")
+        console.print(f"\nThe default configs take {mean:.1%} longer on average, and {most:.1%} at worst.")

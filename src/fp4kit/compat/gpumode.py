@@ -24,13 +24,13 @@ def _in_place(tensor: Tensor, name: str, dtype: torch.dtype, shape: tuple[int, .
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(tensor.shape)}")
     if bytes_.device != a.device:
         raise ValueError(f"A is on {a.device}, but {name} is on {tensor.device}")
-    # The contest's own tensors always are as the kernels need them.
+    # The contest's own tensors always have the layout that the kernels need.
     is_ready = bytes_.is_contiguous() and bytes_.data_ptr() % 16 == 0
     return bytes_ if is_ready else bytes_.clone(memory_format=torch.contiguous_format)
 
 
 def custom_kernel(data: Sequence[Tensor]) -> Tensor:
-    """Q(A) times Q(B) transposed, as a fresh bf16 [M, N]. Nothing about the values outlasts the call.
+    """Returns Q(A) @ Q(B).T as a new bf16 [M, N]. Nothing computed from the values is cached between calls.
 
     Args:
         data: A, B, B_q, B_shuffle and B_scale_sh. Of B only the shape is used, and B_q not at all.
@@ -66,7 +66,7 @@ def custom_kernel(data: Sequence[Tensor]) -> Tensor:
 def generate_input(
     m: int, n: int, k: int, seed: int, *, device: torch.device | str | None = None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """The five tensors for standard normal A [m, k] and B [n, k], by default on the GPU if there is one."""
+    """Returns the five inputs for standard normal A [m, k] and B [n, k], by default on the GPU if any."""
     if not all(isinstance(size, int) and size >= 0 for size in (m, n, k)):
         raise ValueError(f"m, n and k must be whole numbers, got {m!r}, {n!r} and {k!r}")
     checks.whole_aiter_tiles(n, k)

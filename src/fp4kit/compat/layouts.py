@@ -57,7 +57,7 @@ def _untile(tiling: Tiling, scales: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def shuffle_weight(codes: Tensor) -> Tensor:
-    """Row-major codes [N, K/2] to aiter's 16x16 tiles, in the same shape. 16 divides N, and 64 divides K."""
+    """Converts row-major codes [N, K/2] to aiter's 16x16 tiles. 16 must divide N, and 64 must divide K."""
     return AITER_CODES.tile(_codes(codes)).view(codes.dtype)
 
 
@@ -67,7 +67,7 @@ def unshuffle_weight(codes: Tensor) -> Tensor:
 
 
 def shuffle_scales(scales: Tensor) -> Tensor:
-    """Row-major scales to aiter's order, padded with zeros to multiples of 256 rows and 8 columns."""
+    """Converts row-major scales to aiter's order, zero-padded to multiples of 256 rows and 8 columns."""
     return AITER_SCALES.tile(_matrices(scales, "scales", *_SCALE_DTYPES)).view(scales.dtype)
 
 
@@ -77,7 +77,7 @@ def unshuffle_scales(scales: Tensor, rows: int, columns: int) -> Tensor:
 
 
 def block_scales(scales: Tensor) -> Tensor:
-    """Row-major scales to cuBLAS's 128x4 tiles, padded with zeros to multiples of 128 rows and 4 columns."""
+    """Converts row-major scales to cuBLAS's 128x4 tiles, padded with zeros to whole tiles."""
     return BLOCKED_SCALES.tile(_matrices(scales, "scales", *_SCALE_DTYPES)).view(scales.dtype)
 
 
@@ -87,7 +87,7 @@ def unblock_scales(scales: Tensor, rows: int, columns: int) -> Tensor:
 
 
 class Quantized(NamedTuple):
-    """In torch's float4 and float8 dtypes. MXFP4 has no global scale."""
+    """A quantised tensor's parts, in torch's float4 and float8 dtypes. MXFP4 has no global scale."""
 
     codes: Tensor
     scales: Tensor
@@ -103,7 +103,7 @@ def quantize(
     global_scale: float | Tensor | None = None,
     rotation: int | None = None,
 ) -> Quantized:
-    """`fp4kit.quantize`, for another library's kernels. On a GPU, the quantiser itself writes the layout.
+    """Quantises like `fp4kit.quantize`, but straight into the layout of another library's kernels.
 
     Args:
         layout: "aiter" shuffles codes and scales, "aiter-activations" only the scales, "blocked" has

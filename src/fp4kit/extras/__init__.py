@@ -1,4 +1,4 @@
-"""What goes with 4-bit products: a finer weight, dense products, attention and control of the L2."""
+"""Companions to the FP4 GEMM: a higher-precision weight, a dense GEMM, attention and L2 control."""
 
 from fp4kit.extras.attention import attention
 from fp4kit.extras.l2 import L2Cache, Placement

@@ -1,4 +1,4 @@
-"""Attention on torch's SDPA, arranged so that no back end copies K and V for each query head."""
+"""Attention on torch's SDPA, arranged so that grouped-query attention never copies K and V."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def attention(
     is_causal: bool = False,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """`softmax(scale * q @ k.mT) @ v`, in q's dtype.
+    """Computes `softmax(scale * q @ k.mT) @ v`, in q's dtype.
 
     Args:
         q: [batch, heads, queries, dim].
@@ -59,16 +59,16 @@ def attention(
         attend = functools.partial(attend, attn_mask=mask)
     if group == 1:
         return attend(q, k, v)
-    # The other back ends would repeat K and V for a group, so its members take turns.
+    # The other SDPA backends would repeat K and V for a group, so its members take turns.
     return torch.stack([attend(q[:, member::group], k, v) for member in range(group)], 2).flatten(1, 2)
 
 
 def _flash_takes(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> bool:
-    """FlashAttention reads grouped heads in place. SDPA would pad, and so copy, any other head size."""
+    """Returns whether FlashAttention can read the grouped heads in place, with no padding copy."""
     if not q.is_cuda or torch.version.hip or q.shape[-1] % 8:
         return False
     if torch.compiler.is_compiling():
-        # Importing it is what lets torch.compile trace the question below.
+        # Importing this module is what lets torch.compile trace the check below.
         from torch.nn.attention import bias  # noqa: F401
     cuda = torch.backends.cuda
     return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, dropout_p, False, True))

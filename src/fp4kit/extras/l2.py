@@ -1,4 +1,4 @@
-"""Keeps chosen tensors in the GPU's L2."""
+"""Keeps chosen tensors in the GPU's L2 cache, through CUDA's access policy windows."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from fp4kit.kernels.l2.ledger import Ledger
 from fp4kit.kernels.l2.window import Window, cover, extent, share_of
 from fp4kit.tensor import PackedTensor
 
-# As cudaMalloc's, which is enough for any kernel.
+# The same alignment as cudaMalloc's, which is enough for any kernel.
 ARENA_ALIGNMENT = 256
 LYING_APART = "a stream has one window, and these bytes lie apart; copy them into an arena"
 
 
 @dataclass(frozen=True)
 class Placement:
-    """What a call really did. It is true if it set a window."""
+    """What a call to `L2Cache` really did. It is true if the call set a window."""
 
-    # As read back from the driver. None if the stream's was left alone.
+    # The window as read back from the driver, or None if the stream's window was not changed.
     window: Window | None
     # For each tensor, the share of its bytes that is pinned, or streamed.
     shares: tuple[float, ...]
-    # Why that is less than was asked for, if it is.
+    # Why less was pinned than was asked for, if it was.
     reason: str = ""
 
     def __bool__(self) -> bool:
@@ -42,7 +42,7 @@ class Placement:
 
 @functools.cache
 def _ledger_of(device: torch.device) -> Ledger | str:
-    """Or why the device has none."""
+    """Returns the device's ledger, or the reason why it has no L2 control."""
     if device.type != "cuda" or torch.version.hip:
         return "only an NVIDIA GPU's L2 can be controlled"
     try:
@@ -54,7 +54,7 @@ def _ledger_of(device: torch.device) -> Ledger | str:
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
-    """What holds its bytes, the largest first."""
+    """Returns the plain tensors that hold this tensor's bytes, the largest first."""
     parts = tensor._packed.tensors.values() if isinstance(tensor, PackedTensor) else [tensor]
     return sorted((part for part in parts if part.numel()), key=lambda part: -part.nbytes)
 
@@ -82,7 +82,7 @@ def _check_stream(stream: object) -> None:
 
 
 class L2Cache:
-    """A GPU's L2. As a context manager, it puts back all that it changed.
+    """Controls a GPU's L2 cache. As a context manager, it restores everything that it changed.
 
     A stream has one window, so each call replaces the last one's on that stream. Where nothing can be
     pinned, as on a CPU, the calls change nothing and say so.
@@ -103,7 +103,7 @@ class L2Cache:
         self.max_persisting, self.max_window = (
             (driver.max_persisting, driver.max_window) if driver else (0, 0)
         )
-        # A window knows only addresses, which must not pass to other tensors.
+        # A window covers addresses, so keep the tensors alive or their addresses could pass to others.
         self._held: dict[int, Sequence[Tensor]] = {}
 
     def __enter__(self) -> L2Cache:
@@ -115,7 +115,7 @@ class L2Cache:
     def pin(
         self, *tensors: Tensor, hit_ratio: float = 1.0, stream: torch.cuda.Stream | None = None
     ) -> Placement:
-        """Has the stream's kernels keep these tensors in the L2, as far as they fit.
+        """Makes the stream's kernels keep these tensors in the L2, as far as they fit.
 
         Args:
             tensors: in falling priority. The window goes to the first, and takes in each later one
@@ -126,11 +126,11 @@ class L2Cache:
         return self._place(tensors, "persisting", checks.fraction(hit_ratio, "hit_ratio"), stream)
 
     def set_streaming(self, *tensors: Tensor, stream: torch.cuda.Stream | None = None) -> Placement:
-        """Marks tensors that are read once, so that they are evicted first. It too takes the window."""
+        """Marks tensors that are read once, to be evicted first. Like `pin`, it takes the stream's window."""
         return self._place(tensors, "streaming", 1.0, stream)
 
     def window(self, stream: torch.cuda.Stream | None = None) -> Window:
-        """The stream's window, from the driver."""
+        """Returns the stream's window, as the driver reports it."""
         _check_stream(stream)
         if isinstance(self._ledger, str):
             return Window()
@@ -146,7 +146,7 @@ class L2Cache:
 
     @staticmethod
     def arena(*tensors: Tensor) -> list[Tensor]:
-        """Contiguous copies that lie side by side in memory, so that one window can hold them all."""
+        """Returns contiguous copies that are adjacent in memory, so that one window can cover them all."""
         _check_tensors(tensors)
         if len(devices := {str(tensor.device) for tensor in tensors}) > 1:
             raise ValueError(f"an arena is on one device, got tensors on {' and '.join(sorted(devices))}")
@@ -189,7 +189,7 @@ class L2Cache:
         with torch.cuda.device(self.device), ledger.lock:
             most_bytes = self.max_window
             if policy == "persisting":
-                # Any more, and the pinned lines would evict each other.
+                # With a higher hit ratio, the pinned lines would evict each other.
                 most_bytes = min(most_bytes, int(ledger.room_for(handle) / hit_ratio))
             if not most_bytes:
                 return declined("none of the L2 is left to set aside")

@@ -1,4 +1,4 @@
-"""The dense product."""
+"""`matmul`: a dense 16-bit GEMM with alpha and beta."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from fp4kit.ops import library
 
 
 def matmul(a: Tensor, b: Tensor, *, alpha: float = 1.0, beta: float = 0.0, c: Tensor | None = None) -> Tensor:
-    """`alpha * a @ b + beta * c`, worked out in fp32 and rounded once to a's dtype.
+    """Computes `alpha * a @ b + beta * c`, accumulated in fp32 and rounded once to a's dtype.
 
-    bf16 and fp16 run in a persistent kernel on TMA. Whatever that cannot take goes to torch.
+    bf16 and fp16 run in a persistent TMA kernel. Inputs that it cannot take go to torch.
 
     Args:
         a: [..., K].
@@ -42,7 +42,7 @@ def _run(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> T
 
 
 def _operand(tensor: Tensor, name: str) -> Tensor:
-    """As autocast would hand it to torch's product."""
+    """Checks an operand, and casts it as autocast would for torch's own matmul."""
     checks.float_tensor(tensor, name)
     dtype = library.compute_dtype(tensor)
     return tensor if tensor.dtype in (dtype, torch.float64) else tensor.to(dtype)
@@ -78,7 +78,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     (a, b), (wants_a, wants_b, wants_c) = ctx.saved_tensors, ctx.needs_input_grad[:3]
-    # The gradient of a sum is one value spread out, which TMA cannot read.
+    # The gradient of a sum is one broadcast value, which TMA cannot read.
     dy = dy.contiguous()
     da = _matmul(dy, b.T, None, ctx.alpha, 0.0) if wants_a else None
     db = _matmul(a.T, dy, None, ctx.alpha, 0.0) if wants_b else None

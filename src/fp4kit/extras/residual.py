@@ -1,4 +1,4 @@
-"""NVFP4 with an FP8 correction for each value: 1.56 bytes, and a fortieth of the error."""
+"""The residual format: NVFP4 plus an FP8 correction for each value, in 1.56 bytes, with 1/40 of the error."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class ResidualTensor(PackedTensor):
 
     @property
     def corrections(self) -> Tensor:
-        """uint8 [..., N, K]: E4M3, in units of the block's scale."""
+        """The E4M3 corrections as uint8 [..., N, K], in units of the block's scale."""
         return self._packed.layout.corrections.untile(self._corrections, self._shape)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -66,14 +66,14 @@ def quantize_residual(x: Tensor, *, scale_rule: str = "search") -> ResidualTenso
 def residual_linear(
     x: Tensor, w: ResidualTensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """`x @ w.T + bias`, as `linear` gives it. On a GPU, one kernel adds the corrections and multiplies."""
+    """Computes `x @ w.T + bias` like `linear`. On a GPU, one kernel adds the corrections and multiplies."""
     if not isinstance(w, ResidualTensor):
         raise TypeError(f"w must be a ResidualTensor from quantize_residual, got {type(w).__name__}")
     return packed_linear(x, w, bias, None, None, out_dtype)
 
 
 def _unpickle(version: int, state: dict[str, Any]) -> ResidualTensor:
-    """Pickles name this function by its module and name, so neither can change."""
+    """Rebuilds a pickled tensor. Pickles name this function and its module, so neither can change."""
     checks.pickle_version(version, PICKLE_VERSION, "ResidualTensor")
     parts = state["codes"], state["scales"], state["corrections"]
     tensor = ResidualTensor.from_packed(*parts, global_scale=state["global_scale"], dtype=state["dtype"])

@@ -1,7 +1,6 @@
-"""Whole models. Only `hf/` imports transformers, and nothing imports that until it is needed."""
+"""Quantises, loads, saves, shards and runs whole models. Only `hf/` imports transformers, and only lazily."""
 
-from fp4kit.models.files import load_model, save_model
-from fp4kit.models.generating import generate
+from fp4kit.models.api import generate, load_model, save_model
 from fp4kit.models.quantize import quantize_model
 from fp4kit.models.sharding import shard_model
 

@@ -1,13 +1,14 @@
-"""A checkpoint from one dialect to another, with every code and block scale as it was."""
+"""Converts a checkpoint from one dialect to another. Every code and block scale stays the same."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, documents, kv_cache, portable, writing
+from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, carry_over, kv_cache
+from fp4kit.checkpoints.config import CONFIG_FILE
 from fp4kit.checkpoints.dialects import CompressedTensors, GptOss
 from fp4kit.checkpoints.experts import Style
-from fp4kit.checkpoints.writing import Destination, Layers
+from fp4kit.checkpoints.write import Destination, Layers, write_checkpoint
 
 
 def convert(checkpoint: Checkpoint, destination: Destination) -> None:
@@ -16,23 +17,23 @@ def convert(checkpoint: Checkpoint, destination: Destination) -> None:
         raise CheckpointError("holds no FP4 weights; `fp4kit quantize` makes them", checkpoint.folder)
     if not checkpoint.config:
         cause = (
-            "names its tensors as llama.cpp does"
-            if checkpoint.dialect == "gguf"
-            else f"has no {documents.CONFIG}"
+            "names its tensors as llama.cpp does" if checkpoint.dialect == "gguf" else f"has no {CONFIG_FILE}"
         )
         raise CheckpointError(f"{cause}, so no model could be built from the result", checkpoint.files[0])
 
-    portable.warn_of_changes(checkpoint)
-    kept = {entry.name for entry in portable.cache_scales(checkpoint)}
+    carry_over.warn_of_changes(checkpoint)
+    kept = {entry.name for entry in carry_over.cache_scales(checkpoint)}
     entries = [
-        portable.carried(each) for each in entries if each.name in kept or not kv_cache.belongs(each.name)
+        carry_over.carry_entry(each)
+        for each in entries
+        if each.name in kept or not kv_cache.is_kv_cache_tensor(each.name)
     ]
     layers = _layers(checkpoint, entries)
-    writing.write(destination, entries, checkpoint.config, layers, checkpoint.copy_companions, bool(kept))
+    write_checkpoint(destination, entries, checkpoint.config, layers, checkpoint.copy_aux_files, bool(kept))
 
 
 def _layers(checkpoint: Checkpoint, entries: list[Entry]) -> Layers:
-    """transformers knows them best. Without it, or for a model that it lacks, the file's names must do."""
+    """Asks transformers about the layers. If it is absent or lacks the model, guesses from tensor names."""
     try:
         from fp4kit.models.hf import architecture, readers
 

@@ -1,4 +1,4 @@
-"""How far a quantised language model's predictions are from the original's, and where the error arises."""
+"""Measures how far a quantised language model's predictions are from the original's, and in which layers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fp4kit import nn
 from fp4kit.models import stacks
 from fp4kit.models.structure import size_of, weight_names
 
-# Tokens whose whole distributions are held in fp32 at once.
+# How many tokens' full distributions are held in fp32 at once.
 ROWS = 256
 
 
@@ -24,7 +24,7 @@ ROWS = 256
 class LayerLoss:
     name: str
     format: str
-    # Its output's relative L2 error on the reference's inputs, as the root mean square over tokens.
+    # The relative L2 error of the layer's output on the reference's inputs, as an RMS over tokens.
     error: float
 
 
@@ -43,22 +43,22 @@ class Report:
 
 
 def _logits(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
-    with stacks.within_torchs_limit(model):
+    with stacks.within_grouped_mm_limit(model):
         return model(**inputs, use_cache=False).logits.flatten(0, 1)
 
 
-def _sums(logits: Tensor, reference_logits: Tensor, following: Tensor) -> Tensor:
-    """Both models' surprise at the tokens that follow, the KL, and the agreements."""
+def _metric_sums(logits: Tensor, reference_logits: Tensor, following: Tensor) -> Tensor:
+    """Returns the sums of both models' negative log-likelihoods, of the KL, and of top-1 agreements."""
     own, other = (each.to(logits.device).float().log_softmax(-1) for each in (logits, reference_logits))
-    surprises = (F.nll_loss(each, following, ignore_index=-1, reduction="sum") for each in (own, other))
+    nlls = (F.nll_loss(each, following, ignore_index=-1, reduction="sum") for each in (own, other))
     # A token that the reference rules out adds nothing, even where both are minus infinity.
     kl = (other.exp() * (other - own)).masked_fill_(other == -torch.inf, 0).sum()
-    return torch.stack((*surprises, kl, (own.argmax(-1) == other.argmax(-1)).sum())).double().cpu()
+    return torch.stack((*nlls, kl, (own.argmax(-1) == other.argmax(-1)).sum())).double().cpu()
 
 
 def _are_alike(layer: Any, other: Any) -> bool:
     if isinstance(layer, nn.Experts) and stacks.is_stack(other):
-        return stacks.matrices(other, other.down_proj).shape == layer.down_proj.shape
+        return stacks.to_nk_order(other, other.down_proj).shape == layer.down_proj.shape
     return (
         isinstance(layer, nn.Linear)
         and isinstance(other, torch.nn.Linear)
@@ -70,8 +70,8 @@ def _weight_of(layer: Any) -> Any:
     return getattr(layer, weight_names(layer)[0])
 
 
-class _Layers:
-    """Runs each FP4 layer on the input of its namesake in the reference."""
+class _LayerComparison:
+    """Runs each FP4 layer on the input that the reference's layer of the same name gets."""
 
     def __init__(self, model: torch.nn.Module, reference: torch.nn.Module) -> None:
         others = dict(reference.named_modules())
@@ -120,8 +120,13 @@ def evaluate(
     advance: Callable[[], None] = lambda: None,
     by_layer: bool = True,
 ) -> Report:
-    """Batches are padded on the right. Perplexity is over the tokens after each row's first."""
-    layers, totals, tokens, predicted = _Layers(model, reference), torch.zeros(4, dtype=torch.float64), 0, 0
+    """Compares the models on right-padded batches. Perplexity covers the tokens after each row's first."""
+    layers, totals, tokens, predicted = (
+        _LayerComparison(model, reference),
+        torch.zeros(4, dtype=torch.float64),
+        0,
+        0,
+    )
     for batch in batches:
         inputs = {name: value.to(model.device) for name, value in batch.items()}
         real = inputs["attention_mask"].bool()
@@ -132,7 +137,7 @@ def evaluate(
         for rows, targets in zip(
             real.flatten().nonzero()[:, 0].split(ROWS), following.split(ROWS), strict=True
         ):
-            totals += _sums(logits[rows], expected[rows.to(expected.device)], targets)
+            totals += _metric_sums(logits[rows], expected[rows.to(expected.device)], targets)
         tokens, predicted = tokens + len(following), predicted + int((following >= 0).sum())
         advance()
     perplexities, means = (totals[:2] / predicted).exp().tolist(), (totals[2:] / tokens).tolist()

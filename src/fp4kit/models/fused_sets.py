@@ -1,7 +1,8 @@
-"""Which layers share an NVFP4 global scale. A serving engine fuses those that read one input into one matrix.
+"""Finds the layers that must share an NVFP4 global scale.
 
-Engines differ in what they fuse, so a set takes in all that could be: the Linears of one width in one
-attention or MLP module, at any depth. Sharing costs no accuracy, since block scales span 2^14.
+A serving engine fuses layers that read the same input, such as q, k and v, into one GEMM with one global
+scale. Engines differ in what they fuse, so a set includes every candidate: the Linears with the same K in one
+attention or MLP module, at any depth. Sharing costs no accuracy, because block scales span a range of 2^14.
 """
 
 from __future__ import annotations
@@ -14,16 +15,16 @@ import torch
 from torch.nn import Module
 
 from fp4kit.core.formats import E2M1_MAX, E4M3_MAX
-from fp4kit.models.structure import owner_of, unwrapped, weight_of
+from fp4kit.models.structure import owner_of, weight_of, without_peft_wrappers
 from fp4kit.tensor import FP4Tensor
 
-# These read the module's own results. Under any other name, such a layer shares needlessly but harmlessly.
+# These layers read the module's own results. One under another name shares needlessly, but harmlessly.
 OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "down_proj")
 
 
-def bond_of(name: str, modules: Mapping[str, Module]) -> tuple[str, int | None]:
-    """A key that a Linear has in common with the others of its set."""
-    layer = unwrapped(name)
+def set_key(name: str, modules: Mapping[str, Module]) -> tuple[str, int | None]:
+    """Returns a key that a Linear shares with the other members of its fused set."""
+    layer = without_peft_wrappers(name)
     if layer.rpartition(".")[2] in OUTPUT_PROJECTIONS or not layer:
         return layer, None
     scope = owner_of(layer)
@@ -39,11 +40,11 @@ def bond_of(name: str, modules: Mapping[str, Module]) -> tuple[str, int | None]:
 def groups(
     layers: Iterable[str], modules: Mapping[str, Module], tied: Mapping[str, list[str]]
 ) -> list[list[str]]:
-    """The sets among these Linears. Two sets are one if a weight is tied between them."""
+    """Groups these Linears into fused sets. Two sets merge if a weight is tied between them."""
     group_of = {name: [name] for name in layers}
     firsts: dict[object, str] = {}
     for name in list(group_of):
-        for bond in (bond_of(name, modules), tied[weight_of(name)][0]):
+        for bond in (set_key(name, modules), tied[weight_of(name)][0]):
             group, other = group_of[firsts.setdefault(bond, name)], group_of[name]
             if group is not other:
                 group += other
@@ -51,11 +52,11 @@ def groups(
     return list({id(group): group for group in group_of.values()}.values())
 
 
-def joined_scale(earlier: Sequence[Any], amax: float) -> float | None:
-    """The global scale of a set's NVFP4 weights, for new members with this largest magnitude.
+def extend_scale(earlier: Sequence[Any], amax: float) -> float | None:
+    """Returns the global scale for new members, with this amax, of a set that is partly quantised.
 
-    If those would saturate, the scale is doubled and the block scales halved, which changes no value.
-    None, if that cannot be done exactly or the weights do not agree.
+    If the new members would saturate, the global scale is doubled and the earlier weights' block scales are
+    halved, which changes no value. Returns None if that is not exact, or if the earlier weights disagree.
     """
     if len(scales := {scale for weight in earlier for scale in weight.global_scale.flatten().tolist()}) != 1:
         return None

@@ -1,4 +1,4 @@
-"""`quantize_model`."""
+"""`quantize_model`: replaces a model's Linears and experts by FP4 ones, in place."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.nn.state import FP4Module
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-# Where no engine serves the module, a layer this many times smaller than its set keeps its own scale.
+# In a model that no engine serves, a layer whose amax is this many times below its set's keeps its own scale.
 MAX_SPREAD = 256
 
 
@@ -38,9 +38,9 @@ def quantize_model(
 ) -> Model:
     """Turns the model's Linear layers and experts into those of `fp4kit.nn`, in place, and returns it.
 
-    The output head, routers and PEFT's adapters are left alone, and in MXFP4 so is gpt-oss's attention.
-    So is any layer that cannot be quantised, with a warning that names it. If a weight is not finite, the
-    model is left as it was.
+    The output head, routers and PEFT adapters stay dense, as does gpt-oss's attention in MXFP4. A layer
+    that cannot be quantised stays dense too, and a warning names it. If any weight is not finite, the call
+    raises and the model is unchanged.
 
     Args:
         model: any module, on any devices.
@@ -54,7 +54,7 @@ def quantize_model(
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if is_sharded(model):
-        raise ValueError("the model is sharded, so its slices would get unlike scales; quantise it first")
+        raise ValueError("the model is sharded, so its slices would get different scales; quantise it first")
     recipe = Recipe(format, scale_rule, rotation, activations)
     quantize_layers(model, recipe, select(model, recipe, skip), calibration)
     return model
@@ -68,7 +68,7 @@ def quantize_layers(
     device: torch.device | None = None,
     advance: Callable[[], None] = lambda: None,
 ) -> None:
-    """Calibration runs on `device`, if one is given, and calls `advance` after each layer."""
+    """Quantises the selected layers. Calibration runs on `device`, and calls `advance` after each layer."""
     _check_unquantised(model, has_work=bool(selection.layers))
     layers: dict[str, Any] = {name: model.get_submodule(name) for name in selection.layers}
     for name, layer in layers.items():
@@ -97,18 +97,18 @@ def quantize_layers(
 
 
 def _shared_scales(model: torch.nn.Module, groups: list[list[str]], recipe: Recipe) -> dict[Any, float]:
-    """Each Linear's global scale. A set that an earlier call began keeps the scale that it has."""
+    """Returns each Linear's global scale. A set that an earlier call began keeps its scale."""
     modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     earlier: dict[object, list[Any]] = {}
     for name, layer in modules.items():
         if isinstance(layer, nn.Linear) and layer.weight.format == "nvfp4" and not layer.weight.is_meta:
-            earlier.setdefault(fused_sets.bond_of(name, modules), []).append(layer.weight)
+            earlier.setdefault(fused_sets.set_key(name, modules), []).append(layer.weight)
     is_servable = any(map(is_from_transformers, modules.values()))
     scales = {}
     for names in groups:
         amaxes = {modules[name]: recipe.amax(modules[name].weight) for name in names}
-        top, begun = max(amaxes.values()), earlier.get(fused_sets.bond_of(names[0], modules), ())
-        shared = fused_sets.joined_scale(begun, top) or recipe.scale_for(top)
+        top, begun = max(amaxes.values()), earlier.get(fused_sets.set_key(names[0], modules), ())
+        shared = fused_sets.extend_scale(begun, top) or recipe.scale_for(top)
         for layer, amax in amaxes.items():
             is_dwarfed = not is_servable and 0 < amax < top / MAX_SPREAD
             scales[layer] = recipe.scale_for(amax) if is_dwarfed else shared
@@ -116,7 +116,7 @@ def _shared_scales(model: torch.nn.Module, groups: list[list[str]], recipe: Reci
 
 
 def _refuse_save_pretrained(model: torch.nn.Module) -> None:
-    """It would write a checkpoint that reloads with random weights. PEFT's saves only the adapters."""
+    """Makes `save_pretrained` raise, as its output would reload with random weights. PEFT's is safe."""
     for module in model.modules():
         if not hasattr(type(module), "save_pretrained") or type(module).__module__.startswith("peft."):
             continue
@@ -131,7 +131,7 @@ def _refuse_save_pretrained(model: torch.nn.Module) -> None:
 
 
 def _check_unquantised(model: torch.nn.Module, has_work: bool) -> None:
-    """A second call may quantise what the first skipped."""
+    """Raises if the model is already quantised. A second call may still quantise what the first skipped."""
     method = getattr(model, "quantization_method", None)
     if method is not None and getattr(model, "is_quantized", False):
         raise CheckpointError(f"the model is already quantised ({getattr(method, 'value', method)})")
@@ -151,7 +151,7 @@ def _check_weight(layer: Any, leaf: str, name: str) -> None:
 
 def _report_uncalibrated(layers: dict[str, Any], outcome: Outcome, recipe: Recipe) -> None:
     missed = {
-        name: outcome.obstacles.get(key_of(layer), "no token reached it")
+        name: outcome.failures.get(key_of(layer), "no token reached it")
         for name, layer in layers.items()
         if key_of(layer) not in outcome.calibrated
     }
@@ -170,7 +170,7 @@ def _report_uncalibrated(layers: dict[str, Any], outcome: Outcome, recipe: Recip
 
 
 def _adopt(group: dict[Any, float | None], recipe: Recipe, outcome: Outcome, has_data: bool) -> None:
-    """`group` has each layer's global scale. Layers with one weight keep one."""
+    """Makes the Linears FP4. `group` maps each to its global scale. Tied layers stay tied."""
     packed: dict[int, Any] = {}
     for layer, weight in [(layer, layer.weight) for layer in group]:
         calibrated, input_scale = outcome.calibrated.get(id(weight)), None
@@ -190,7 +190,7 @@ def _adopt_experts(module: Any, recipe: Recipe, outcome: Outcome, has_data: bool
     for dense in (getattr(module, projection) for projection in PROJECTIONS):
         packed, scale = outcome.calibrated.get(id(dense), (None, None))
         if packed is None:
-            packed = recipe.quantize(stacks.matrices(module, dense), None)
+            packed = recipe.quantize(stacks.to_nk_order(module, dense), None)
         weights.append(packed.to(dense.device))
         scales.append(None if scale is None else scale.to(dense.device))
     lacks_scale = has_data and recipe.activations == "nvfp4" and scales[0] is None

@@ -1,4 +1,4 @@
-"""How each layer of a model is to be quantised."""
+"""`Recipe`: the format, scale rule, rotation and activations to quantise a model's layers with."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fp4kit.core.formats import FORMATS, format_named
 from fp4kit.ops.quantize import quantize
 from fp4kit.tensor import FP4Tensor
 
-# For `activations` on loading: each layer's are as its checkpoint says.
+# The value of `load_model`'s `activations` that uses whatever the checkpoint states for each layer.
 AS_STORED = "checkpoint"
 
 
@@ -41,7 +41,7 @@ class Recipe:
         return FORMATS[self.format].has_global_scale
 
     def shared_scale(self, weights: Iterable[Tensor]) -> float:
-        """The global scale that these would get as one matrix. It looks at one of them at a time."""
+        """Returns the global scale that the weights would get as one matrix, reading one at a time."""
         return self.scale_for(max(map(self.amax, weights)))
 
     def amax(self, weight: Tensor) -> float:

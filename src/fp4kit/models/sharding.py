@@ -1,4 +1,4 @@
-"""`shard_model`."""
+"""`shard_model`: tensor parallelism for Llama-style models."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch.nn import Module
 
 from fp4kit import nn
-from fp4kit.checkpoints.errors import some_of
+from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.nn import collectives, parallel, slicing
 from fp4kit.nn.parallel import (
     ColumnParallelLinear,
@@ -27,11 +27,13 @@ MLP = ("gate_proj", "up_proj", "down_proj")
 
 
 class Limit(NamedTuple):
+    """A constraint that one layer puts on the number of ranks."""
+
     layer: str
     what: str
-    # The pieces that must each stay on one rank.
+    # How many indivisible pieces the layer has: heads, experts or blocks of K.
     pieces: int
-    # Whether ranks may share one, once there are more ranks than pieces.
+    # Whether ranks may replicate a piece when there are more ranks than pieces.
     may_repeat: bool = False
 
     def allows(self, ranks: int) -> bool:
@@ -57,8 +59,8 @@ def shard_model(model: Model, mesh: Any) -> Model:
     for name, module in model.named_modules():
         if hasattr(module, "_hf_hook"):
             raise ValueError(f"{name or 'the model'} is placed by a device_map; load the model on one device")
-    plans = list(_plans(model))
-    limits = [limit for _, _, own in plans for limit in own]
+    splits = list(_splits(model))
+    limits = [limit for _, _, own in splits for limit in own]
     for limit in limits:
         if not limit.allows(ranks):
             sizes = slicing.divisors(min(each.pieces for each in limits if not each.may_repeat))
@@ -66,8 +68,8 @@ def shard_model(model: Model, mesh: Any) -> Model:
                 *limit[:2], ranks, (n for n in sizes if all(each.allows(n) for each in limits))
             )
 
-    while plans:
-        name, split, _ = plans.pop()
+    while splits:
+        name, split, _ = splits.pop()
         if (replacement := split(model.get_submodule(name), mesh)) is not None:
             model.set_submodule(name, replacement)
     _split_vocabulary(model, mesh)
@@ -77,7 +79,7 @@ def shard_model(model: Model, mesh: Any) -> Model:
         if isinstance(each, FP4Module) and not name.endswith(".local")
     ]
     if whole:
-        warnings.warn(f"fp4kit: every rank keeps all of {some_of(whole)}", stacklevel=2)
+        warnings.warn(f"fp4kit: every rank keeps all of {abbreviate(whole)}", stacklevel=2)
     return model.to(mesh.device_type)
 
 
@@ -85,8 +87,8 @@ def is_sharded(model: Module) -> bool:
     return any(isinstance(module, parallel.Sharded) for module in model.modules())
 
 
-def _plans(model: Module) -> Iterator[tuple[str, Callable[[Any, Any], Module | None], list[Limit]]]:
-    """Each module that is split, how, and what limits that."""
+def _splits(model: Module) -> Iterator[tuple[str, Callable[[Any, Any], Module | None], list[Limit]]]:
+    """Yields each module to split, the function that splits it, and its limits."""
     has_attention = False
     for name, module in model.named_modules():
         if isinstance(module, nn.Experts):
@@ -107,7 +109,7 @@ def _plans(model: Module) -> Iterator[tuple[str, Callable[[Any, Any], Module | N
 def _check_members(
     name: str, module: Any, layers: tuple[str, ...], others: dict[str, tuple[int, ...]]
 ) -> None:
-    """Any other parameter might mix what the ranks have split."""
+    """Raises on any parameter that is not known, since it might mix values that the ranks have split."""
     for layer in layers:
         parallel.check_layer(getattr(module, layer), f"{name}.{layer}")
     for member, parameter in module.named_parameters():
@@ -172,7 +174,7 @@ def _split_mlp(mlp: Any, mesh: Any) -> None:
 
 
 def _split_vocabulary(model: Any, mesh: Any) -> None:
-    """Where it divides. A head that is tied to the embedding stays tied."""
+    """Shards the embedding and the head where the vocabulary divides evenly. A tied head stays tied."""
     if not hasattr(model, "get_input_embeddings"):
         return
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()

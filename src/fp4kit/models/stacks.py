@@ -1,4 +1,4 @@
-"""A layer's experts as transformers holds them: a module with a dense stack for each of two products."""
+"""Dense experts as transformers holds them: a module with one stacked weight for each of two projections."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ from fp4kit.nn.experts import PROJECTIONS, CustomGating
 from fp4kit.reference.experts import GATINGS, Gating, gate
 
 _PARAMETERS = {name + ending for name in PROJECTIONS for ending in ("", "_bias")}
-# The most that torch's grouped product takes on a GPU. transformers runs dense experts by it.
+# The most groups that torch's grouped GEMM takes on a GPU. transformers runs dense experts with it.
 TORCH_MAX_GROUPS = 1023
 
 
 def is_stack(module: object) -> bool:
-    """transformers gives them all this attribute, and runs them all by the same code."""
+    """Returns whether this is one of transformers' dense expert modules, which all have this attribute."""
     return hasattr(module, "is_concatenated") and not isinstance(module, nn.Experts)
 
 
 def holds_experts(name: str, module: torch.nn.Module) -> bool:
-    """Whether it has a layer's experts in stacks, in that way or any other."""
+    """Returns whether the module holds stacked experts, in transformers' usual layout or any other."""
     is_named_so = name.endswith("experts") and any(
         each.dim() == 3 for each in module.parameters(recurse=False)
     )
     return is_named_so or is_stack(module)
 
 
-def matrices(module: Any, stored: Tensor) -> Tensor:
-    """From the module's own order to [E, N, K], or back."""
+def to_nk_order(module: Any, stored: Tensor) -> Tensor:
+    """Converts a stack from the module's own order to [E, N, K], or back."""
     return stored.mT if module.is_transposed else stored
 
 
@@ -45,8 +45,8 @@ def is_interleaved(module: Any) -> bool:
 
 
 @contextlib.contextmanager
-def within_torchs_limit(model: torch.nn.Module) -> Iterator[None]:
-    """Meanwhile, a stack with too many experts for torch's grouped product loops over them."""
+def within_grouped_mm_limit(model: torch.nn.Module) -> Iterator[None]:
+    """Makes modules with too many experts for torch's grouped GEMM loop over them, within the block."""
     modules: list[Any] = list(filter(is_stack, model.modules()))
     with contextlib.ExitStack() as undo:
         for module in modules:
@@ -57,13 +57,13 @@ def within_torchs_limit(model: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-def obstacle(module: Any) -> str | None:
-    """Why `nn.Experts` would not compute what the module does."""
+def unsupported_reason(module: Any) -> str | None:
+    """Returns why `nn.Experts` would not compute what the module does, or None if it would."""
     kind, names = type(module).__name__, {name for name, _ in module.named_parameters()}
     if not module.has_gate or not names >= set(PROJECTIONS):
         return f"{kind} has no gate"
     if getattr(module, "has_post_expert_norm", False) or names - _PARAMETERS:
-        return f"{kind} has more than its two products"
+        return f"{kind} has more than its two projections"
     if getattr(module, "_is_expert_parallel", False):
         return "transformers has sharded them"
     if len(module.down_proj) > checks.MAX_EXPERTS:
@@ -72,11 +72,11 @@ def obstacle(module: Any) -> str | None:
 
 
 def gating_of(module: Any) -> Gating | CustomGating | None:
-    """It is known by what it does. One that the kernels lack stays the model's own."""
+    """Identifies the module's gating by probing it. One that the kernels lack stays the model's own."""
     own, shell = type(module)._apply_gate, copy.copy(module)
     shell.__class__ = torch.nn.Module
-    width = matrices(module, module.gate_up_proj).shape[1]
-    # Of every size, so that a clamp shows however far out it lies.
+    width = to_nk_order(module, module.gate_up_proj).shape[1]
+    # The probe has values of every magnitude, so that it shows a clamp wherever the limit is.
     ramp = torch.arange(16 * width, dtype=torch.float32, device="cpu").view(16, width)
     probe = ramp.sin() * torch.exp2(ramp % 13 - 2)
     try:

@@ -1,4 +1,4 @@
-"""What a model holds, by name."""
+"""Helpers that find a model's tensors, ties and layers by name."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def is_from_transformers(model: object) -> bool:
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
-    """Its state dict, but with the tensors themselves: FP4 weights stay whole, and tied ones identical."""
+    """Returns the state dict's tensors themselves: FP4 weights stay whole, and tied weights identical."""
     tensors = {}
     for prefix, module in model.named_modules(remove_duplicate=False):
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -27,7 +27,7 @@ def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
 
 
 def ties(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
-    """For each name, all the names of its tensor."""
+    """Maps each name to all the names of the same tensor."""
     names: dict[int, list[str]] = {}
     for name, tensor in tensors.items():
         names.setdefault(id(tensor), []).append(name)
@@ -39,12 +39,12 @@ def weight_of(layer: str) -> str:
 
 
 def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
-    """Those of a Linear or of a layer's experts, quantised or not."""
+    """Returns the names of the weights of a Linear or an experts module, quantised or not."""
     return ("weight",) if isinstance(layer, torch.nn.Linear) else PROJECTIONS
 
 
-def unwrapped(layer: str) -> str:
-    """A layer's name as it was before PEFT put an adapter round it."""
+def without_peft_wrappers(layer: str) -> str:
+    """Returns a layer's name as it was before PEFT wrapped the layer."""
     return ".".join(piece for piece in layer.split(".") if piece not in ("base_layer", "original_module"))
 
 
@@ -53,5 +53,5 @@ def owner_of(tensor: str) -> str:
 
 
 def size_of(model: torch.nn.Module) -> int:
-    """The bytes that its weights hold, with tied ones counted once."""
+    """Returns the size of the model's weights in bytes, with tied weights counted once."""
     return sum({id(tensor): tensor.nbytes for tensor in tensors_of(model).values()}.values())

@@ -1,4 +1,4 @@
-"""What every dialect has: it checks a config, and then picks its quantised weights out of the tensors."""
+"""The base classes of the dialects. A dialect checks its config, then picks out its quantised weights."""
 
 from __future__ import annotations
 
@@ -10,32 +10,43 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.entries import Entry, Scheme
+from fp4kit.checkpoints import experts, kv_cache
+from fp4kit.checkpoints.config import Section
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.experts import Style
 from fp4kit.checkpoints.headers import Stored
+from fp4kit.checkpoints.weights import (
+    FP8_DTYPES,
+    Entry,
+    Scheme,
+    format_of,
+    fp4_entry,
+    fp8_entry,
+    weight_shape,
+)
+from fp4kit.core.formats import FORMATS
+from fp4kit.tensor import FP4Tensor
 
 
 @dataclass
 class Pool:
-    """The tensors that nothing has accounted for yet."""
+    """The tensors of a checkpoint that no dialect has claimed yet."""
 
     tensors: dict[str, Stored]
-    # What the weights report, and what FP8 expands to.
+    # The dtype that FP4 weights report, and that FP8 weights are dequantised to.
     dtype: torch.dtype
     config: Section
-    # Each shard's own.
+    # Each shard's metadata.
     metadata: list[Section]
-    # These must hold before any weight is trusted. They wait, because a header does not settle them.
+    # Checks that must pass before any weight is used. They need tensor data, so they are deferred.
     conditions: list[tuple[Stored, Callable[[Tensor], bool], str]] = field(default_factory=list)
 
     def take(self, name: str) -> Stored | None:
         return self.tensors.pop(name, None)
 
-    def require(self, name: str, witness: Stored) -> Stored:
+    def require(self, name: str, found_part: Stored) -> Stored:
         if (stored := self.take(name)) is None:
-            raise CheckpointError(f"is missing, though {witness.name} is there", witness.file, name)
+            raise CheckpointError(f"is missing, though {found_part.name} is there", found_part.file, name)
         return stored
 
     def check_values(self) -> None:
@@ -45,41 +56,45 @@ class Pool:
 
 
 class Dialect(abc.ABC):
-    """The tensors say which layers are quantised. No ignore list is consulted, so none can disagree."""
+    """Reads one library's checkpoints.
+
+    The tensors alone say which layers are quantised. The config's ignore list is never read, so it cannot
+    disagree with them.
+    """
 
     name: ClassVar[str]
     # The endings of tensor names that no other dialect uses.
-    telltales: ClassVar[tuple[str, ...]] = ()
+    marker_suffixes: ClassVar[tuple[str, ...]] = ()
     has_fp8_cache = False
 
-    def __init__(self, statement: Section) -> None:
-        self.statement = statement
+    def __init__(self, quant_config: Section) -> None:
+        self.quant_config = quant_config
 
     @abc.abstractmethod
     def take_weights(self, pool: Pool) -> list[Entry]:
-        """The quantised weights. Their parts leave the pool."""
+        """Returns the quantised weights, and removes their parts from the pool."""
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a config must say of a checkpoint that is about to be written."""
+    """What the config must say about a checkpoint that is being written."""
 
     schemes: Mapping[str, Scheme]
-    left_alone: Collection[str]
+    unquantized: Collection[str]
     has_fp8_cache: bool = False
     # transformers renames some layers as it loads them, and then matches the config against the new names.
     other_names: Mapping[str, str] = field(default_factory=dict)
-    # The modules among `left_alone` that hold all of a layer's experts.
+    # The modules among `unquantized` that hold all of a layer's experts.
     dense_experts: Collection[str] = ()
 
-    def spelt(self, layers: Collection[str]) -> list[str]:
-        """Under each name that a reader may have for them. A text model may be loaded without its towers."""
+    def with_aliases(self, layers: Collection[str]) -> list[str]:
+        """Returns every name that a reader may use for the layers, as when it loads only the text model."""
         names = [name for layer in layers for name in (layer, self.other_names.get(layer, layer))]
         names += [name.replace("model.language_model.", "model.", 1) for name in names]
         return list(dict.fromkeys(names))
 
     def grouped(self) -> dict[tuple[str, str | None], list[str]]:
-        """The layers of each format and kind of activations."""
+        """Groups the layers by (weight format, activation format)."""
         groups: dict[tuple[str, str | None], list[str]] = {}
         for layer, scheme in self.schemes.items():
             groups.setdefault((scheme.format, scheme.activations), []).append(layer)
@@ -93,14 +108,14 @@ class Description(NamedTuple):
 
 
 class WritableDialect(Dialect):
-    """Its methods refuse what it cannot express."""
+    """A dialect that fp4kit can also write. Its methods raise on what the dialect cannot express."""
 
     default_format: ClassVar[str] = "nvfp4"
 
     @classmethod
     @abc.abstractmethod
     def arrange(cls, entries: Sequence[Entry], style: Style) -> list[Entry]:
-        """With FP4 experts stacked or separate, as it keeps them. Nothing is read."""
+        """Returns the entries with FP4 experts stacked or separate, as the dialect stores them."""
 
     @classmethod
     @abc.abstractmethod
@@ -108,11 +123,11 @@ class WritableDialect(Dialect):
 
     @classmethod
     @abc.abstractmethod
-    def spell(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
-        """The tensors that stand in a file for an entry, which has been read as `tensor`."""
+    def serialize(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
+        """Returns the tensors that store `entry` in a file. `tensor` is the entry's data."""
 
     @classmethod
-    def can_state(cls, format: str, activations: str | None) -> bool:
+    def can_express(cls, format: str, activations: str | None) -> bool:
         try:
             cls.describe(Contents({"layer": Scheme(format, activations)}, ()))
         except CheckpointError:
@@ -121,7 +136,7 @@ class WritableDialect(Dialect):
 
     @classmethod
     def stop(cls, quantization_config: dict[str, Any], misreadings: Mapping[str, str]) -> Mapping[str, str]:
-        """Edits the config so that readers raise where they would go wrong. Returns those it cannot stop."""
+        """Edits the config so that readers raise instead of going wrong. Returns those it cannot stop."""
         return misreadings
 
     @classmethod
@@ -129,3 +144,112 @@ class WritableDialect(Dialect):
         return CheckpointError(
             f"has {what}, which the {cls.name} dialect cannot express{advice}", tensor=layer
         )
+
+
+# --- Dialects that store a weight's parts side by side, under its layer's name
+
+
+SCALES = "weight_scale"
+# A multiplier, despite its name.
+FP8_BLOCK_SCALES = "weight_scale_inv"
+
+
+class PartNames(NamedTuple):
+    """A dialect's names for the parts of a weight, and how it stores global scales."""
+
+    codes: str
+    global_scale: str
+    input_scale: str
+    holds_divisors: bool = False
+    scalar_shape: tuple[int, ...] = ()
+
+
+class LayeredDialect(Dialect):
+    names: ClassVar[PartNames]
+
+    def __init__(self, quant_config: Section) -> None:
+        super().__init__(quant_config)
+        # The formats that the config names. With no config, either format is allowed.
+        self.formats: set[str] = set() if quant_config else set(FORMATS)
+        self.fp8_blocks: list[tuple[int, int]] = []
+
+    @abc.abstractmethod
+    def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
+        """Returns what the config says about a layer whose tensors are FP4."""
+
+    def take_weights(self, pool: Pool) -> list[Entry]:
+        marks = {self.names.codes, self.names.global_scale, SCALES, FP8_BLOCK_SCALES} - {"weight"}
+        found_parts: dict[str, Stored] = {}
+        for name, stored in pool.tensors.items():
+            layer, _, part = name.rpartition(".")
+            if layer and (part in marks or (part == "weight" and stored.dtype in ("U8", *FP8_DTYPES))):
+                found_parts.setdefault(layer, stored)
+        return [self._take_layer(pool, layer, found_part) for layer, found_part in found_parts.items()]
+
+    def _take_layer(self, pool: Pool, layer: str, found_part: Stored) -> Entry:
+        for part in ("weight_zero_point", "input_zero_point"):
+            if zero_point := pool.take(f"{layer}.{part}"):
+                cause = "is not zero, and fp4kit reads only symmetric quantisation"
+                pool.conditions.append((zero_point, lambda values: not values.float().any(), cause))
+        name, names = f"{layer}.weight", self.names
+        if name in pool.tensors and pool.tensors[name].dtype in FP8_DTYPES:
+            # The weight is dequantised, so its activations stay 16-bit.
+            pool.take(f"{layer}.input_scale")
+            values = pool.tensors.pop(name)
+            scales = pool.take(f"{layer}.{FP8_BLOCK_SCALES}") or pool.require(f"{layer}.{SCALES}", values)
+            return fp8_entry(name, pool.dtype, values, scales, self.fp8_blocks)
+
+        codes = pool.require(f"{layer}.{names.codes}", found_part)
+        scales = pool.require(f"{layer}.{SCALES}", codes)
+        if not self.formats:
+            raise codes.error(f"looks like FP4, but {self.quant_config.file.name} describes no FP4 weights")
+        format = format_of(codes, scales, self.formats)
+        global_scale = f"{layer}.{names.global_scale}"
+        return fp4_entry(
+            name,
+            self.scheme(layer, format.name, weight_shape(codes)),
+            pool.dtype,
+            codes,
+            scales,
+            pool.require(global_scale, codes) if format.has_global_scale else pool.take(global_scale),
+            pool.take(f"{layer}.{names.input_scale}"),
+            holds_divisors=names.holds_divisors,
+        )
+
+
+class WritableLayeredDialect(LayeredDialect, WritableDialect):
+    # Formatted with the attention module's name, and "k" or "v".
+    cache_scale: ClassVar[str]
+
+    @classmethod
+    def arrange(cls, entries: Sequence[Entry], style: experts.Style) -> list[Entry]:
+        arranged = experts.separated(entries, style)
+        for entry in arranged:
+            if entry.scheme and not entry.is_layer_weight:
+                raise cls.inexpressible(
+                    f"FP4 weights of shape {list(entry.shape)} outside a Linear", entry.name
+                )
+        return arranged
+
+    @classmethod
+    def serialize(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
+        names = cls.names
+        if has_fp8_cache and (owner := kv_cache.scale_of(entry.name)):
+            return {cls.cache_scale.format(*owner): tensor.float().reshape(names.scalar_shape)}
+        if not isinstance(tensor, FP4Tensor):
+            return {entry.name: tensor.contiguous()}
+
+        scales = tensor.scales if tensor.global_scale is None else tensor.scales.view(torch.float8_e4m3fn)
+        parts = {names.codes: tensor.codes, SCALES: scales}
+        multipliers = {names.global_scale: tensor.global_scale}
+        if entry.scheme and entry.scheme.activations == "nvfp4":
+            multipliers[names.input_scale] = entry.read_input_scale()
+        for part, multiplier in multipliers.items():
+            if multiplier is None:
+                continue
+            value = multiplier.unique().reciprocal() if names.holds_divisors else multiplier.unique()
+            if len(value) > 1 or not value.isfinite().all():
+                what = "several global scales" if len(value) > 1 else f"a scale of {multiplier.max().item()}"
+                raise cls.inexpressible(what, entry.layer)
+            parts[part] = value.reshape(names.scalar_shape)
+        return {f"{entry.layer}.{part}": values for part, values in parts.items()}

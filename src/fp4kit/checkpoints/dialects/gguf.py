@@ -12,29 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints import assembly, documents
+from fp4kit.checkpoints.config import Section, check_content
 from fp4kit.checkpoints.dialects.base import Dialect, Pool
-from fp4kit.checkpoints.entries import Entry, Scheme
-from fp4kit.checkpoints.errors import CheckpointError, in_a_line
+from fp4kit.checkpoints.errors import CheckpointError, one_line
 from fp4kit.checkpoints.headers import Header, Stamp, Stored, check_unchanged, stamp_of
+from fp4kit.checkpoints.weights import SCALE_DTYPES, Entry, Scheme, fp4_entry
 from fp4kit.core import environment
 from fp4kit.core.formats import MXFP4, NVFP4, Format, pack_nibbles
 
 SUFFIX = ".gguf"
-# Each with the number of blocks whose scales stand together, ahead of their codes.
+# Each type's format, and how many blocks have their scales stored together ahead of their codes.
 _RUNS = {"MXFP4": (MXFP4, 1), "NVFP4": (NVFP4, 4)}
 _PLAIN = ("F16", "F32", "F64", "I8", "I16", "I32", "I64")
 
 
 def read_header(file: Path) -> Header:
-    """FP4 tensors are listed as their bytes. ggml's other quantised types read as fp32."""
+    """Lists a GGUF file's tensors. FP4 tensors read as bytes, and ggml's other quantised types as fp32."""
     gguf = environment.require("gguf", "gguf", f"Reading {file}")
-    documents.check_content(file)
+    check_content(file)
     stamp = stamp_of(file)
     try:
         reader = gguf.GGUFReader(file)
     except (ValueError, LookupError, OverflowError, RecursionError) as error:
-        raise CheckpointError(f"is truncated, or is not a GGUF file: {in_a_line(error)}", file) from error
+        raise CheckpointError(f"is truncated, or is not a GGUF file: {one_line(error)}", file) from error
     if reader.byte_order != "I":
         raise CheckpointError("is in another machine's byte order", file)
     tensors = {}
@@ -47,7 +47,7 @@ def read_header(file: Path) -> Header:
         )
         read = functools.partial(_read, gguf, read_data, tensor.tensor_type, file, tensor.name)
         tensors[tensor.name] = Stored(tensor.name, file, kind, shape, int(tensor.n_bytes), read)
-    return Header(tensors, documents.Section({}, file))
+    return Header(tensors, Section({}, file))
 
 
 def _data(file: Path, stamp: Stamp, offset: int, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
@@ -82,20 +82,20 @@ def _take(raw: Stored, pool: Pool) -> Entry:
         return tensor.unflatten(-1, (-1, run * (1 + half))).tensor_split([run], -1)
 
     def read_codes(tensor: Tensor) -> Tensor:
-        # Byte j of a block has element j low, and the element half a block on high.
+        # Byte j of a block holds element j in its low nibble, and element j + half in its high nibble.
         pairs = split(tensor)[1].reshape(*rows, blocks, half)
         return pack_nibbles(torch.cat((pairs & 0xF, pairs >> 4), -1).flatten(-2))
 
-    codes = raw.seen_as((*rows, blocks * half), read_codes, "U8")
-    scale_dtype = assembly.SCALE_DTYPES[format.scale_type][0]
-    scales = raw.seen_as(
+    codes = raw.viewed_as((*rows, blocks * half), read_codes, "U8")
+    scale_dtype = SCALE_DTYPES[format.scale_type][0]
+    scales = raw.viewed_as(
         (*rows, blocks), lambda tensor: _scales(split(tensor)[0].flatten(-2), format), scale_dtype
     )
     layer = raw.name.removesuffix(".weight")
     outer = (
         pool.take(f"{layer}.{part}") or pool.take(f"{raw.name}.{part}") for part in ("scale", "input_scale")
     )
-    return assembly.fp4_entry(raw.name, Scheme(format.name), pool.dtype, codes, scales, *outer)
+    return fp4_entry(raw.name, Scheme(format.name), pool.dtype, codes, scales, *outer)
 
 
 def _scales(scales: Tensor, format: Format) -> Tensor:

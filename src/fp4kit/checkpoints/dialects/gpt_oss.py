@@ -1,4 +1,4 @@
-"""gpt-oss: each projection of all of a layer's experts as one stack of MXFP4 blocks."""
+"""gpt-oss, which stores each projection of a layer's experts as one stack of MXFP4 blocks."""
 
 from __future__ import annotations
 
@@ -7,36 +7,36 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from fp4kit.checkpoints import assembly, experts
+from fp4kit.checkpoints import experts
 from fp4kit.checkpoints.dialects.base import Contents, Description, Pool, WritableDialect
-from fp4kit.checkpoints.entries import Entry, Scheme
+from fp4kit.checkpoints.weights import Entry, Scheme, fp4_entry
 from fp4kit.core.formats import MXFP4
 from fp4kit.tensor import FP4Tensor
 
 # transformers joins the two with an underscore, and OpenAI's own files with a dot.
 _PART = re.compile(r"(?P<stem>.+[._])(blocks|scales)")
 _NEVER_CONVERTED = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
-_ADVICE = "; it holds plain MXFP4 experts alone, and compressed-tensors holds more"
+_ADVICE = "; it holds only plain MXFP4 experts, so use compressed-tensors"
 
 
 class GptOss(WritableDialect):
     name = "gpt-oss"
     model_type = "gpt_oss"
     default_format = MXFP4.name
-    telltales = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
+    marker_suffixes = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
 
     def take_weights(self, pool: Pool) -> list[Entry]:
-        witnesses = {
+        found_parts = {
             match["stem"]: each for name, each in pool.tensors.items() if (match := _PART.fullmatch(name))
         }
         weights = []
-        for stem, witness in witnesses.items():
-            blocks, scales = (pool.require(stem + part, witness) for part in ("blocks", "scales"))
+        for stem, found_part in found_parts.items():
+            blocks, scales = (pool.require(stem + part, found_part) for part in ("blocks", "scales"))
             if len(blocks.shape) < 3 or blocks.shape[-1] != MXFP4.block_size // 2:
                 raise blocks.error(f"must have shape [E, N, K/32, 16], got {list(blocks.shape)}")
             shape = (*blocks.shape[:-2], blocks.shape[-2] * blocks.shape[-1])
-            codes = blocks.seen_as(shape, lambda tensor: tensor.flatten(-2))
-            weights.append(assembly.fp4_entry(stem[:-1], Scheme(MXFP4.name), pool.dtype, codes, scales))
+            codes = blocks.viewed_as(shape, lambda tensor: tensor.flatten(-2))
+            weights.append(fp4_entry(stem[:-1], Scheme(MXFP4.name), pool.dtype, codes, scales))
         return weights
 
     @classmethod
@@ -65,7 +65,7 @@ class GptOss(WritableDialect):
         return Description(config, {}, {})
 
     @classmethod
-    def spell(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
+    def serialize(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
         if not isinstance(tensor, FP4Tensor):
             return {entry.name: tensor.contiguous()}
         blocks = tensor.codes.unflatten(-1, (-1, MXFP4.block_size // 2))

@@ -1,20 +1,19 @@
-"""NVIDIA's Model Optimizer, whose checkpoints TensorRT-LLM, vLLM and SGLang read."""
+"""NVIDIA's Model Optimizer (ModelOpt), whose checkpoints TensorRT-LLM, vLLM and SGLang read."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from fp4kit._version import __version__
-from fp4kit.checkpoints.companions import MODELOPT_CONFIG
-from fp4kit.checkpoints.dialects.base import Contents, Description
-from fp4kit.checkpoints.dialects.layered import Spelling, WritableLayeredDialect
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.entries import Scheme
+from fp4kit.checkpoints.aux_files import MODELOPT_CONFIG
+from fp4kit.checkpoints.config import Section
+from fp4kit.checkpoints.dialects.base import Contents, Description, PartNames, WritableLayeredDialect
+from fp4kit.checkpoints.weights import Scheme
 from fp4kit.core.formats import FORMATS
 
 MIXED = "MIXED_PRECISION"
 _STATIC_FP8 = "static float8 (tensor)"
-# Each with its format and its activations.
+# Maps each `quant_algo` to its weight format and activation format.
 _WRITTEN: dict[str, tuple[str, str | None]] = {
     "NVFP4": ("nvfp4", "nvfp4"),
     "W4A16_NVFP4": ("nvfp4", None),
@@ -33,17 +32,17 @@ _FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
 
 class ModelOpt(WritableLayeredDialect):
     name = "modelopt"
-    spelling = Spelling("weight", "weight_scale_2", "input_scale")
+    names = PartNames("weight", "weight_scale_2", "input_scale")
     cache_scale = "{0}.{1}_proj.{1}_scale"
 
-    def __init__(self, statement: Section) -> None:
-        super().__init__(statement)
+    def __init__(self, quant_config: Section) -> None:
+        super().__init__(quant_config)
         # "" stands for every layer.
         self.algorithms: dict[str, str] = {}
         self.in_use: set[str] = set()
-        if not statement:
+        if not quant_config:
             return
-        body = statement.child("quantization") or statement
+        body = quant_config.child("quantization") or quant_config
         # Its `config_groups` only restate the algorithm.
         is_mixed = body.get("quant_algo", str, "").upper() == MIXED
         for layer, section in (body.children("quantized_layers") if is_mixed else {"": body}).items():
@@ -59,7 +58,7 @@ class ModelOpt(WritableLayeredDialect):
             self.algorithms[layer] = algorithm
             self.in_use.add(algorithm)
         elif algorithm not in _FP8:
-            raise section.refusal(
+            raise section.invalid(
                 "quant_algo", f"must be a scheme that fp4kit knows ({', '.join((*_FP4, *_FP8))})"
             )
         elif algorithm == "FP8_PB_WO" and (size := section.get("group_size", int, 0)) > 0:
@@ -91,12 +90,12 @@ class ModelOpt(WritableLayeredDialect):
 
         body = algorithm if len(grouped) == 1 else {"quant_algo": MIXED, "quantized_layers": by_layer}
         producer = {"name": "fp4kit", "version": __version__}
-        left_alone = contents.spelt(contents.left_alone)
+        unquantized = contents.with_aliases(contents.unquantized)
         config = {
             "quant_method": cls.name,
             **body,
             "config_groups": groups,
-            "ignore": left_alone,
+            "ignore": unquantized,
             "producer": producer,
         }
         if contents.has_fp8_cache:
@@ -104,7 +103,7 @@ class ModelOpt(WritableLayeredDialect):
         own = {
             **body,
             "kv_cache_quant_algo": "FP8" if contents.has_fp8_cache else None,
-            "exclude_modules": left_alone,
+            "exclude_modules": unquantized,
         }
         return Description(config, {MODELOPT_CONFIG: {"producer": producer, "quantization": own}}, {})
 

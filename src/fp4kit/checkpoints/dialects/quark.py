@@ -5,9 +5,9 @@ from __future__ import annotations
 import fnmatch
 import glob
 
-from fp4kit.checkpoints.dialects.layered import LayeredDialect, Spelling
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.entries import Scheme
+from fp4kit.checkpoints.config import Section
+from fp4kit.checkpoints.dialects.base import LayeredDialect, PartNames
+from fp4kit.checkpoints.weights import Scheme
 from fp4kit.core.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
 
 _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
@@ -15,27 +15,29 @@ _ONLINE_ROTATIONS = ("online_r1_rotation", "r3", "r4")
 
 class Quark(LayeredDialect):
     name = "quark"
-    telltales = (".input_scale_2",)
-    spelling = Spelling("weight", "weight_scale_2", "input_scale_2")
+    marker_suffixes = (".input_scale_2",)
+    names = PartNames("weight", "weight_scale_2", "input_scale_2")
 
-    def __init__(self, statement: Section) -> None:
-        super().__init__(statement)
-        statement.child("export").one_of("weight_format", ["real_quantized"], "real_quantized")
-        for algorithm in _stages(statement, "algo_config"):
+    def __init__(self, quant_config: Section) -> None:
+        super().__init__(quant_config)
+        quant_config.child("export").one_of("weight_format", ["real_quantized"], "real_quantized")
+        for algorithm in _stages(quant_config, "algo_config"):
             for key in _ONLINE_ROTATIONS:
                 if algorithm.values.get(key):
-                    raise algorithm.refusal(key, "must be off, as fp4kit does not run Quark's rotations")
+                    raise algorithm.invalid(key, "must be off, as fp4kit does not run Quark's rotations")
         # A layer takes the rule with its own name, or else the first whose glob it matches.
-        self.named = statement.children("layer_quant_config")
+        self.named = quant_config.children("layer_quant_config")
         self.globs = [(name, rule) for name, rule in self.named.items() if glob.has_magic(name)]
-        for_linears = statement.child("layer_type_quant_config").child("Linear")
-        self.globs += [("*", rule) for rule in (for_linears, statement.child("global_quant_config")) if rule]
+        for_linears = quant_config.child("layer_type_quant_config").child("Linear")
+        self.globs += [
+            ("*", rule) for rule in (for_linears, quant_config.child("global_quant_config")) if rule
+        ]
         for _, rule in (*self.named.items(), *self.globs):
             for weight in _stages(rule, "weight")[:1]:
                 self._add(weight)
         outputs = [
             each
-            for rule in statement.children("kv_cache_quant_config").values()
+            for rule in quant_config.children("kv_cache_quant_config").values()
             for each in _stages(rule, "output_tensors")
         ]
         self.has_fp8_cache = bool(outputs) and all(
@@ -49,13 +51,13 @@ class Quark(LayeredDialect):
 
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
         matching = (rule for pattern, rule in self.globs if fnmatch.fnmatchcase(layer, pattern))
-        rule = self.named[layer] if layer in self.named else next(matching, self.statement)
+        rule = self.named[layer] if layer in self.named else next(matching, self.quant_config)
         inputs = _stages(rule, "input_tensors")
         return Scheme(format, _activations(inputs[0], format) if inputs else None)
 
 
 def _stages(section: Section, key: str) -> list[Section]:
-    """NVFP4 is stated as two: the elements, and then their scales."""
+    """Returns a quantiser's stages. Quark describes NVFP4 as two: the elements, and then their scales."""
     if isinstance(section.values.get(key), list):
         return list(section.children(key).values())
     return [stage] if (stage := section.child(key)) else []

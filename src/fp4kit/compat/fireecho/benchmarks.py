@@ -39,11 +39,11 @@ def benchmark_tma_vs_cublas(
 def benchmark_fp4_vs_fp16(
     M: int = 4096, N: int = 4096, K: int = 4096, warmup: int = 10, iters: int = 100
 ) -> None:
-    """Times each format's kernel alone, and with the activations quantised, against torch's dense product."""
+    """Times each format's kernel alone, and with the activations quantised, against torch's dense GEMM."""
     _check_counts(warmup, iters)
     device = find_device(None)
     x, dense = _operands(*_shape((M, N, K)), torch.float16, device)
-    # Many CPUs have no fast 16-bit product.
+    # Many CPUs have no fast 16-bit GEMM.
     name, dtype = ("fp16", torch.float16) if x.is_cuda else ("fp32", torch.float32)
     baseline = dense.to(dtype)
     contenders: dict[str, Contender] = {

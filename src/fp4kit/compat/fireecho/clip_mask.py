@@ -9,7 +9,7 @@ from fp4kit.core import formats
 
 
 def compress(mask: Tensor) -> Tensor:
-    """bool [N, K] as its bits, or as its true places if they take less room, which they nearly always do."""
+    """Compresses a bool [N, K] mask to bits, or to the indices of its true values if those are smaller."""
     index_dtype = torch.int32 if mask.numel() <= 1 << 31 else torch.int64
     if 8 * index_dtype.itemsize * int(mask.count_nonzero()) < mask.numel():
         return mask.flatten().nonzero().flatten().to(index_dtype)

@@ -1,4 +1,4 @@
-"""FireEcho's dense product and attention."""
+"""FireEcho's dense GEMM and attention."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def _cast(tensor: Tensor, name: str, dtype: torch.dtype) -> Tensor:
 def tma_matmul(
     a: Tensor, b: Tensor, alpha: float = 1.0, beta: float = 0.0, c: Tensor | None = None
 ) -> Tensor:
-    """`alpha * a @ b + beta * c`, in fp16 if a is, and otherwise in bf16. No c counts as zeros."""
+    """Computes `alpha * a @ b + beta * c`, in fp16 if a is fp16 and otherwise in bf16. No c means zeros."""
     checks.dense_tensor(a, "a")
     dtype = torch.float16 if a.dtype == torch.float16 else torch.bfloat16
     a, b = a.to(dtype), _cast(b, "b", dtype)
@@ -34,7 +34,7 @@ def tma_attention(
     is_causal: bool = False,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """Tensors are [batch, heads, sequence, dim]. It works in q's dtype, and returns that."""
+    """Computes attention on [batch, heads, sequence, dim] tensors, in q's dtype."""
     checks.float_tensor(q, "q")
     k, v = _cast(k, "k", q.dtype), _cast(v, "v", q.dtype)
     return extras.attention(q, k, v, scale=scale, is_causal=is_causal, dropout_p=dropout_p).to(q.dtype)
@@ -43,7 +43,7 @@ def tma_attention(
 def tma_gqa_attention(
     q: Tensor, k: Tensor, v: Tensor, num_kv_heads: int, scale: float | None = None, is_causal: bool = False
 ) -> Tensor:
-    """The same, where k and v have `num_kv_heads` heads, each for a group of q's."""
+    """Computes grouped-query attention, where k and v have `num_kv_heads` heads."""
     checks.dense_tensor(k, "k")
     if k.dim() == 4 and k.shape[1] != num_kv_heads:
         raise ValueError(f"k has {k.shape[1]} heads, got num_kv_heads={num_kv_heads!r}")

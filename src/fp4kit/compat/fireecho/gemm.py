@@ -1,4 +1,4 @@
-"""FireEcho's 4-bit products: activations [M, K] times weights [K, N], as bf16."""
+"""FireEcho's 4-bit GEMMs: activations [M, K] times weights [K, N], returned as bf16."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ def mxfp4_gemm(
     bias: Tensor | None = None,
     use_hadamard: bool = True,
 ) -> Tensor:
-    """Quantises the activations to MXFP4 too; with `use_hadamard`, under a rotation that is then undone."""
+    """Computes a W4A4 GEMM in MXFP4. `use_hadamard` quantises x under a rotation that is then undone."""
     return _gemm(*_checked(activations, weights, bias, (MXFP4Weights, NativeMXFP4)), weights, use_hadamard)
 
 
 def nvfp4_gemm(
     activations: Tensor, weights: NVFP4Weights, bias: Tensor | None = None, use_hadamard: bool = True
 ) -> Tensor:
-    """The same in NVFP4. With a residual the activations stay 16-bit, or their error would bury it."""
+    """Computes a W4A4 GEMM in NVFP4. With a residual x stays 16-bit, or its error would swamp the gain."""
     return _gemm(*_checked(activations, weights, bias, (NVFP4Weights,)), weights, use_hadamard)
 
 
@@ -36,9 +36,9 @@ def mxfp4_gemm_legacy(
     bias: Tensor | None = None,
     use_hadamard: bool = True,
 ) -> Tensor:
-    """A baseline: `mxfp4_gemm` by expanding the weights on each call."""
+    """Computes `mxfp4_gemm` by dequantising the weights on each call, as a baseline."""
     x, bias = _checked(activations, weights, bias, (MXFP4Weights, NativeMXFP4))
-    # bf16 holds MXFP4 exactly, but many CPUs have no fast 16-bit product.
+    # bf16 holds MXFP4 exactly, but many CPUs have no fast 16-bit GEMM.
     dtype = torch.float32 if x.is_cpu else torch.bfloat16
     x = _as_16_bit(_rounded(x, "mxfp4", use_hadamard)).to(dtype)
     return F.linear(x, weights.tensor.dequantize(dtype), None if bias is None else bias.to(dtype)).bfloat16()
@@ -54,7 +54,7 @@ def _gemm(x: Tensor, bias: Tensor | None, weights: Weights, use_hadamard: bool) 
 
 
 def _rounded(x: Tensor, format: str, use_hadamard: bool) -> Tensor:
-    """The weights are not rotated, so x is rotated back."""
+    """Fake-quantises x. The weights are not rotated, so x is rotated back afterwards."""
     spec = FORMATS[format]
     rotation = (16 if x.shape[-1] % 32 else 32) if use_hadamard else None
     # As a matrix of its own, each row gets its own global scale, just as in `linear`.
@@ -63,7 +63,7 @@ def _rounded(x: Tensor, format: str, use_hadamard: bool) -> Tensor:
 
 
 def _as_16_bit(x: Tensor) -> Tensor:
-    """As the tuned kernels take it."""
+    """Casts x to a 16-bit dtype, which the fast kernels need."""
     return x.bfloat16() if x.dtype == torch.float32 else x
 
 

@@ -1,4 +1,4 @@
-"""FireEcho's weight classes. Each holds one fp4kit tensor, and works out the original's fields when read."""
+"""FireEcho's weight classes. Each holds one fp4kit tensor, and computes FireEcho's fields on demand."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _transposed(tensor: Tensor) -> Tensor:
 
 
 def _rows(weights: Tensor) -> Tensor:
-    """[K, N] as fp4kit quantises it."""
+    """Transposes FireEcho's [K, N] to fp4kit's [N, K]."""
     checks.float_tensor(weights, "weights")
     if weights.dim() != 2:
         raise ValueError(f"weights must be a matrix [K, N], got shape {list(weights.shape)}")
@@ -83,17 +83,17 @@ class Weights:
 
     @property
     def clip_mask(self) -> Tensor | None:
-        """bool [K, N]: the values whose gradient `fake_quantize` drops."""
+        """A bool [K, N] mask of the values whose gradient `fake_quantize` drops."""
         return None if self._clipped is None else _transposed(masks.expand(self._clipped, self.tensor.shape))
 
     @property
     def compression_ratio(self) -> float:
-        """fp16's bytes over all that are held."""
+        """The size in fp16 divided by the size in memory."""
         held = self.tensor.nbytes + (0 if self._clipped is None else self._clipped.nbytes)
         return 2 * self.tensor.numel() / max(held, 1)
 
     def to_float(self) -> Tensor:
-        """fp32 [K, N], with any residual."""
+        """Returns the values as fp32 [K, N], with any residual added."""
         return self.tensor.dequantize(torch.float32).T.contiguous()
 
     def to(self: Kind, device: torch.device | str) -> Kind:
@@ -112,7 +112,7 @@ class MXFP4Weights(Weights):
 
     @classmethod
     def from_float(cls, weights: Tensor, use_quest: bool = True) -> MXFP4Weights:
-        """`use_quest` takes each block's scale of least error, and otherwise the rule is "even"."""
+        """Quantises [K, N]. `use_quest` picks the "search" scale rule, and otherwise it is "even"."""
         rows, rule = _rows(weights), _rule(MXFP4, use_quest)
         return cls._of(quantize(rows, "mxfp4", scale_rule=rule), _clipped(rows, MXFP4, rule))
 
@@ -127,7 +127,7 @@ class MXFP4Weights(Weights):
         return _transposed(self.tensor.scales)
 
     def to_native(self) -> NativeMXFP4:
-        """It shares this weight, which is in its device's best layout already."""
+        """Wraps the same weight, which is already in its device's best layout."""
         return NativeMXFP4._of(self.tensor, None)
 
 
@@ -158,7 +158,7 @@ def _block_factors(tensor: FP4Tensor | ResidualTensor) -> Tensor:
 
 
 def _with_residual(base: FP4Tensor, residual: Tensor, residual_scales: Tensor) -> ResidualTensor:
-    """Brings the residual under the blocks' own scales. One that has those already keeps its bytes."""
+    """Rescales the residual to the blocks' own scales. One that already has them keeps its bytes."""
     (n, k), factors = base.shape, _block_factors(base)
     bytes_ = checks.as_bytes(_shaped(residual, "residual", k, n), "residual", torch.float8_e4m3fn)
     ratios = _shaped(residual_scales, "residual_scales", k // 16, n).T.to(factors) / factors
@@ -208,7 +208,7 @@ class NVFP4Weights(Weights):
     def from_float(
         cls, weights: Tensor, use_quest: bool = True, compute_residual: bool = False
     ) -> NVFP4Weights:
-        """`use_quest` takes each block's scale of least error, and otherwise the rule is "absmax"."""
+        """Quantises [K, N]. `use_quest` picks the "search" scale rule, and otherwise it is "absmax"."""
         rows, rule = _rows(weights), _rule(NVFP4, use_quest)
         make = quantize_residual if compute_residual else quantize
         return cls._of(make(rows, scale_rule=rule), _clipped(rows, NVFP4, rule))

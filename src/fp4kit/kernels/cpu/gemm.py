@@ -167,7 +167,7 @@ def _gemm_kernel(isa: Isa, format: Format, store_step: StoreStep, multiply: Bloc
     pack_x, may_flush_weights = _x_packer(isa, store_step), isa.takes_bf16 and format is MXFP4
 
     @inline_ir
-    def product(job: Job) -> None:
+    def gemm(job: Job) -> None:
         scratch = job.scratch + fetch_add(job, ARRIVED) * job.scratch_bytes
         pack_x(job, scratch)
         claimed, passed, first = fetch_add(job, MULTIPLYING), 0, 0
@@ -188,7 +188,7 @@ def _gemm_kernel(isa: Isa, format: Format, store_step: StoreStep, multiply: Bloc
         if claimed == passed:
             _clear_from(job, first)
 
-    return product
+    return gemm
 
 
 # --- The fused kernel, for small M

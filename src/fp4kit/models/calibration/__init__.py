@@ -1,5 +1,5 @@
-"""Quantising with data: each layer is rounded so that its outputs stay nearest to the original model's."""
+"""Calibration: rounds each layer by GPTQ, so that its outputs on sample data stay near the original's."""
 
-from fp4kit.models.calibration.schedule import Outcome, calibrate, key_of
+from fp4kit.models.calibration.sequential import Outcome, calibrate, key_of
 
 __all__ = ["Outcome", "calibrate", "key_of"]

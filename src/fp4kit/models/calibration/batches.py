@@ -1,4 +1,4 @@
-"""Calibration data, in the forms that people have it, as arguments for the model."""
+"""Turns calibration data, in any common form, into arguments for the model."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints.errors import in_a_line, some_of
+from fp4kit.checkpoints.errors import abbreviate, one_line
 from fp4kit.models.structure import is_from_transformers
 
-# An endless generator ends here.
+# These limits also stop an endless generator.
 MAX_TOKENS = 1 << 24
 MAX_BATCHES = 1 << 16
 
@@ -20,12 +20,12 @@ MAX_BATCHES = 1 << 16
 class Batch(NamedTuple):
     args: tuple[Tensor, ...]
     kwargs: dict[str, Any]
-    # bool, and False for padding. None, if there is none.
+    # A bool mask that is False for padding, or None if there is no padding.
     mask: Tensor | None
 
 
 def read(calibration: object, model: Any) -> list[Batch]:
-    """Goes through the data once, and keeps a copy on the CPU."""
+    """Iterates over the data once, and returns a copy of its batches on the CPU."""
     if isinstance(calibration, (Mapping, Tensor)):
         calibration = [calibration]
     if isinstance(calibration, (str, bytes)) or not isinstance(calibration, Iterable):
@@ -61,7 +61,7 @@ def _tensor(value: Any, name: str) -> Tensor:
     try:
         return torch.atleast_2d(torch.as_tensor(value).detach().to("cpu", copy=True))
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"must have a tensor as {name}: {in_a_line(error)}") from None
+        raise TypeError(f"must have a tensor as {name}: {one_line(error)}") from None
 
 
 def _batch(item: Any, model: Any) -> Batch:
@@ -76,7 +76,7 @@ def _batch(item: Any, model: Any) -> Batch:
     names = [name for name in known if item.get(name) is not None and name not in ("labels", "use_cache")]
     if not names:
         raise ValueError(
-            f"has none of the model's arguments, only {some_of(list(map(repr, item)), 8) or 'nothing'}"
+            f"has none of the model's arguments, only {abbreviate(list(map(repr, item)), 8) or 'nothing'}"
         )
     kwargs: dict[str, Any] = {name: _tensor(item[name], name) for name in names}
     mask = (
@@ -95,7 +95,7 @@ def _batch(item: Any, model: Any) -> Batch:
 
 
 def _checked(tokens: Tensor, model: Any) -> Tensor:
-    """On a GPU, an index out of range ends the process."""
+    """Checks the token ids first, because an index out of range on a GPU would kill the process."""
     if tokens.is_floating_point() or tokens.dim() != 2:
         raise ValueError(
             f"must have integer input_ids [batch, length], got {tokens.dtype} {list(tokens.shape)}"

@@ -1,4 +1,4 @@
-"""Rounds a layer's experts by GPTQ, each on the tokens that it gets."""
+"""Rounds a layer's experts by GPTQ, each on the tokens that are routed to it."""
 
 from __future__ import annotations
 
@@ -13,58 +13,58 @@ from fp4kit import reference
 from fp4kit.core.formats import FORMATS
 from fp4kit.models import stacks
 from fp4kit.models.calibration import gptq
-from fp4kit.models.calibration.moments import Moments, as_multiplied
+from fp4kit.models.calibration.gptq import Hessian, gemm_input
 from fp4kit.models.recipe import Recipe
 from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.tensor import FP4Tensor
 
 # An expert's tokens go through it this many at a time.
 ROWS = 2048
-# An expert may get a mere handful of tokens. It is taken to have seen this many more, of pure noise.
+# An expert may get very few tokens, so its Hessian is damped as if it had seen this many more of pure noise.
 NOISE_TOKENS = 32
 
 
 class Tokens(NamedTuple):
-    """What the experts get in the quantised model, and the same tokens in the original."""
+    """The experts' input in the quantised model (x) and the original (x0), and each token's experts."""
 
     x: Tensor
     x0: Tensor
     chosen: Tensor
 
 
-class Rounded(NamedTuple):
+class QuantizedExperts(NamedTuple):
     weights: list[FP4Tensor]
     input_scales: list[Tensor | None]
     # The experts that were rounded without data, and why.
-    obstacles: dict[int, str]
+    failures: dict[int, str]
 
 
-class _Stack:
-    """Rounds one product's matrices, an expert at a time."""
+class _StackQuantizer:
+    """Quantises one projection's stack, an expert at a time."""
 
     def __init__(self, weights: Tensor, recipe: Recipe) -> None:
         self._weights, self._recipe = weights, recipe
         self._matrices: list[FP4Tensor] = []
         self._input_scales: list[Tensor] = []
-        self.obstacles: dict[int, str] = {}
+        self.failures: dict[int, str] = {}
 
     def round_next(self, inputs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
-        """From its inputs in both models. Returns what its weights have become."""
+        """Quantises the next expert from its inputs in both models, and returns the dequantised weight."""
         recipe, expert = self._recipe, len(self._matrices)
         weight = self._weights[expert]
-        moments = Moments(weight.shape[1], recipe.act_quant, weight.device)
+        hessian = Hessian(weight.shape[1], recipe.act_quant, weight.device)
         for x, x0 in inputs:
-            moments.add(x, x0)
-        if obstacle := moments.obstacle():
-            self.obstacles[expert] = obstacle
+            hessian.add(x, x0)
+        if failure := hessian.failure():
+            self.failures[expert] = failure
             self._matrices.append(recipe.quantize(weight, None))
         else:
-            self._input_scales.append(moments.input_scale())
-            self._matrices.append(_by_gptq(weight, moments, recipe))
+            self._input_scales.append(hessian.input_scale())
+            self._matrices.append(_by_gptq(weight, hessian, recipe))
         return self._matrices[-1].dequantize(weight.dtype)
 
     def input_scale(self) -> Tensor | None:
-        """One for all the experts, since one's own few tokens would understate its peak."""
+        """Returns one input scale for all experts. One expert's few tokens would understate its amax."""
         return torch.stack(self._input_scales).max() if self._input_scales else None
 
     def packed(self, dtype: torch.dtype) -> FP4Tensor:
@@ -81,19 +81,19 @@ class _Stack:
         )
 
 
-def _by_gptq(weight: Tensor, moments: Moments, recipe: Recipe) -> FP4Tensor:
+def _by_gptq(weight: Tensor, hessian: Hessian, recipe: Recipe) -> FP4Tensor:
     scale = recipe.shared_scale([weight]) if recipe.has_global_scale else None
     values = reference.rotate(weight.float(), recipe.rotation)
-    problem = moments.problem_for(values, NOISE_TOKENS)
+    problem = hessian.finish(values, NOISE_TOKENS)
     per_row = values.new_full((len(values),), scale or 1.0)
     parts = gptq.quantize(values, *problem, FORMATS[recipe.format], recipe.scale_rule, per_row)
     return FP4Tensor.from_packed(*parts, recipe.format, global_scale=scale, rotation=recipe.rotation)
 
 
-def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe: Recipe) -> Rounded:
-    """`tensors` are the module's parameters, where the work is to be done."""
-    weights = [stacks.matrices(module, tensors[projection]) for projection in PROJECTIONS]
-    first, second = (_Stack(each, recipe) for each in weights)
+def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe: Recipe) -> QuantizedExperts:
+    """Quantises both stacks. `tensors` holds the module's parameters on the working device."""
+    weights = [stacks.to_nk_order(module, tensors[projection]) for projection in PROJECTIONS]
+    first, second = (_StackQuantizer(each, recipe) for each in weights)
     act_quant, biases = recipe.act_quant, tensors.get("gate_up_proj_bias")
 
     def gated(x: Tensor, weight: Tensor, expert: int) -> Tensor:
@@ -102,7 +102,7 @@ def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe:
         )
 
     def as_seen(x: Tensor) -> Tensor:
-        return reference.rotate(as_multiplied(x, act_quant, None), recipe.rotation)
+        return reference.rotate(gemm_input(x, act_quant, None), recipe.rotation)
 
     for expert, original in enumerate(weights[0]):
         rows = (tokens.chosen == expert).any(1).nonzero()[:, 0]
@@ -115,4 +115,4 @@ def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe:
     scales = [first.input_scale(), second.input_scale()]
     has_scales = recipe.activations == "nvfp4" and all(scale is not None for scale in scales)
     packed = [each.packed(module.down_proj.dtype) for each in (first, second)]
-    return Rounded(packed, scales if has_scales else [None, None], second.obstacles | first.obstacles)
+    return QuantizedExperts(packed, scales if has_scales else [None, None], second.failures | first.failures)

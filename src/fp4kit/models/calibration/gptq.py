@@ -1,29 +1,33 @@
-"""GPTQ for block-scaled formats: each weight is rounded so as to make up for the errors of those before it.
+"""GPTQ for block-scaled formats: each weight is rounded to compensate for the errors of those before it.
 
-With the inputs' second moments factored as H = R·Rᵀ, R upper triangular, a row's squared output error is
-|Rᵀ·e|² for its weights' errors e. Term j of that depends on the errors up to j alone, so it is made as small
-as it can be by the choice of weight j. Throughout, weights are held transposed, as [K, N].
+Factor the Hessian as H = R·Rᵀ, with R upper triangular. A row's squared output error is then |Rᵀ·e|², where e
+holds its weights' errors. Term j of that sum depends only on the errors up to j, so weight j is chosen to
+minimise it. Weights are held transposed throughout, as [K, N].
 """
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
+from fp4kit import reference
 from fp4kit.core import formats
+from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import Format
 from fp4kit.dispatch.fused_ops import gptq_best_block
 from fp4kit.reference.quantization import choose_scales
 
-# The scale bytes that are tried, counted from that of a plain rule. They put a block's peak at 3 to 8 scales.
+# The scale bytes to try, as offsets from a plain rule's byte. They put a block's amax at 3 to 8 scales.
 CANDIDATES = {
     "e4m3": ("absmax", range(-2, 8), formats.E4M3_MAX_BYTE),
     "e8m0": ("even", range(-1, 2), formats.E8M0_MAX_FINITE_BYTE),
 }
 
 
-def order_of(importance: Tensor, block_size: int) -> Tensor:
-    """The inputs that matter most go first, while most is left to make up for them. Blocks stay whole."""
+def activation_order(importance: Tensor, block_size: int) -> Tensor:
+    """Orders the inputs by importance, keeping blocks whole, so the most weights can correct the first."""
     blocks = importance.view(-1, block_size)
     starts = block_size * blocks.sum(1).argsort(descending=True, stable=True)
     return (
@@ -32,41 +36,106 @@ def order_of(importance: Tensor, block_size: int) -> Tensor:
 
 
 def quantize(
-    weight: Tensor, moments: Tensor, pull: Tensor, format: Format, rule: str, global_scale: Tensor
+    weight: Tensor, hessian: Tensor, correction: Tensor, format: Format, rule: str, global_scale: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The portable codes and scales of the Q that brings `moments @ (Q - weight).T` nearest to `pull`.
+    """Returns the codes and scales of the Q that best solves `hessian @ (Q - weight).T = correction`.
 
     Args:
         weight: fp32 [N, K].
-        moments: H, positive definite.
-        pull: [K, N], how what the outputs lack already correlates with each input.
+        hessian: H [K, K], positive definite.
+        correction: [K, N], the correlation of each input with the error inherited from earlier layers.
         global_scale: [N], all ones for MXFP4.
     """
-    size, order = format.block_size, order_of(moments.diagonal(), format.block_size)
+    size, order = format.block_size, activation_order(hessian.diagonal(), format.block_size)
     backwards = order.flip(0)
-    factor = torch.linalg.cholesky(moments[backwards[:, None], backwards]).flip(0, 1)
+    factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
     values = weight.T[order] / global_scale
-    owed = torch.linalg.solve_triangular(factor, pull[order] / global_scale, upper=True)
+    target = torch.linalg.solve_triangular(factor, correction[order] / global_scale, upper=True)
 
     errors, elements = torch.empty_like(values), torch.empty_like(values)
     scales = values.new_empty((len(values) // size, values.shape[1]), dtype=torch.uint8)
     for index, first in enumerate(range(0, len(values), size)):
         block, own = slice(first, first + size), factor[first : first + size, first : first + size]
-        debt = owed[block].addmm(factor[:first, block].T, errors[:first])
-        ideal = values[block] + torch.linalg.solve_triangular(own.T, debt, upper=False)
+        residual = target[block].addmm(factor[:first, block].T, errors[:first])
+        ideal = values[block] + torch.linalg.solve_triangular(own.T, residual, upper=False)
         elements[block], scales[index] = gptq_best_block(ideal, own, _candidates(ideal, format, rule), format)
         errors[block] = values[block] - elements[block] * format.decode_scales(scales[index])
-    del factor, own, values, owed, errors
+    del factor, own, values, target, errors
 
     codes, places = formats.encode_e2m1(elements), order.argsort()
     return formats.pack_nibbles(codes[places].T).contiguous(), scales[places[::size] // size].T.contiguous()
 
 
 def _candidates(ideal: Tensor, format: Format, rule: str) -> Tensor:
-    """Scale bytes [candidates, N]."""
+    """Returns the scale bytes to try, [candidates, N]."""
     plain, steps, largest = CANDIDATES[format.scale_type]
     chosen = choose_scales(ideal.T.abs(), format, plain if rule == "search" else rule, ideal.new_ones(())).T
     if rule != "search":
         return chosen
     offsets = torch.arange(steps.start, steps.stop, device=ideal.device)
     return (chosen + offsets[:, None]).clamp_(1, largest).to(torch.uint8)
+
+
+# --- The Hessian of a layer's inputs
+
+
+# Added to the Hessian's diagonal, as a fraction of its mean. Only this anchors a dead input's weights.
+DAMPING = 0.01
+# Added to each diagonal entry as a fraction of itself, to suppress chance correlations. Enough damping by the
+# mean to do that would drown most inputs, because a few inputs dwarf the rest.
+SHRINKAGE = 0.3
+# The fraction of earlier layers' error to correct. Correcting all of it overfits the calibration text.
+ERROR_CORRECTION = 0.5
+
+
+def gemm_input(rows: Tensor, act_quant: ActQuant, input_scale: Tensor | None) -> Tensor:
+    """Returns the rows as the GEMM sees them, rotated and quantised, in fp32."""
+    values, row_scales = reference.quantize_activations(rows.float(), act_quant, input_scale)
+    return values.float() if row_scales is None else values * row_scales[:, None]
+
+
+class Hessian:
+    """Accumulates a layer's input statistics over tokens.
+
+    x is the layer's input in the quantised model, and x₀ its input in the original. Each token's pair is
+    normalised to about unit length.
+    """
+
+    def __init__(self, width: int, act_quant: ActQuant, device: torch.device) -> None:
+        self.act_quant, self.tokens = act_quant, 0
+        self._amax = torch.zeros((), dtype=torch.float32, device=device)
+        # Σ x·xᵀ, which is half the Hessian of the squared error, and Σ x·(x₀ - x)ᵀ.
+        self._xtx, self._drift = (self._amax.new_zeros(width, width) for _ in range(2))
+
+    def add(self, rows: Tensor, original_rows: Tensor | None) -> None:
+        if not len(rows):
+            return
+        rotation, x = self.act_quant.rotation, gemm_input(rows, self.act_quant, None)
+        self.tokens += len(rows)
+        self._amax = torch.maximum(self._amax, reference.rotate(rows, rotation).abs().max())
+        x0 = x if original_rows is None else reference.rotate(original_rows, rotation).float()
+        # A text's first token often has a huge activation, and would outweigh all the others.
+        lengths = torch.hypot(x.norm(dim=1, keepdim=True), x0.norm(dim=1, keepdim=True))
+        lengths.masked_fill_(lengths == 0, 1)
+        drift, x = (x0 - x).div_(lengths), x / lengths
+        self._xtx.addmm_(x.T, x)
+        self._drift.addmm_(x.T, drift)
+
+    def input_scale(self) -> Tensor:
+        """Returns NVFP4's input scale, under which the largest input seen just fits."""
+        return reference.global_scale_for(self._amax, "absmax")
+
+    def failure(self) -> str | None:
+        """Returns why the statistics cannot be used, or None if they can."""
+        power = self._xtx.diagonal().mean().item()
+        if not math.isfinite(power + self._drift.diagonal().mean().item()):
+            return "its inputs were not finite"
+        return None if power else "its inputs were all zero" if self.tokens else "no token reached it"
+
+    def finish(self, weight: Tensor, noise_tokens: int = 0) -> tuple[Tensor, Tensor]:
+        """Returns the damped Hessian and the correction for `quantize`. It reuses the sums' memory."""
+        second, power = self._xtx, self._xtx.diagonal().mean()
+        correction = (self._drift.div_(power) @ weight.T).mul_(ERROR_CORRECTION)
+        del self._drift, self._xtx
+        second.div_(power).diagonal().mul_(1 + SHRINKAGE).add_(DAMPING + noise_tokens / self.tokens)
+        return second, correction

@@ -1,4 +1,4 @@
-"""A checkpoint's config as transformers reads it, and the empty model that it describes."""
+"""Reads a checkpoint's config as transformers does, and builds the empty model that it describes."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import transformers
 
-from fp4kit.checkpoints import Checkpoint, CheckpointError, companions, documents
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.reading import STATEMENT_KEYS
+from fp4kit.checkpoints import Checkpoint, CheckpointError, aux_files
+from fp4kit.checkpoints.config import CONFIG_FILE, Section, write_json
+from fp4kit.checkpoints.read import QUANT_CONFIG_KEYS
 from fp4kit.models.hf.logs import blaming
 
 # Building even an empty layer takes a millisecond.
@@ -28,8 +28,8 @@ _AUTO_CLASSES = ("AutoModelForCausalLM", "AutoModelForImageTextToText", "AutoMod
 
 
 def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
-    """The model on the meta device."""
-    stated = Section(checkpoint.config, checkpoint.folder / documents.CONFIG)
+    """Builds the checkpoint's model on the meta device."""
+    stated = Section(checkpoint.config, checkpoint.folder / CONFIG_FILE)
     if checkpoint.dialect == "gguf":
         raise CheckpointError(
             "is GGUF, from which no model is built; load_tensors reads it", checkpoint.files[0]
@@ -43,9 +43,9 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         cause = "asks for the checkpoint's own code to run; if you trust it, pass trust_remote_code"
         raise CheckpointError(cause, stated.file)
     if not own_code and not is_known:
-        raise stated.refusal("model_type", f"must be one that transformers {transformers.__version__} knows")
+        raise stated.invalid("model_type", f"must be one that transformers {transformers.__version__} knows")
 
-    with blaming(stated.file, "build a model from it"), torch.device("meta"), _in_proportion(checkpoint):
+    with blaming(stated.file, "build a model from it"), torch.device("meta"), _module_limit(checkpoint):
         if own_code and trust_remote_code:
             config = _own_config(checkpoint.folder)
             if name := next((name for name in _AUTO_CLASSES if name in own_code), None):
@@ -56,14 +56,14 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 
 
 def built_in(config: dict[str, Any]) -> Any:
-    """transformers' own model for a config, on the meta device."""
-    stated = Section(config, Path(documents.CONFIG))
+    """Builds transformers' own model for a config, on the meta device."""
+    stated = Section(config, Path(CONFIG_FILE))
     with blaming(stated.file, "build a model from it"), torch.device("meta"):
         return _model_class(plain := _plain_config(config), stated)(plain)
 
 
 def _check_depth(config: Section) -> None:
-    """Some configs list their layers as they are read, so this comes first."""
+    """Refuses an absurd layer count up front, because some configs build a list of layers as they load."""
     waiting = [config]
     while waiting:
         section = waiting.pop()
@@ -71,12 +71,12 @@ def _check_depth(config: Section) -> None:
             if isinstance(value, dict):
                 waiting.append(section.child(key))
             elif isinstance(value, int) and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
-                raise section.refusal(key, f"must be at most {MAX_LAYERS}")
+                raise section.invalid(key, f"must be at most {MAX_LAYERS}")
 
 
 @contextlib.contextmanager
-def _in_proportion(checkpoint: Checkpoint) -> Iterator[None]:
-    """Stops building a model that has far more modules than the checkpoint could fill, whatever key asks."""
+def _module_limit(checkpoint: Checkpoint) -> Iterator[None]:
+    """Stops building a model that has far more modules than the checkpoint's tensors could fill."""
     limit = MODULES_PER_TENSOR * len(checkpoint.entries) + SPARE_MODULES
     counter, thread = itertools.count(), threading.current_thread()
 
@@ -85,7 +85,7 @@ def _in_proportion(checkpoint: Checkpoint) -> Iterator[None]:
             cause = (
                 f"asks for over {limit} modules, and there are {len(checkpoint.entries)} tensors to fill them"
             )
-            raise CheckpointError(cause, checkpoint.folder / documents.CONFIG)
+            raise CheckpointError(cause, checkpoint.folder / CONFIG_FILE)
 
     with torch.nn.modules.module.register_module_module_registration_hook(count):
         yield
@@ -94,7 +94,7 @@ def _in_proportion(checkpoint: Checkpoint) -> Iterator[None]:
 def _own_config(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
     for section in (config, config.get_text_config()):
-        for key in STATEMENT_KEYS:
+        for key in QUANT_CONFIG_KEYS:
             vars(section).pop(key, None)
     return config
 
@@ -107,7 +107,7 @@ def _plain_config(values: dict[str, Any]) -> Any:
         values = {**values.pop("text_config"), **values}
     # AutoConfig's corrections for older files apply only to what it reads from one.
     with tempfile.TemporaryDirectory() as folder:
-        documents.write(Path(folder, documents.CONFIG), values)
+        write_json(Path(folder, CONFIG_FILE), values)
         return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -120,11 +120,11 @@ def _model_class(config: Any, stated: Section) -> Any:
         if type(config) in (classes := getattr(transformers, name)._model_mapping):
             found = classes[type(config)]
             return found[0] if isinstance(found, (list, tuple)) else found
-    raise stated.refusal("architectures", "must name a model of transformers")
+    raise stated.invalid("architectures", "must name a model of transformers")
 
 
 def generation_config(checkpoint: Checkpoint) -> Any:
-    """None, if the checkpoint has none."""
-    stated = Section.read(checkpoint.folder / companions.GENERATION_CONFIG)
+    """Returns the checkpoint's generation config, or None if it has none."""
+    stated = Section.read(checkpoint.folder / aux_files.GENERATION_CONFIG)
     with blaming(stated.file, "read it"):
         return transformers.GenerationConfig.from_dict(stated.values) if stated else None

@@ -1,4 +1,4 @@
-"""transformers' complaints about a checkpoint, which quote its files."""
+"""Makes transformers' log messages and errors safe to print, since they quote a checkpoint's files."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from pathlib import Path
 
 import transformers
 
-from fp4kit.checkpoints.errors import CheckpointError, escaped, in_a_line
+from fp4kit.checkpoints.errors import CheckpointError, escaped, one_line
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
-    """Logs them afterwards, with no escape sequence left active. After an error they are dropped."""
+def deferred() -> Iterator[None]:
+    """Holds back transformers' log messages, and logs them escaped afterwards. An error drops them."""
     logger = transformers.logging.get_logger("transformers")
     records: dict[logging.LogRecord, None] = {}
 
@@ -35,12 +35,12 @@ def held() -> Iterator[None]:
 
 @contextlib.contextmanager
 def blaming(file: Path, what: str) -> Iterator[None]:
-    """A wrong value in a config fails deep inside transformers, as any kind of exception."""
+    """Turns any exception into a `CheckpointError` about `file`. A bad config can raise any kind."""
     try:
-        with held():
+        with deferred():
             yield
     except (CheckpointError, MemoryError):
         raise
     except Exception as error:
-        cause = f"transformers {transformers.__version__} cannot {what}: {in_a_line(error)}"
+        cause = f"transformers {transformers.__version__} cannot {what}: {one_line(error)}"
         raise CheckpointError(cause, file) from error

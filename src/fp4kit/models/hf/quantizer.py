@@ -1,4 +1,4 @@
-"""What transformers is told of an FP4 model, under a name that no checkpoint uses."""
+"""Registers fp4kit as a transformers quantiser, under a method name that no checkpoint uses."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ METHOD = "fp4kit"
 
 
 class Plan(QuantizationConfigMixin):
+    """The quantisation config for loading. Pickled models name this class, so it cannot move."""
+
     def __init__(
         self, bytes_per_weight: Mapping[str, float] | None = None, untied: Collection[str] = ()
     ) -> None:
         self.quant_method = METHOD
-        # For each parameter that will arrive packed.
+        # The size of each parameter that will arrive packed.
         self.bytes_per_weight = dict(bytes_per_weight or {})
         self.untied = sorted(untied)
 
@@ -43,7 +45,7 @@ class Quantizer(HfQuantizer):
             )
 
     def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
-        """`device_map="auto"` shares the model out by these."""
+        """Returns a weight's size in bytes, by which `device_map="auto"` divides the model."""
         return self.quantization_config.bytes_per_weight.get(param_name, param.element_size())
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
@@ -54,7 +56,7 @@ class Quantizer(HfQuantizer):
             module._is_hf_initialized = True
             if stacks.is_stack(module):
                 # An FP4 stack is [E, N, K], whichever way round the dense one is.
-                setattr(module, leaf, torch.nn.Parameter(stacks.matrices(module, getattr(module, leaf))))
+                setattr(module, leaf, torch.nn.Parameter(stacks.to_nk_order(module, getattr(module, leaf))))
         for target, source in list(model.all_tied_weights_keys.items()):
             if target in plan.untied and source in plan.untied:
                 del model.all_tied_weights_keys[target]

@@ -1,4 +1,4 @@
-"""The texts and conversations in a file."""
+"""Reads the texts and conversations in a file."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from fp4kit.checkpoints.errors import some_of
+from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.models.texts import values
 from fp4kit.models.texts.source import MAX_CHARACTERS, Source
 
@@ -27,7 +27,7 @@ class _Unclear(Exception):
 
 
 def read(source: Source, field: str | None, piece: int) -> Iterator[Document]:
-    """Those that are not blank, and have any `field`. Plain text comes about `piece` characters at a time."""
+    """Yields the documents that are not blank. Plain text comes about `piece` characters at a time."""
     is_json = values.holds_json(source)
     if field is not None and not is_json:
         raise source.error(f"is plain text, which has no field {field!r}")
@@ -96,7 +96,7 @@ def _says(text: str, content: str | Chat) -> bool:
 
 
 def _wrapped(record: dict[str, Any], field: str | None) -> Iterator[str | Chat]:
-    """A list of records under one key, as in {"version": 2, "data": [...]}."""
+    """Finds a list of records under one key, as in {"version": 2, "data": [...]}."""
     filled = {key: value for key, value in record.items() if value not in (None, "", [], {})}
     lists = [value for value in filled.values() if isinstance(value, list)]
     sought = set(FIELDS if field is None else [field])
@@ -105,7 +105,7 @@ def _wrapped(record: dict[str, Any], field: str | None) -> Iterator[str | Chat]:
         for item in lists[0]:
             yield from _contents(item, field)
     elif filled and field is None:
-        has = some_of([reprlib.repr(key) for key in record], 8)
+        has = abbreviate([reprlib.repr(key) for key in record], 8)
         raise _Unclear(
             f"has no 'text', 'prompt' or 'messages', only {has}; name the one to read with --field"
         )

@@ -1,4 +1,4 @@
-"""A file's characters, read on demand and without seeking, so that a pipe will do."""
+"""Reads a file's characters on demand and without seeking, so that a pipe works too."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 CHUNK_BYTES = 1 << 16
-# Of one record, and of a stretch without any text.
+# The limit for one record, and for a stretch without any text.
 MAX_CHARACTERS = 16_000_000
 GZIP = b"\x1f\x8b"
 NOT_TEXT = {
@@ -56,7 +56,7 @@ class Source:
         return ValueError(f"{self.path}, line {line + lines_on}: {cause}")
 
     def read_more(self) -> bool:
-        """At least doubles what is waiting. False at the end of the file."""
+        """Reads enough to at least double the unconsumed text. Returns False at the end of the file."""
         self.text, self.at = self.text[self.at :], 0
         chunk, self._ahead = self._ahead or self._read(max(CHUNK_BYTES, len(self.text))), b""
         try:

@@ -1,4 +1,4 @@
-"""JSON a value at a time: the lines of JSON Lines, or the elements of an array too large to hold."""
+"""Parses JSON one value at a time: the lines of JSON Lines, or the elements of an array too large to hold."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _OPENING = re.compile(rf"(\[|null\b|\{{\s*\}}|[\s,])*(\{{\s*{_STRING}\s*:|\[\s*{
 
 
 def _content_start(source: Source) -> int:
-    """Where the next thing but white space is, or the end of the file."""
+    """Returns the position of the next character that is not white space, or the end of the file."""
     while (start := _BLANK.match(source.text, source.at).end()) == len(source.text):  # type: ignore[union-attr]
         if start - source.at > MAX_CHARACTERS:
             raise source.error(f"is followed by more than {MAX_CHARACTERS} characters of white space")
@@ -29,7 +29,7 @@ def _content_start(source: Source) -> int:
 
 
 def holds_json(source: Source) -> bool:
-    """By its name, or else by how it starts. Nothing is taken."""
+    """Returns whether the file is JSON, by its name or else by how it starts. It consumes nothing."""
     if source.path.name.lower().removesuffix(".gz").endswith(SUFFIXES):
         return True
     start = _content_start(source)
@@ -77,6 +77,6 @@ def _elements(source: Source) -> Iterator[tuple[int, Any]]:
 
 
 def top_level(source: Source) -> Iterator[Iterator[tuple[int, Any]]]:
-    """For each value, its elements if it is an array and else itself. Each comes with its line."""
+    """Yields each top-level value, or its elements if it is an array, with their line numbers."""
     while first := _next_character(source):
         yield _elements(source) if first == "[" else iter([_value(source)])

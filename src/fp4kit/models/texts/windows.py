@@ -1,4 +1,4 @@
-"""A file's first tokens, in windows that a model can take."""
+"""Cuts a file's first tokens into windows that a model can take."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fp4kit.checkpoints.errors import in_a_line
+from fp4kit.checkpoints.errors import one_line
 from fp4kit.models.texts import documents, source
 from fp4kit.models.texts.documents import Document
 
@@ -38,7 +38,7 @@ def window_for(model: Any, asked: int | None) -> int:
 def read_windows(
     path: Path, tokenizer: Any, tokens: int, window: int, field: str | None = None, least: int = 2
 ) -> list[list[int]]:
-    """Each document starts a window. Fewer than `tokens` get a warning, and fewer than `least` an error."""
+    """Returns the windows. Each document starts one. Under `tokens` it warns, and under `least` it raises."""
     windows: list[list[int]] = []
     count, piece = 0, min(CHARACTERS_PER_TOKEN * max(tokens, 256), MAX_PIECE)
     opening = _opening(tokenizer)
@@ -60,13 +60,13 @@ def read_windows(
 
 
 def _opening(tokenizer: Any) -> list[int]:
-    """A model that was trained with a token before every text does badly on a window without it."""
+    """Returns the tokens that start every text, such as BOS. A model does badly on a window without them."""
     start = tokenizer("a")["input_ids"][:1]
     return start if start in ([tokenizer.bos_token_id], [tokenizer.cls_token_id]) else []
 
 
 def _encoded(document: Document, tokenizer: Any, piece: int, path: Path) -> Iterator[list[int]]:
-    """A piece at a time, since only the start of a long record may be needed."""
+    """Tokenises a document a piece at a time, since only the start of a long record may be needed."""
     line, content = document
     if not isinstance(content, str):
         if not tokenizer.chat_template:
@@ -74,14 +74,14 @@ def _encoded(document: Document, tokenizer: Any, piece: int, path: Path) -> Iter
         try:
             content = str(tokenizer.apply_chat_template(content, tokenize=False))
         except Exception as error:  # A template may raise anything.
-            cause = f"the chat template refuses these messages: {in_a_line(error)}"
+            cause = f"the chat template refuses these messages: {one_line(error)}"
             raise ValueError(f"{path}, line {line}: {cause}") from error
     for first in range(0, len(content), piece):
         yield tokenizer(content[first : first + piece], add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def padded_batches(windows: list[list[int]]) -> Iterator[dict[str, Tensor]]:
-    """Windows of like length go together, padded on the right, where no token before can see it."""
+    """Batches windows of similar length. They are padded on the right, which earlier tokens cannot see."""
     waiting = sorted(windows, key=len, reverse=True)
     first = 0
     while first < len(waiting):

@@ -1,4 +1,8 @@
-"""The files that travel with a model's weights: all that the new checkpoint does not replace."""
+"""Finds and copies a model's auxiliary files: its tokenizer, processor, code and model card.
+
+Everything in the source folder counts, except what the new checkpoint replaces and other copies of the
+weights.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ from collections.abc import Collection, Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from fp4kit.checkpoints import documents
+from fp4kit.checkpoints.config import CONFIG_FILE, Section, check_content
 from fp4kit.checkpoints.errors import CheckpointError
 
 GENERATION_CONFIG = "generation_config.json"
@@ -30,7 +34,7 @@ TOKENIZER = (
 PROCESSOR = ("processor_config.json", "*preprocessor_config.json")
 ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
 
-_REPLACED = (documents.CONFIG, MODELOPT_CONFIG, *ADAPTER, "trainer_state.json")
+_REPLACED = (CONFIG_FILE, MODELOPT_CONFIG, *ADAPTER, "trainer_state.json")
 # The same model for other runtimes, and what training or Python leaves behind.
 _OTHER_FOLDERS = re.compile(
     r"\..*|__pycache__|original|metal|onnx|openvino|coreml|runs|wandb|(checkpoint-|global_step|replaced-)\d+"
@@ -47,13 +51,13 @@ def matches(name: str, patterns: Sequence[str]) -> bool:
 
 
 def find(folder: Path, patterns: Sequence[str]) -> list[Path]:
-    """The folder's files that match, relative to it."""
+    """Returns the folder's files that match any pattern, as relative paths."""
     files = (file for pattern in patterns for file in folder.glob(pattern) if not file.is_dir())
     return sorted({file.relative_to(folder) for file in files if not file.name.startswith(".")})
 
 
 def files_below(folder: Path) -> list[str]:
-    """The names of a folder's files at any depth, less the folders that are no part of a model."""
+    """Lists a folder's files at any depth, and skips folders that are not part of a model."""
     names: list[str] = []
     for parent, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if not _OTHER_FOLDERS.fullmatch(name)]
@@ -64,7 +68,7 @@ def files_below(folder: Path) -> list[str]:
 
 
 def candidates(names: Iterable[str]) -> list[str]:
-    """The names that can be companions, judged by the name alone."""
+    """Returns the names that could be auxiliary files, judged by name alone."""
     return sorted(
         name
         for name in names
@@ -76,19 +80,20 @@ def candidates(names: Iterable[str]) -> list[str]:
 
 
 def without_copies(names: Collection[str], folder: Path) -> list[str]:
-    """Leaves out copies of the model, and keeps its parts that have weights of their own.
+    """Drops other copies of the model from `names`, and keeps sub-models that have their own weights.
 
-    A folder below with a config is a copy if it has the model's type, and otherwise a part, such as a codec.
+    A subfolder with a config is a copy if it has the model's `model_type`. Otherwise it is a sub-model, such
+    as an audio codec.
     """
 
     def model_type(inner: str) -> object:
         try:
-            return documents.Section.read(folder / inner / documents.CONFIG).values.get("model_type")
+            return Section.read(folder / inner / CONFIG_FILE).values.get("model_type")
         except CheckpointError:
             return None
 
     own = model_type("")
-    inner = [name.removesuffix(documents.CONFIG) for name in names if name.endswith(f"/{documents.CONFIG}")]
+    inner = [name.removesuffix(CONFIG_FILE) for name in names if name.endswith(f"/{CONFIG_FILE}")]
     copies = tuple(each for each in inner if model_type(each) == own)
     return [
         name
@@ -98,10 +103,10 @@ def without_copies(names: Collection[str], folder: Path) -> list[str]:
 
 
 def copy(source: Path, names: Iterable[str], target: Path) -> None:
-    """A Git LFS pointer or a broken link is an error only where the model is known to need the file."""
+    """Copies the files. An LFS pointer or broken link is an error if the model needs it, else a warning."""
     for name in names:
         try:
-            documents.check_content(source / name)
+            check_content(source / name)
         except CheckpointError as error:
             if matches(name, (*VOCABULARY, *TOKENIZER, *PROCESSOR, GENERATION_CONFIG, "*.py")):
                 raise

@@ -1,20 +1,126 @@
-"""A quantised weight from its parts. Headers are checked at once, and values when it is read."""
+"""A checkpoint independent of its dialect: one `Entry` for each tensor of the unquantised model.
+
+Entries are lazy. Opening a checkpoint reads only headers, and an entry's data is read when it is asked for.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints.entries import FP8, Entry, Scheme
+from fp4kit.checkpoints import aux_files
+from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.headers import Stored
+from fp4kit.checkpoints.sources import Folder
 from fp4kit.core import checks
+from fp4kit.core.activations import ROTATIONS
 from fp4kit.core.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, Format
 from fp4kit.tensor import FP4Tensor
 
-FLOATS = ("BF16", "F16", "F32", "F64")
+FP8 = "fp8"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a layer with an FP4 weight should run: its format, activations and rotations."""
+
+    format: str
+    # "nvfp4" (always with a stored input scale), "mxfp4", "fp8", or a description of a kind that fp4kit
+    # lacks.
+    activations: str | None = None
+    # The sizes of the block Hadamard rotations that must be run before and after the GEMM.
+    input_rotation: int | None = None
+    output_rotation: int | None = None
+
+    @property
+    def is_rotated(self) -> bool:
+        return bool(self.input_rotation or self.output_rotation)
+
+    @property
+    def fused_rotation(self) -> int | None:
+        """The input rotation, if the kernels can fuse it and an `FP4Tensor` can therefore carry it."""
+        return self.input_rotation if self.input_rotation in ROTATIONS else None
+
+    @property
+    def has_unfused_rotations(self) -> bool:
+        return self.output_rotation is not None or self.input_rotation != self.fused_rotation
+
+
+def _no_input_scale() -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One tensor of the model, dense or quantised, which has not been read yet."""
+
+    name: str
+    file: Path | None
+    shape: tuple[int, ...]
+    # "nvfp4", "mxfp4", "fp8" for scaled FP8, or how else the file holds it, such as "bf16".
+    storage: str
+    # Its size in the file, scales included.
+    nbytes: int
+    # Returns the tensor on the CPU. It is an FP4Tensor exactly when the entry has a scheme.
+    read: Callable[[], Tensor]
+    scheme: Scheme | None = None
+    # Returns an fp32 multiplier, or None if the file has no scale or a placeholder of zero.
+    read_input_scale: Callable[[], Tensor | None] = _no_input_scale
+
+    @classmethod
+    def of(cls, stored: Stored) -> Entry:
+        return cls(stored.name, stored.file, stored.shape, stored.dtype.lower(), stored.nbytes, stored.read)
+
+    @property
+    def layer(self) -> str:
+        return self.name.removesuffix(".weight")
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.storage in (*FORMATS, FP8)
+
+    @property
+    def is_layer_weight(self) -> bool:
+        return self.name.endswith(".weight") and len(self.shape) == 2
+
+    def error(self, cause: str) -> CheckpointError:
+        return CheckpointError(cause, self.file, self.name)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """An opened checkpoint: its entries, config and files."""
+
+    source: Folder
+    # None, if nothing in it is quantised.
+    dialect: str | None
+    entries: dict[str, Entry]
+    files: list[Path]
+    # config.json without its quantisation config.
+    config: dict[str, Any]
+    # The dtype that its FP4 weights report, and that its FP8 weights are dequantised to.
+    dtype: torch.dtype
+    # Whether it has per-tensor FP8 scales for the KV cache.
+    has_fp8_cache: bool
+
+    @property
+    def folder(self) -> Path:
+        return self.source.folder
+
+    def copy_aux_files(self, target: Path) -> None:
+        aux_files.copy(self.folder, self.source.find_aux_files(self.files), target)
+
+
+# --- Building an entry from its parts. Headers are checked at once, and values when they are read
+
+
+FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 SCALE_DTYPES = {"e8m0": ("U8", "F8_E8M0"), "e4m3": ("F8_E4M3",)}
 # DeepSeek's, and the default of every writer of block-scaled FP8.
@@ -29,12 +135,12 @@ def weight_shape(codes: Stored) -> tuple[int, ...]:
 
 
 def format_of(codes: Stored, scales: Stored, allowed: Collection[str]) -> Format:
-    """The format, among those allowed, that gives codes of this shape row-major scales of that one."""
+    """Returns the format, among `allowed`, that the shapes of the codes and the row-major scales imply."""
     *rows, k = weight_shape(codes)
     sizes = {name: FORMATS[name].block_size for name in sorted(allowed)}
     wanted = {name: (*rows, k // size) for name, size in sizes.items() if k % size == 0}
     if not wanted:
-        raise codes.error(f"has shape {list(codes.shape)}, whose K = {k} is no whole number of blocks")
+        raise codes.error(f"has shape {list(codes.shape)}, whose K = {k} is not a whole number of blocks")
     for name, shape in wanted.items():
         if scales.shape == shape:
             scales.expect_dtype(*SCALE_DTYPES[FORMATS[name].scale_type])
@@ -56,8 +162,8 @@ def scale_bytes(scales: Tensor, format: Format, origin: Stored) -> Tensor:
 def global_scale_reader(
     stored: Stored, shape: tuple[int, ...], is_divisor: bool = False
 ) -> Callable[[], Tensor]:
-    """A fused layer may have one for each row, and a stack one for each matrix."""
-    stored.expect_dtype(*FLOATS)
+    """Returns a reader of the global scale: one value, one for each row, or one for each expert."""
+    stored.expect_dtype(*FLOAT_DTYPES)
     shapes = {math.prod(shape[:-1]): (*shape[:-1], 1), math.prod(shape[:-2]): (*shape[:-2], 1, 1), 1: ()}
     if (count := math.prod(stored.shape)) not in shapes:
         raise stored.error(
@@ -68,34 +174,34 @@ def global_scale_reader(
         values = stored.read().float().reshape(shapes[count])
         multipliers = values.reciprocal() if is_divisor else values
         if (is_bad := ~((multipliers > 0) & multipliers.isfinite())).any():
-            raise stored.error(f"must be positive and finite, got {_spelt(values[is_bad][0].item())}")
+            raise stored.error(f"must be positive and finite, got {_format_number(values[is_bad][0].item())}")
         return multipliers
 
     return read
 
 
 def input_scale_reader(stored: Stored | None, is_divisor: bool = False) -> Callable[[], Tensor | None]:
-    """Nothing is checked beforehand, since a model with 16-bit activations has no use for it."""
+    """Returns a reader of the input scale. It checks only on reading, as W4A16 never needs the scale."""
 
     def read() -> Tensor | None:
         if stored is None:
             return None
-        stored.expect_dtype(*FLOATS)
+        stored.expect_dtype(*FLOAT_DTYPES)
         values = stored.read().float().unique()
         if len(values) > 1 and not values.isnan().any():
             raise stored.error(f"must hold one scale, got shape {list(stored.shape)}")
-        # A writer that saw no data leaves a maximum of zero.
+        # A writer that saw no calibration data leaves an amax of zero.
         if not len(values) or values[-1] == 0 or (is_divisor and values[-1] == math.inf):
             return None
         multiplier = values[-1].reciprocal() if is_divisor else values[-1]
         if not FP32_MIN_NORMAL <= multiplier <= FP32_MAX:
-            raise stored.error(f"must be positive and finite, got {_spelt(values[-1].item())}")
+            raise stored.error(f"must be positive and finite, got {_format_number(values[-1].item())}")
         return multiplier
 
     return read
 
 
-def _spelt(value: float) -> str:
+def _format_number(value: float) -> str:
     return "NaN" if math.isnan(value) else str(value)
 
 
@@ -110,7 +216,7 @@ def fp4_entry(
     *,
     holds_divisors: bool = False,
 ) -> Entry:
-    """`codes` and `scales` read in the portable layout."""
+    """Builds the entry of an FP4 weight. `codes` and `scales` must read in the portable layout."""
     format, shape = format_of(codes, scales, [scheme.format]), weight_shape(codes)
     if global_scale and not format.has_global_scale:
         raise global_scale.error(f"is a global scale, which {format} does not have")
@@ -134,9 +240,9 @@ def fp4_entry(
 def fp8_entry(
     name: str, dtype: torch.dtype, values: Stored, scales: Stored, blocks: Collection[tuple[int, int]] = ()
 ) -> Entry:
-    """It reads as dense. There may be one scale, one for each row, or one for each block."""
+    """Builds the entry of an FP8 weight, which reads as dense. Scales are per tensor, row or block."""
     values.expect_dtype(*FP8_DTYPES)
-    scales.expect_dtype(*FLOATS, *SCALE_DTYPES["e8m0"])
+    scales.expect_dtype(*FLOAT_DTYPES, *SCALE_DTYPES["e8m0"])
     if len(values.shape) != 2 or 0 in values.shape:
         raise values.error(f"must have shape [N, K], got {list(values.shape)}")
     n, k = values.shape
@@ -146,14 +252,16 @@ def fp8_entry(
     fitting = [(down, across) for down, across in candidates if (-(-n // down), -(-k // across)) == grid]
     if not fitting:
         raise scales.error(
-            f"has shape {list(scales.shape)}, which fits no blocks of an FP8 weight of {[n, k]}"
+            f"has shape {list(scales.shape)}, which matches no block size for an FP8 weight of {[n, k]}"
         )
     down, across = fitting[0]
 
     def read() -> Tensor:
         factors = scales.read().reshape(grid)
         factors = (
-            factors.float() if scales.dtype in FLOATS else MXFP4.decode_scales(factors.view(torch.uint8))
+            factors.float()
+            if scales.dtype in FLOAT_DTYPES
+            else MXFP4.decode_scales(factors.view(torch.uint8))
         )
         if not factors.isfinite().all():
             raise scales.error("holds a NaN or infinite scale")

@@ -1,4 +1,4 @@
-"""`fp4kit quantize`."""
+"""`fp4kit quantize`, `fp4kit convert` and `fp4kit inspect`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,19 @@ import typer
 
 from fp4kit.checkpoints import Scheme, dialects, open_checkpoint, staging
 from fp4kit.checkpoints.dialects.base import Contents
-from fp4kit.checkpoints.summary import summarise
-from fp4kit.checkpoints.writing import Destination
+from fp4kit.checkpoints.read import summarise
+from fp4kit.checkpoints.write import Destination
 from fp4kit.cli import options
-from fp4kit.cli.progress import counting
-from fp4kit.cli.summary import show
+from fp4kit.cli.common import counting
+from fp4kit.cli.report import show_checkpoint
 from fp4kit.core.environment import find_device, require_transformers
+from fp4kit.models import convert as conversion
 from fp4kit.models import texts
 from fp4kit.models.quantize import quantize_layers
 from fp4kit.models.recipe import Recipe
 from fp4kit.models.texts.windows import MAX_TOKENS
 
-EXAMPLES = """\b
+QUANTIZE_EXAMPLES = """\b
 Examples:
   fp4kit quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4
   fp4kit quantize ./model out --format mxfp4 --dialect modelopt
@@ -30,8 +31,8 @@ Examples:
   fp4kit quantize ./model out --calibration chats.jsonl.gz --activations nvfp4
 """
 TOKENS = 65536
-# Fewer are far short of any layer's K, and more likely come of the wrong file.
-LEAST_TOKENS = 512
+# Fewer tokens are far below any layer's K, and probably mean that the file is the wrong one.
+MIN_TOKENS = 512
 
 
 def quantize(
@@ -56,13 +57,13 @@ def quantize(
     tokens: Annotated[
         int | None,
         typer.Option(
-            min=LEAST_TOKENS, max=MAX_TOKENS, metavar="N", help=f"How much of it. Default: {TOKENS}."
+            min=MIN_TOKENS, max=MAX_TOKENS, metavar="N", help=f"How many tokens to use. Default: {TOKENS}."
         ),
     ] = None,
     window: options.Window = None,
     field: options.Field = None,
     skip: Annotated[
-        list[str] | None, typer.Option(metavar="GLOB", help="Leave these modules alone. Repeatable.")
+        list[str] | None, typer.Option(metavar="GLOB", help="Keep these modules dense. Repeatable.")
     ] = None,
     dialect: options.Dialect = None,
     shard_size: options.ShardSize = "2GB",
@@ -95,28 +96,77 @@ def quantize(
     staging.check_target(out, overwrite, checkpoint.files)
     recipe, destination = plan_for(checkpoint.config.get("model_type"))
 
-    from fp4kit.models.hf import loading, prompts, streaming
+    from fp4kit.models.hf import chat, quantize_checkpoint
+    from fp4kit.models.hf.load import load_checkpoint, without_progress_bars
 
-    job = streaming.Job(checkpoint, recipe, skip or (), trust_remote_code)
-    for glob, meant in job.selection.idle_globs.items():
+    job = quantize_checkpoint.QuantizeJob(checkpoint, recipe, skip or (), trust_remote_code)
+    for glob, meant in job.selection.unmatched_globs.items():
         if meant:
-            raise ValueError(job.selection.describe_idle(glob))
+            raise ValueError(job.selection.describe_unmatched(glob))
     facts: dict[str, Any] = {"not_quantisable": job.selection.refused, "calibration_tokens": 0}
     if calibration is None:
         entries = job.rounded(target)
     else:
         if job.skeleton.main_input_name != "input_ids":
             raise ValueError(f"{type(job.skeleton).__name__} takes {job.skeleton.main_input_name}, not text")
-        tokenizer = prompts.load_tokenizer(checkpoint, job.skeleton.config, trust_remote_code)
+        tokenizer = chat.load_tokenizer(checkpoint, job.skeleton.config, trust_remote_code)
         length = texts.window_for(job.skeleton, window)
-        windows = texts.read_windows(calibration, tokenizer, tokens or TOKENS, length, field, LEAST_TOKENS)
-        prompts.check_known(max(map(max, windows)), job.skeleton)
+        windows = texts.read_windows(calibration, tokenizer, tokens or TOKENS, length, field, MIN_TOKENS)
+        chat.check_token_id(max(map(max, windows)), job.skeleton)
         facts["calibration_tokens"] = sum(map(len, windows))
-        with loading.without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
-            loaded = loading.load(checkpoint, model, torch.device("cpu"), None, trust_remote_code, advance)
+        with without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
+            loaded = load_checkpoint(checkpoint, model, torch.device("cpu"), None, trust_remote_code, advance)
         with counting("Calibrating", len(job.selection.layers)) as advance:
             quantize_layers(loaded, recipe, job.selection, texts.padded_batches(windows), target, advance)
         entries = job.taken_from(loaded)
     with counting("Writing" if calibration else "Quantising", len(checkpoint.entries)) as advance:
         job.write(entries, dataclasses.replace(destination, advance=advance))
-    show(summarise(open_checkpoint(staging.reachable(out), headers_only=True)) | facts, as_json)
+    show_checkpoint(summarise(open_checkpoint(staging.reachable(out), headers_only=True)) | facts, as_json)
+
+
+CONVERT_EXAMPLES = """\b
+Examples:
+  fp4kit convert smollm2-nvfp4 smollm2-modelopt --dialect modelopt
+  fp4kit convert ./from-quark out --dialect compressed-tensors --json
+"""
+
+
+def convert(
+    source: Annotated[str, typer.Argument(metavar="IN", help="An FP4 checkpoint's folder or hub name.")],
+    out: options.Out,
+    dialect: options.Dialect = None,
+    shard_size: options.ShardSize = "2GB",
+    revision: options.Revision = None,
+    overwrite: options.Overwrite = False,
+    as_json: options.Json = False,
+) -> None:
+    """Rewrite an FP4 checkpoint in another dialect, keeping every code and block scale."""
+    dialects.writable(dialect)
+    limit = options.shard_bytes(shard_size)
+    staging.check_target(out, overwrite)
+    checkpoint = open_checkpoint(source, revision)
+    staging.check_target(out, overwrite, checkpoint.files)
+    kind = dialects.writable(dialect, checkpoint.config.get("model_type"))
+    with counting("Converting", len(checkpoint.entries)) as advance:
+        conversion.convert(checkpoint, Destination(out, kind, overwrite, limit, advance))
+    show_checkpoint(summarise(open_checkpoint(staging.reachable(out), headers_only=True)), as_json)
+
+
+INSPECT_EXAMPLES = """\b
+Examples:
+  fp4kit inspect smollm2-nvfp4 --tensors
+  fp4kit inspect model.gguf --json
+  fp4kit inspect HuggingFaceTB/SmolLM2-135M-Instruct
+"""
+
+
+def inspect(
+    path: Annotated[
+        str, typer.Argument(metavar="PATH", help="A folder, a safetensors or GGUF file, or a hub name.")
+    ],
+    tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
+    revision: options.Revision = None,
+    as_json: options.Json = False,
+) -> None:
+    """Show a checkpoint's dialect, formats and sizes. Only its headers are read."""
+    show_checkpoint(summarise(open_checkpoint(path, revision, headers_only=True)), as_json, tensors)

@@ -1,7 +1,7 @@
-"""Carries the batches through a model one block at a time, whatever its code does between the blocks.
+"""Captures each block's inputs, one block at a time, whatever the model's code does between blocks.
 
-To find a block's arguments, the model's own `forward` runs as far as that block. The blocks before it do no
-work: each hands back what it gave when its turn was.
+To find a block's arguments, the model's own `forward` runs as far as that block. Earlier blocks do no work:
+each returns the output that was cached when it was calibrated.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def moved(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
-    """A copy, since a model may write to what it is given. Only floating-point tensors take the dtype."""
+def copy_to(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
+    """Copies the tensors in `tree`, since a model may write to its inputs. Only floats take the dtype."""
 
     def move(tensor: Tensor) -> Tensor:
         return tensor.to(device, dtype if tensor.is_floating_point() else None, copy=True)
@@ -37,7 +37,7 @@ def moved(tree: Any, device: torch.device, dtype: torch.dtype | None = None) -> 
 
 @contextlib.contextmanager
 def replacing_forward(module: Module, forward: Callable[..., Any]) -> Iterator[None]:
-    """accelerate may have put one of its own there."""
+    """Replaces the module's `forward` within the block, and restores any that accelerate had set."""
     own = vars(module).get("forward")
     module.forward = forward
     try:
@@ -48,8 +48,8 @@ def replacing_forward(module: Module, forward: Callable[..., Any]) -> Iterator[N
             module.forward = own
 
 
-class Reached(BaseException):
-    """Ends a pass early. A model's own handlers must not catch it."""
+class StopForward(BaseException):
+    """Ends a forward pass early. It is not an `Exception`, so a model's own handlers do not catch it."""
 
 
 class Call(NamedTuple):
@@ -60,26 +60,26 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     # The block whose output is this one's first input, if there is one.
     follows: Module | None
-    # Of that input, as the model had it.
+    # The device and dtype of that input in the model.
     device: torch.device
     dtype: torch.dtype
 
     def fresh(
         self, device: torch.device, dtype: torch.dtype | None
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A copy for one run. Some models keep a cache even when told not to, and it would grow."""
-        # `moved` does not look inside a UserDict.
-        kwargs = self.kwargs | Result.of(None, self.kwargs).notes
+        """Returns a copy of the arguments for one run. Some models fill a KV cache even when told not to."""
+        # `copy_to` does not look inside a UserDict.
+        kwargs = self.kwargs | Result.of(None, self.kwargs).shared_state
         copied = tree_map_only(
             lambda leaf: hasattr(leaf, "get_seq_length"), copy.deepcopy, (self.args, kwargs)
         )
-        return moved(copied, device, dtype)
+        return copy_to(copied, device, dtype)
 
 
 class Result(NamedTuple):
     output: Any
-    # The keyword arguments that are dicts, as the block left them. Gemma passes keys and values on in one.
-    notes: dict[str, Any]
+    # The dict keyword arguments as the block left them. Gemma passes keys and values on in one.
+    shared_state: dict[str, Any]
 
     @classmethod
     def of(cls, output: Any, kwargs: dict[str, Any]) -> Result:
@@ -89,46 +89,52 @@ class Result(NamedTuple):
 
 
 @dataclass
-class Runner:
-    """One batch's way through the original model, or through the quantised one."""
+class BatchState:
+    """One batch's progress through the original model, or through the quantised one."""
 
     batch: Batch
-    # For each block that has been passed, what it hands back.
+    # For each finished block, a function that returns its cached result.
     passed: dict[Module, Callable[[], Result]] = field(default_factory=dict)
     shapes: list[torch.Size] = field(default_factory=list)
     call: Call | None = None
 
     @property
     def block(self) -> Module | None:
-        """Where it is waiting."""
+        """The block at which the batch is waiting."""
         return self.call and self.call.block
 
     def finish(self, result: Result) -> None:
-        """Keeps the waiting block's result, and forgets the one that it has taken the place of."""
+        """Caches the waiting block's result.
+
+        To save memory, the previous block's cached output is freed once this block has used it. A model that
+        reads that output again gets NaNs.
+        """
         assert self.call is not None
         block, _, _, follows, device, dtype = self.call
-        kept = moved(result, torch.device("cpu"))
+        kept = copy_to(result, torch.device("cpu"))
         shapes = [tensor.shape for tensor in tensors_in(kept.output)]
-        self.passed[block] = functools.partial(moved, kept, device, dtype)
+        self.passed[block] = functools.partial(copy_to, kept, device, dtype)
         if follows is not None and type(follows) is type(block) and shapes == self.shapes:
-            # If the model does use it again, the layers that it reaches will say so.
+            # The layers that NaNs reach are reported as uncalibrated.
             nan = torch.full((), torch.nan, dtype=dtype, device=device)
             blank = Result(tree_map_only(Tensor, lambda tensor: nan.expand(tensor.shape), kept.output), {})
             self.passed[follows] = lambda: blank
         self.shapes, self.call = shapes, None
 
 
-class Relay:
+class InputCapture:
+    """Runs batches up to the next block that is waiting to be calibrated."""
+
     def __init__(self, model: Module, blocks: Collection[Module], ends: Collection[Module]) -> None:
-        """A pass stops at any of `ends`, such as an output head."""
+        """A forward pass stops at any module in `ends`, such as an output head."""
         self._model, self._ends, self.waiting = model, ends, dict.fromkeys(blocks)
         self._blocks = list(blocks)
-        # Of the pass that is under way: the blocks that it has yet to replay, and the last one's output.
+        # For the current pass: the blocks still to replay, and the last replayed block's output.
         self._replays: dict[Module, Callable[[], Result]] = {}
         self._latest: dict[int, tuple[Module, Tensor]] = {}
 
-    def advance(self, runners: Iterable[Runner]) -> None:
-        """Runs each up to a block that is still waiting. With none on its way, its `call` stays None."""
+    def advance(self, states: Iterable[BatchState]) -> None:
+        """Runs each batch up to a waiting block. A batch that reaches none keeps `call` as None."""
         device = next(self._model.parameters()).device
         with contextlib.ExitStack() as stack:
             for block in self._blocks:
@@ -136,31 +142,31 @@ class Relay:
                 stack.enter_context(replacing_forward(block, stand_in))
             for end in self._ends:
                 stack.enter_context(replacing_forward(end, _stop))
-            for runner in runners:
-                self._replays, self._latest = dict(runner.passed), {}
-                args, kwargs = moved(runner.batch[:2], device)
+            for state in states:
+                self._replays, self._latest = dict(state.passed), {}
+                args, kwargs = copy_to(state.batch[:2], device)
                 try:
                     self._model(*args, **kwargs)
-                except Reached as reached:
-                    (runner.call,) = reached.args
+                except StopForward as reached:
+                    (state.call,) = reached.args
         self._replays, self._latest = {}, {}
 
     def _stand_in(self, block: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if block in self.waiting:
             first = tensors_in((args, kwargs))[0]
             follows, _ = self._latest.get(id(first), (None, None))
-            args, kwargs = moved((args, kwargs), torch.device("cpu"))
+            args, kwargs = copy_to((args, kwargs), torch.device("cpu"))
             dtype = first.dtype if first.is_floating_point() else next(block.parameters()).dtype
-            raise Reached(Call(block, args, kwargs, follows, first.device, dtype))
-        # A block that runs twice, as in ALBERT, was calibrated on its first turn.
+            raise StopForward(Call(block, args, kwargs, follows, first.device, dtype))
+        # A block that runs twice, as in ALBERT, was calibrated on its first call.
         if (replay := self._replays.pop(block, None)) is None:
             return forward(*args, **kwargs)
-        output, notes = replay()
-        for key, note in notes.items():
-            kwargs[key].update(note)
+        output, shared_state = replay()
+        for key, state in shared_state.items():
+            kwargs[key].update(state)
         self._latest = {id(tensor): (block, tensor) for tensor in tensors_in(output)}
         return output
 
 
 def _stop(*args: Any, **kwargs: Any) -> None:
-    raise Reached(None)
+    raise StopForward(None)

@@ -1,4 +1,4 @@
-"""`load_model` and `save_model`."""
+"""`load_model`, `save_model` and `generate`. They check their arguments, and import `hf/` when called."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fp4kit.checkpoints import dialects, open_checkpoint
-from fp4kit.checkpoints.writing import Destination
+from fp4kit.checkpoints.write import Destination
 from fp4kit.core import checks
-from fp4kit.core.environment import require_transformers
+from fp4kit.core.environment import require_transformers, warn_once
 from fp4kit.core.formats import DTYPES_BY_NAME
 from fp4kit.models.recipe import check_activations
 from fp4kit.models.sharding import is_sharded
@@ -30,13 +31,13 @@ def load_model(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
-    """Builds a checkpoint's transformers model, with its FP4 weights staying packed.
+    """Loads a checkpoint as a transformers model whose FP4 weights stay packed.
 
     Args:
         source: a folder, or a name on the Hugging Face Hub.
         device: where the whole model goes. By default, the CPU.
         device_map: as for transformers, in place of `device`.
-        max_memory: what such a map as "auto" may put on each device, as in {0: "20GB", "cpu": "64GB"}.
+        max_memory: how much a map like "auto" may put on each device, as in {0: "20GB", "cpu": "64GB"}.
         dtype: of the activations and the dense weights. By default, the checkpoint's.
         activations: None keeps them in `dtype`, and "checkpoint" quantises them as the file says.
             "mxfp4", "nvfp4" and "fp8" do so in every FP4 layer, with no stored scale.
@@ -53,11 +54,11 @@ def load_model(
         checks.float_dtype(dtype, "dtype")
     check_activations(activations)
     require_transformers("load_model")
-    from fp4kit.models.hf import loading
+    from fp4kit.models.hf.load import load_checkpoint
 
     placing = device_map if device is None else torch.device(device)
     checkpoint = open_checkpoint(source, revision, dtype=dtype)  # type: ignore[arg-type]
-    return loading.load(
+    return load_checkpoint(
         checkpoint, os.fspath(source), placing, activations, trust_remote_code, max_memory=max_memory
     )
 
@@ -76,7 +77,7 @@ def save_model(
         model: from `quantize_model` or `load_model`.
         path: the folder. It gets the whole checkpoint or none of it.
         dialect: "compressed-tensors", the default; "modelopt"; or "gpt-oss", the default for that
-            architecture. What it cannot express is refused.
+            architecture. A model that the dialect cannot express is refused.
         tokenizer: a tokenizer or processor. By default, the files that came with the model are copied.
         overwrite: whether to replace a checkpoint that is already in the folder.
     """
@@ -94,6 +95,26 @@ def save_model(
         raise TypeError(f"model must be a transformers model, got {kind}; save any other by its state dict")
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
-    from fp4kit.models.hf import saving
+    from fp4kit.models.hf.save import save_checkpoint
 
-    saving.save(model, destination, tokenizer)
+    save_checkpoint(model, destination, tokenizer)
+
+
+def generate(model: Any, inputs: Tensor | None = None, **options: Any) -> Any:
+    """Generates like `model.generate(inputs, **options)`, but replays each decode step as a CUDA graph.
+
+    The model may be FP4 or dense, with or without PEFT adapters. Options that a graph cannot serve, such as
+    beam search, fall back to `model.generate` with a `SlowPathWarning`. On a CPU every call does, with no
+    warning.
+    """
+    model = getattr(model, "_orig_mod", model)
+    if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
+        raise TypeError(f"model must be a transformers model that generates, got {type(model).__name__}")
+    if model.device.type == "cuda":
+        from fp4kit.models.hf.generate import Unsupported, generate_with_graph
+
+        try:
+            return generate_with_graph(model, inputs, options)
+        except Unsupported as reason:
+            warn_once(f"generate is using transformers' slower loop, because {reason}")
+    return model.generate(inputs=inputs, **options)

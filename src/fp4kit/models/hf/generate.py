@@ -1,4 +1,4 @@
-"""transformers' greedy and sampled decoding, with the GPU always one step ahead of the host."""
+"""The decode loop, which keeps the GPU one step ahead of the host, and every reason to fall back."""
 
 from __future__ import annotations
 
@@ -11,37 +11,46 @@ import transformers
 from torch import Tensor
 
 from fp4kit.dispatch import get_backend
-from fp4kit.models.hf.decoding import fused, plain
-from fp4kit.models.hf.decoding.graph import Step
-from fp4kit.models.hf.decoding.prompt import CACHE_ARGUMENTS, Prompt
+from fp4kit.models.hf.decode import (
+    CACHE_ARGUMENTS,
+    FusedDecoder,
+    PlainDecoder,
+    Prompt,
+    Step,
+    can_fuse_step,
+    plain_unsupported_reason,
+)
 from fp4kit.models.sharding import is_sharded
 
 MODES = ("greedy_search", "sample")
-# transformers does not hand these to a decoding method of the caller's.
+# transformers does not pass these arguments on to a custom decoding method.
 WITHHELD = ("assistant_model", "custom_generate", "synced_gpus", "token_healing", "trust_remote_code")
 INPUTS = ("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_ARGUMENTS)
-# These pick their frequencies on the host, by the length so far.
+# These RoPE types choose their frequencies on the host, from the current length.
 GROWING_ROTARY_TYPES = ("dynamic", "longrope")
-# The cache grows by half, and by at least this many tokens. Each time costs a capture.
-LEAST_GROWTH = 1024
+# The KV cache grows by half, and by at least this many tokens. Each growth costs a graph capture.
+MIN_GROWTH = 1024
 
-# Graphs share their memory, and torch's generator serves no other thread during a capture.
-_turn = threading.RLock()
-
-
-class NeedsOwnLoop(Exception):
-    """Why a call must go through transformers' own loop. Nothing has been generated or streamed."""
+# One call decodes at a time: graphs share a memory pool, and a capture monopolises torch's generator.
+_decode_lock = threading.RLock()
 
 
-def generate(model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tensor:
-    """transformers still prepares the inputs, the logits processors and the stopping criteria."""
+class Unsupported(Exception):
+    """The call must use transformers' own loop, for this reason. Nothing has been generated or streamed."""
+
+
+def generate_with_graph(model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """Runs `model.generate` with fp4kit's decode loop in place of its own.
+
+    transformers still prepares the inputs, the logits processors and the stopping criteria.
+    """
     if model.config.is_encoder_decoder:
-        raise NeedsOwnLoop("the model has an encoder")
+        raise Unsupported("the model has an encoder")
     if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
-        raise NeedsOwnLoop("the adapter adds to the prompt")
+        raise Unsupported("the adapter adds to the prompt")
     for name in (*WITHHELD, *CACHE_ARGUMENTS):
         if options.get(name) not in (None, False):
-            raise NeedsOwnLoop(f"{name} was given")
+            raise Unsupported(f"{name} was given")
     options = dict(options)
     streamer, tokenizer = options.pop("streamer", None), options.pop("tokenizer", None)
     defaults = options.get("generation_config") or model.generation_config
@@ -58,7 +67,7 @@ def generate(model: Any, inputs: Tensor | None, options: dict[str, Any]) -> Tens
     return model.generate(inputs=inputs, **options, custom_generate=method)
 
 
-def _obstacle(model: Any, config: Any, inputs: dict[str, Any]) -> str | None:
+def _unsupported_reason(model: Any, config: Any, inputs: dict[str, Any]) -> str | None:
     if (mode := config.get_generation_mode().value) not in MODES:
         return f"{mode.replace('_', ' ')} was asked for"
     for name in ("return_dict_in_generate", "prefill_chunk_size", "guidance_scale"):
@@ -90,32 +99,32 @@ def _decode(
     **inputs: Any,
 ) -> Tensor:
     config = generation_config
-    if reason := _obstacle(model, config, inputs):
-        raise NeedsOwnLoop(reason)
-    is_fused = fused.suits(model, config.max_length)
-    if not is_fused and (reason := plain.obstacle(model)):
-        raise NeedsOwnLoop(reason)
+    if reason := _unsupported_reason(model, config, inputs):
+        raise Unsupported(reason)
+    is_fused = can_fuse_step(model, config.max_length)
+    if not is_fused and (reason := plain_unsupported_reason(model)):
+        raise Unsupported(reason)
 
     mask, positions = inputs.get("attention_mask"), inputs["position_ids"]
     parts = tokens, torch.ones_like(tokens) if mask is None else mask, positions.expand_as(tokens)
     prompt = Prompt(*(part.to(model.device) for part in parts))
     if streamer is not None:
         streamer.put(tokens.cpu())
-    with _turn, get_backend(model.device).current():
-        decoder = (fused.FusedDecoder if is_fused else plain.PlainDecoder)(model, prompt)
-        chooser = _Chooser(prompt.tokens, config, logits_processor, stopping_criteria)
+    with _decode_lock, get_backend(model.device).current():
+        decoder = (FusedDecoder if is_fused else PlainDecoder)(model, prompt)
+        sampler = Sampler(prompt.tokens, config, logits_processor, stopping_criteria)
         try:
-            _run(decoder, chooser, config.max_length, streamer)
+            _run(decoder, sampler, config.max_length, streamer)
         finally:
             # The next graph may run on another stream, and in the same memory.
-            _sent_to_host(chooser.finished)()
+            _copy_to_host_async(sampler.finished)()
     if streamer is not None:
         streamer.end()
-    return chooser.sequences.to(tokens.device)
+    return sampler.sequences.to(tokens.device)
 
 
-class _Chooser:
-    """Turns logits into tokens, and never waits for the GPU unless a processor or a criterion does."""
+class Sampler:
+    """Turns logits into tokens. It never syncs, unless a logits processor or stopping criterion does."""
 
     def __init__(self, prompt: Tensor, config: Any, processors: Any, criteria: Any) -> None:
         self.sequences, self.finished = prompt, prompt.new_zeros(len(prompt), dtype=torch.bool)
@@ -133,8 +142,8 @@ class _Chooser:
         return tokens
 
 
-def _sent_to_host(values: Tensor) -> Callable[[], Tensor]:
-    """The call waits for this copy, and not for what is queued after it."""
+def _copy_to_host_async(values: Tensor) -> Callable[[], Tensor]:
+    """Starts a copy to the host, and returns a function that waits for that copy alone."""
     copy, event = values.to("cpu", non_blocking=True), torch.cuda.Event() if values.is_cuda else None
     if event is not None:
         event.record()
@@ -147,15 +156,20 @@ def _sent_to_host(values: Tensor) -> Callable[[], Tensor]:
     return arrived
 
 
-def _run(
-    decoder: fused.FusedDecoder | plain.PlainDecoder, chooser: _Chooser, max_length: int, streamer: Any
-) -> None:
-    """The step that follows the last token is wasted. No token waits for a capture that comes after it."""
+def _run(decoder: FusedDecoder | PlainDecoder, sampler: Sampler, max_length: int, streamer: Any) -> None:
+    """Decodes until every sequence ends.
+
+    Each step is launched before the host reads the previous token, so the step after the last token is
+    wasted. A token is streamed before any capture that follows it.
+    """
     logits, capacity = decoder.prompt_logits, 0
     step: Step | None = None
     while True:
-        tokens = chooser(logits)
-        arrived, length = _sent_to_host(torch.stack((tokens, chooser.finished))), chooser.sequences.shape[1]
+        tokens = sampler(logits)
+        arrived, length = (
+            _copy_to_host_async(torch.stack((tokens, sampler.finished))),
+            sampler.sequences.shape[1],
+        )
         if step is not None and length <= capacity:
             logits = step(tokens)
         else:
@@ -167,5 +181,5 @@ def _run(
             return
         if step is None:
             # The last token of all is never fed back.
-            capacity = min(length + max(length // 2, LEAST_GROWTH), max_length - 1)
+            capacity = min(length + max(length // 2, MIN_GROWTH), max_length - 1)
             logits, step = decoder.start(tokens, capacity)

@@ -1,11 +1,16 @@
-"""The benchmark suites' results as tables."""
+"""Formats results as tables and as JSON."""
 
 from __future__ import annotations
 
+import dataclasses
+import datetime
+import json
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
-from rich import box
+import torch
+from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -16,16 +21,20 @@ from fp4kit.bench.experts import ExpertsResult
 from fp4kit.bench.l2 import L2Result
 from fp4kit.bench.measure import Options, Result, by_group
 from fp4kit.bench.model import LARGE_BATCH, ModelResult
+from fp4kit.bench.trials import Outcome
+from fp4kit.cli.common import plain_table, printable
 from fp4kit.cli.options import DTYPE_NAMES
-from fp4kit.cli.terminal import printable
 from fp4kit.core.environment import describe
 
+# --- Benchmarks as tables
+
+
 # A table, and the lines that explain it.
-Sheet = tuple[Table, str]
+CaptionedTable = tuple[Table, str]
 
 
-def show(sheet: Sheet, options: Options) -> None:
-    (table, summary), console = sheet, Console(highlight=False)
+def show_table(captioned: CaptionedTable, options: Options) -> None:
+    (table, summary), console = captioned, Console(highlight=False)
     # Figures are never cut short: a narrow terminal wraps the lines instead.
     console.width = max(
         console.width, console.measure(table, options=console.options.update(max_width=1000)).maximum
@@ -41,7 +50,7 @@ def _figure(value: float) -> str:
 
 
 def _grid(headings: Sequence[str], words: Sequence[str] = (), names: Sequence[str] = ()) -> Table:
-    """Columns of names, which may fold, then of words, then of figures."""
+    """Returns an empty table with columns of names, which may wrap, then of words, then of numbers."""
     grid = Table(
         box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True, padding=(0, 0, 0, 1)
     )
@@ -56,7 +65,7 @@ def _error(result: Result | DenseResult | ExpertsResult | ModelResult) -> Text:
     return Text(f"{result.error:.1e}", style="" if result.correct else "bold red")
 
 
-def product_sheet(results: Sequence[Result], options: Options) -> Sheet:
+def gemm_table(results: Sequence[Result], options: Options) -> CaptionedTable:
     dense, is_named = DTYPE_NAMES[options.dtype], any(result.name for result in results)
     headings = "M", "N", "K", "µs", f"{dense}\nµs", "speed-\nup", "GB/s", "weight\nMB", "error", "4-bit\nloss"
     grid = _grid(headings, ["format"], ["tensor"] * is_named)
@@ -73,10 +82,10 @@ def product_sheet(results: Sequence[Result], options: Options) -> Sheet:
             _error(result),
             f"{result.quantisation_error:.3f}",
         )
-    return grid, _product_summary(results, options)
+    return grid, _gemm_summary(results, options)
 
 
-def _product_summary(results: Sequence[Result], options: Options) -> str:
+def _gemm_summary(results: Sequence[Result], options: Options) -> str:
     dense = DTYPE_NAMES[options.dtype]
     lines = []
     for format, groups in by_group(results, lambda result: result.speedup).items():
@@ -84,12 +93,12 @@ def _product_summary(results: Sequence[Result], options: Options) -> str:
         share = sum(result.weight_bytes for result in own) / sum(result.dense_bytes for result in own)
         speedups = ", ".join(f"{speedup:.2f}x ({group})" for group, speedup in groups.items())
         lines.append(f"{format}: {share:.0%} of {dense}'s memory; mean speed-up {speedups}")
-    lines.append("error: relative L2 distance from the exact product of the quantised operands")
-    lines.append("4-bit loss: the same from the product of the unquantised ones")
+    lines.append("error: relative L2 distance from the fp64 GEMM of the quantised operands")
+    lines.append("4-bit loss: the same, from the GEMM of the unquantised operands")
     return "\n".join(lines)
 
 
-def dense_sheet(results: Sequence[DenseResult]) -> Sheet:
+def dense_table(results: Sequence[DenseResult]) -> CaptionedTable:
     grid = _grid(("M", "N", "K", "µs", "torch\nµs", "speed-\nup", "TFLOP/s", "error"), ["kernel"])
     for each in results:
         times = (
@@ -100,24 +109,24 @@ def dense_sheet(results: Sequence[DenseResult]) -> Sheet:
         )
         grid.add_row(each.kernel, *map(str, (each.m, each.n, each.k)), *times, _error(each))
     mean = statistics.geometric_mean(each.speedup for each in results)
-    return grid, f"mean speed-up over torch {mean:.2f}x\nerror: relative L2 distance from the exact product"
+    return grid, f"mean speed-up over torch {mean:.2f}x\nerror: relative L2 distance from the fp64 GEMM"
 
 
-def experts_sheet(results: Sequence[ExpertsResult], options: Options) -> Sheet:
+def experts_table(results: Sequence[ExpertsResult], options: Options) -> CaptionedTable:
     dense = DTYPE_NAMES[options.dtype]
     grid = _grid(("tokens", "µs", f"{dense}\nµs", "speed-\nup", "layer\nµs", "error"), ["layer", "format"])
     for each in results:
         times = _figure(each.time_us), _figure(each.dense_us), f"{each.speedup:.2f}x", _figure(each.layer_us)
         grid.add_row(each.layer, each.format, str(each.tokens), *times, _error(each))
     lines = (
-        "µs: both products, by fp4kit.grouped_linear and by torch's grouped_mm, with tokens routed evenly",
+        "µs: both GEMMs, by fp4kit.grouped_linear and by torch's grouped_mm, with tokens routed evenly",
         "layer: fp4kit.nn.Experts, which also sorts, gathers, gates and combines",
-        "error: relative L2 distance from the exact product of the quantised operands",
+        "error: relative L2 distance from the fp64 GEMM of the quantised operands",
     )
     return grid, "\n".join(lines)
 
 
-def l2_sheet(results: Sequence[L2Result]) -> Sheet:
+def l2_table(results: Sequence[L2Result]) -> CaptionedTable:
     headings = "table\nMB", "pinned\nMB", "plain\nµs", "pinned\nµs", "gain", "streaming\nµs", "gain"
     grid = _grid(headings, ["access"])
     for each in results:
@@ -126,15 +135,15 @@ def l2_sheet(results: Sequence[L2Result]) -> Sheet:
             cells += [_figure(time), f"{each.plain_us / time:.2f}x"]
         grid.add_row(each.access, *cells)
     lines = [
-        f"a step reads the table, then {_figure(results[0].weight_bytes / 1e6)} MB of NVFP4 in a product",
+        f"a step reads the table, then {_figure(results[0].weight_bytes / 1e6)} MB of NVFP4 in a GEMM",
         "streaming: nothing is pinned, and that weight is marked to be evicted first",
         *dict.fromkeys(f"not all pinned: {each.reason}" for each in results if each.reason),
     ]
     return grid, "\n".join(lines)
 
 
-def model_sheet(results: Sequence[ModelResult], options: Options) -> Sheet:
-    """The first result is the dense model's."""
+def model_table(results: Sequence[ModelResult], options: Options) -> CaptionedTable:
+    """Tabulates the models. The first result is the dense model's."""
     dense, name = results[0], DTYPE_NAMES[options.dtype]
     rates = [f"tokens/s\n{how}" for how in ("batch 1", f"batch {LARGE_BATCH}", "eager")]
     grid = _grid(("MB", *rates, "first token\nms", "error"), ["weights"])
@@ -157,3 +166,93 @@ def model_sheet(results: Sequence[ModelResult], options: Options) -> Sheet:
         "error: relative L2 distance of the steps' logits from one pass over the whole text",
     )
     return grid, "\n".join(lines)
+
+
+# --- Benchmarks as JSON
+
+
+def bench_json(
+    results: Sequence[Result | DenseResult | ExpertsResult | L2Result | ModelResult], options: Options
+) -> str:
+    document: dict[str, Any] = {
+        "date": datetime.date.today().isoformat(),
+        **describe(options.device),
+        "dtype": DTYPE_NAMES[options.dtype],
+        "activations": options.activations,
+        "rotation": options.rotation,
+        "separated": options.separated,
+        "results": [dataclasses.asdict(result) for result in results],
+    }
+    return strict_json(document)
+
+
+def strict_json(document: object) -> str:
+    """Serialises with null for NaN. JSON has no NaN, and a wrong result's error may be one."""
+    return json.dumps(json.loads(json.dumps(document), parse_constant=lambda _: None), indent=1) + "\n"
+
+
+def tune_json(outcomes: Sequence[Outcome], device: torch.device, separated: bool) -> str:
+    results = [
+        {
+            "format": outcome.problem.format.name,
+            "dtype": DTYPE_NAMES[outcome.problem.dtype],
+            "m": outcome.problem.m,
+            "n": outcome.problem.n,
+            "k": outcome.problem.k,
+            "default": str(outcome.default),
+            "best": outcome.best and str(outcome.best),
+            "default_us": outcome.final.get(outcome.default),
+            "best_us": min(outcome.final.values(), default=None),
+            "screened_us": {str(config): round(time, 2) for config, time in outcome.screened.items()},
+            "rejected": {str(config): failure for config, failure in outcome.failures.items()},
+        }
+        for outcome in outcomes
+    ]
+    document = {"date": datetime.date.today().isoformat(), **describe(device), "separated": separated}
+    return json.dumps({**document, "results": results}, indent=1) + "\n"
+
+
+# --- Checkpoints
+
+
+def show_checkpoint(summary: dict[str, Any], as_json: bool, with_tensors: bool = False) -> None:
+    """Prints a checkpoint's summary. The commands that write a checkpoint end with this too."""
+    if as_json:
+        print(json.dumps(summary, indent=2))
+        return
+    facts = {
+        "path": summary["path"],
+        "model": summary["model_type"],
+        "dialect": summary["dialect"] or "not quantised",
+        "activations": summary["formats"] and (", ".join(summary["activations"]) or "not quantised"),
+        "rotation": ", ".join(f"Hadamard blocks of {size}" for size in summary["rotations"]),
+        "KV cache": summary["has_kv_cache_scales"] and "has scales",
+        "files": str(len(summary["files"])),
+    }
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="bold")
+    grid.add_column(overflow="fold")
+    for name, value in facts.items():
+        if value:
+            grid.add_row(name, printable(value))
+    console = Console()
+    console.print(grid, "")
+    if with_tensors:
+        rows = [
+            (each["name"], each["storage"], str(each["shape"]), filesize.decimal(each["bytes"]))
+            for each in summary["tensors"]
+        ]
+        console.print(plain_table(("tensor", "stored as", "shape", "size"), rows), "")
+    kinds = {**summary["storage"], "total": summary["total"]}
+    headings = ("stored as", "tensors", "parameters", "size", "bits each")
+    console.print(plain_table(headings, [(name, *_size_cells(totals)) for name, totals in kinds.items()]))
+
+
+def _size_cells(totals: dict[str, int]) -> tuple[str, ...]:
+    bits = 8 * totals["bytes"] / max(totals["parameters"], 1)
+    return (
+        str(totals["tensors"]),
+        f"{totals['parameters']:,}",
+        filesize.decimal(totals["bytes"]),
+        f"{bits:.2f}",
+    )

@@ -1,4 +1,4 @@
-"""Writes entries as a checkpoint, holding one shard of them at a time."""
+"""Writes entries as a checkpoint, with one shard in memory at a time."""
 
 from __future__ import annotations
 
@@ -12,12 +12,19 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fp4kit.checkpoints import documents, fused, manifest, readers, shards, staging
+from fp4kit.checkpoints import shards, staging
+from fp4kit.checkpoints.config import CONFIG_FILE, write_json
 from fp4kit.checkpoints.dialects import WritableDialect
 from fp4kit.checkpoints.dialects.base import Contents
-from fp4kit.checkpoints.entries import Entry
-from fp4kit.checkpoints.errors import CheckpointError, in_a_line
+from fp4kit.checkpoints.errors import CheckpointError, one_line
 from fp4kit.checkpoints.experts import Style, is_stack
+from fp4kit.checkpoints.readers import (
+    TRANSFORMERS,
+    architecture_misreadings,
+    mixed_set_warning,
+    scheme_misreadings,
+)
+from fp4kit.checkpoints.weights import Entry
 from fp4kit.tensor import FP4Tensor
 
 SHARD_BYTES = 2_000_000_000
@@ -25,60 +32,62 @@ SHARD_BYTES = 2_000_000_000
 
 @dataclass(frozen=True)
 class Layers:
-    """What only the model knows of a checkpoint's layers."""
+    """Facts about a checkpoint's layers that only the model can supply."""
 
     other_names: Mapping[str, str] = field(default_factory=dict)
     embeddings: Collection[str] = ()
     # Linears that have no tensor of their own.
     tied: Collection[str] = ()
     experts: Style = field(default_factory=Style)
-    # The model's names for its modules of experts that stay dense.
+    # The model's names for the expert modules that stay dense.
     dense_experts: Collection[str] = ()
-    # What transformers would get wrong, given the dialect's name and the entries as it arranges them.
+    # Returns what transformers would get wrong, given the dialect's name and the arranged entries.
     misreading: Callable[[str, Sequence[Entry]], str | None] = lambda dialect, entries: None
 
 
 @dataclass(frozen=True)
 class Destination:
+    """Where a checkpoint is written, and in which dialect."""
+
     path: Path
     dialect: type[WritableDialect]
     overwrite: bool = False
     shard_bytes: int = SHARD_BYTES
-    # Called as each entry is read, with how many there are to write.
+    # Called as each entry is read, with the total number of entries.
     advance: Callable[[int], None] = lambda total: None
 
 
-def write(
+def write_checkpoint(
     destination: Destination,
     entries: Sequence[Entry],
     config: dict[str, Any],
     layers: Layers,
-    add_companions: Callable[[Path], None],
+    add_aux_files: Callable[[Path], None],
     has_fp8_cache: bool = False,
 ) -> None:
-    """`add_companions` puts the tokenizer and the like into the folder that it is given."""
+    """Writes the checkpoint atomically. `add_aux_files` puts the tokenizer and the like into a folder."""
     dialect = destination.dialect
     entries = dialect.arrange(entries, layers.experts)
     contents = _contents(entries, layers, has_fp8_cache)
     description = dialect.describe(contents)
 
     with staging.staged(destination.path, destination.overwrite) as folder:
-        add_companions(folder)
+        add_aux_files(folder)
         global_scales: dict[str, float] = {}
-        batches = _batches(destination, entries, dict(description.tensors), has_fp8_cache, global_scales)
+        batches = _shard_tensors(
+            destination, entries, dict(description.tensors), has_fp8_cache, global_scales
+        )
         _write_shards(folder, batches, destination.path)
-        misreadings = readers.misreadings(contents.schemes, global_scales)
-        misreadings |= readers.by_architecture(config, dialect.name, bool(contents.dense_experts))
+        misreadings = scheme_misreadings(contents.schemes, global_scales)
+        misreadings |= architecture_misreadings(config, dialect.name, bool(contents.dense_experts))
         if mistake := layers.misreading(dialect.name, entries):
-            misreadings.setdefault(readers.TRANSFORMERS, mistake)
+            misreadings.setdefault(TRANSFORMERS, mistake)
         _warn_of_readers(dialect.stop(description.quantization_config, misreadings), contents)
         for name, values in description.files.items():
-            documents.write(folder / name, values)
+            write_json(folder / name, values)
         config = {key: value for key, value in config.items() if key != shards.WEIGHTS_KEY}
-        # It comes last, since no loader takes a folder without it for a model.
-        documents.write(
-            folder / documents.CONFIG, {**config, "quantization_config": description.quantization_config}
-        )
+        # config.json is written last, because no loader opens a folder without it.
+        write_json(folder / CONFIG_FILE, {**config, "quantization_config": description.quantization_config})
 
 
 def _contents(entries: Sequence[Entry], layers: Layers, has_fp8_cache: bool) -> Contents:
@@ -87,8 +96,8 @@ def _contents(entries: Sequence[Entry], layers: Layers, has_fp8_cache: bool) -> 
     stacks = [entry.name.rpartition(".")[0] for entry in dense if is_stack(entry)]
     experts = list(dict.fromkeys((*stacks, *layers.dense_experts)))
     linears = [entry.layer for entry in dense if entry.is_layer_weight]
-    left_alone = [layer for layer in (*linears, *experts, *layers.tied) if layer not in layers.embeddings]
-    return Contents(schemes, left_alone, has_fp8_cache, layers.other_names, experts)
+    unquantized = [layer for layer in (*linears, *experts, *layers.tied) if layer not in layers.embeddings]
+    return Contents(schemes, unquantized, has_fp8_cache, layers.other_names, experts)
 
 
 def _warn_of_readers(unstopped: Mapping[str, str], contents: Contents) -> None:
@@ -96,24 +105,24 @@ def _warn_of_readers(unstopped: Mapping[str, str], contents: Contents) -> None:
         message = f"do not load this checkpoint in {reader}, which would {mistake}; use fp4kit.load_model"
         warnings.warn(f"fp4kit: {message}", stacklevel=3)
     formats = {layer: scheme.format for layer, scheme in contents.schemes.items()}
-    if mixed := fused.mixed_warning({**dict.fromkeys(contents.left_alone), **formats}):
+    if mixed := mixed_set_warning({**dict.fromkeys(contents.unquantized), **formats}):
         warnings.warn(f"fp4kit: {mixed}", stacklevel=3)
 
 
-def _batches(
+def _shard_tensors(
     destination: Destination,
     entries: Sequence[Entry],
     batch: dict[str, Tensor],
     has_fp8_cache: bool,
     global_scales: dict[str, float],
 ) -> Iterator[dict[str, Tensor]]:
-    """Yields each shard's tensors in one reused dict, and notes each layer's global scale as it passes.
+    """Yields each shard's tensors in one reused dict, and records each layer's global scale.
 
-    A shard ends where one of the source's does, or before it would pass the limit.
+    A shard ends where one of the source's shards ends, or before it would exceed the size limit.
     """
     size, last_file = 0, None
     for entry in entries:
-        parts = destination.dialect.spell(entry, tensor := entry.read(), has_fp8_cache)
+        parts = destination.dialect.serialize(entry, tensor := entry.read(), has_fp8_cache)
         if isinstance(tensor, FP4Tensor) and tensor.global_scale is not None:
             global_scales[entry.layer] = float(tensor.global_scale.max())
         destination.advance(len(entries))
@@ -129,8 +138,8 @@ def _batches(
 
 def _write_shards(folder: Path, batches: Iterable[dict[str, Tensor]], path: Path) -> None:
     contents: list[list[str]] = []
-    total, listing = 0, manifest.metadata(folder)
-    # With no index, vLLM would load a companion as a shard.
+    total, listing = 0, staging.manifest_metadata(folder)
+    # With no index, vLLM would load an auxiliary safetensors file as a shard.
     needs_index = any(folder.glob("*.safetensors"))
     for batch in batches:
         try:
@@ -138,7 +147,7 @@ def _write_shards(folder: Path, batches: Iterable[dict[str, Tensor]], path: Path
                 batch, folder / f"{len(contents)}.shard", {"format": "pt", **({} if contents else listing)}
             )
         except SafetensorError as error:
-            raise CheckpointError(f"could not be written: {in_a_line(error)}", path) from error
+            raise CheckpointError(f"could not be written: {one_line(error)}", path) from error
         contents.append(list(batch))
         total += sum(part.nbytes for part in batch.values())
 
@@ -151,4 +160,4 @@ def _write_shards(folder: Path, batches: Iterable[dict[str, Tensor]], path: Path
             tensor: name for name, tensors in zip(names, contents, strict=True) for tensor in tensors
         }
         index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
-        documents.write(folder / shards.INDEX, index)
+        write_json(folder / shards.INDEX, index)

@@ -1,13 +1,15 @@
-"""Where in a model each of a checkpoint's tensors goes, by the rules that transformers loads with."""
+"""Maps a checkpoint's keys to a model's parameters, by the rules that transformers loads with."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
     WeightConverter,
@@ -18,8 +20,8 @@ from transformers.core_model_loading import (
 
 from fp4kit import nn
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, kv_cache, shards
-from fp4kit.checkpoints.errors import some_of
-from fp4kit.checkpoints.experts import SPELLINGS, STACKS, Style
+from fp4kit.checkpoints.errors import abbreviate
+from fp4kit.checkpoints.experts import PROJECTION_NAMES, STACKS, SeparateExperts, Style, dense, restacked
 from fp4kit.models import stacks
 from fp4kit.models.structure import owner_of, tensors_of, ties
 
@@ -29,15 +31,17 @@ _FLOATS = ("bf16", "f16", "f32", "f64")
 
 
 class Place(NamedTuple):
+    """Where one of the checkpoint's tensors goes."""
+
     # The name to give transformers.
     key: str
     # The model's tensors that it fills.
     targets: tuple[str, ...]
-    # False, if transformers splits it, joins it to others or rearranges it.
+    # False if transformers splits the tensor, joins it to others or rearranges it.
     is_whole: bool
 
 
-class Placement:
+class WeightMap:
     def __init__(self, model: Any, names: Iterable[str]) -> None:
         self.model = model
         self.tensors = tensors_of(model)
@@ -47,13 +51,13 @@ class Placement:
         self._renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         self.places: dict[str, Place] = {}
-        # The others, with what the model would call them.
-        self.strays: dict[str, str] = {}
+        # The keys that have no place, each with what the model would call it.
+        self.unexpected_keys: dict[str, str] = {}
         for name in sorted(names, key=dot_natural_key):
             if place := self._place(name):
                 self.places[name] = place
             else:
-                self.strays[name] = self._renamed(name)[0]
+                self.unexpected_keys[name] = self._renamed(name)[0]
         self.filled = {target for place in self.places.values() for target in place.targets}
 
     def _renamed(self, key: str, by_rules: bool = True) -> tuple[str, str | None]:
@@ -79,14 +83,14 @@ class Placement:
         return Place(key, (target, *(target.replace(first, other) for other in others)), False)
 
     def renames_alike(self, name: str, ending: str) -> bool:
-        """Whether a part of a weight, named with this ending, would go to the same module as the weight."""
+        """Returns whether a part named `name + ending` would go to the same module as the weight."""
         wanted, prefix = self.places[name].targets[0] + ending, self.model.base_model_prefix
         rules = self._renamings, self._converters
         renamed, _ = rename_source_key(name + ending, *rules, prefix, {wanted: True})
         return wanted in (renamed, name + ending)
 
     def missing(self) -> list[str]:
-        """The model's tensors that nothing fills."""
+        """Returns the model's tensors that nothing fills."""
         optional = self.model._keys_to_ignore_on_load_missing or ()
         return [
             name
@@ -101,20 +105,20 @@ class Placement:
         return target.rpartition(".")[2] in STACKS and stacks.is_stack(self.modules[owner_of(target)])
 
     def stack_for(self, layer: str) -> str | None:
-        """The module that holds what a checkpoint calls this layer of experts."""
+        """Returns the name of the module that holds the experts that the checkpoint calls `layer`."""
         place = self._place(f"{layer}.down_proj")
         return owner_of(place.targets[0]) if place and self.is_stack(place.targets[0]) else None
 
     def style(self) -> Style:
-        """The spelling that transformers reads, if it reads either."""
+        """Returns the experts' style, with the projection names that transformers reads."""
         for name, module in self.modules.items():
             if stacks.is_stack(module) or isinstance(module, nn.Experts):
-                known = [each for each in SPELLINGS if self._find(f"{name}.0.{each[0]}.weight")]
-                return Style((known or SPELLINGS)[0], stacks.is_interleaved(module))
+                known = [each for each in PROJECTION_NAMES if self._find(f"{name}.0.{each[0]}.weight")]
+                return Style((known or PROJECTION_NAMES)[0], stacks.is_interleaved(module))
         return Style()
 
     def check(self, checkpoint: Checkpoint) -> None:
-        """transformers would fill what is missing with random numbers, and drop what it does not know."""
+        """Raises unless the checkpoint fits the model. transformers would silently fill gaps at random."""
         for entry in checkpoint.entries.values():
             self._check_experts(entry)
         self._check_complete(checkpoint)
@@ -125,19 +129,19 @@ class Placement:
                 if sources.setdefault(target, name) != name:
                     raise entry.error(f"and {sources[target]} are both the model's {target}")
                 self._check_fit(entry, target)
-        self._check_strays(checkpoint)
+        self._check_unexpected_keys(checkpoint)
 
     def _check_experts(self, entry: Entry) -> None:
-        """Expanding them would take several times the memory that the user has allowed for."""
+        """Raises on FP4 experts that cannot run. Dequantising them would take several times the memory."""
         if not (entry.scheme and (place := self.places.get(entry.name))):
             return
         target, reason = place.targets[0], None
         if stacks.is_stack(module := self.modules[owner_of(target)]):
-            reason = stacks.obstacle(module)
+            reason = stacks.unsupported_reason(module)
         if not reason and self.is_stack(target) and len(entry.shape) == 3:
             return self._check_fit(entry, target)
         if ".experts." in entry.name and not (place.is_whole and self.is_linear_weight(target)):
-            reason = reason or f"{type(module).__name__} holds them in a way of its own"
+            reason = reason or f"{type(module).__name__} holds them in an unknown layout"
             raise entry.error(
                 f"is an expert's FP4 weight that cannot run, as {reason}; load_tensors reads it"
             )
@@ -150,7 +154,7 @@ class Placement:
     def _check_fit(self, entry: Entry, target: str) -> None:
         tensor = self.tensors[target]
         if entry.scheme and self.is_stack(target):
-            tensor = stacks.matrices(self.modules[owner_of(target)], tensor)
+            tensor = stacks.to_nk_order(self.modules[owner_of(target)], tensor)
         if entry.shape != tensor.shape:
             raise entry.error(
                 f"has shape {list(entry.shape)}, but config.json calls for {list(tensor.shape)}"
@@ -159,15 +163,19 @@ class Placement:
         if isinstance(tensor, torch.nn.Parameter) and tensor.is_floating_point() and not is_float:
             raise entry.error(f"must have a floating-point dtype, got {entry.storage.upper()}")
 
-    def is_expected(self, stray: str) -> bool:
-        """Whether transformers knows of the tensor and passes over it, as it does a draft layer's."""
+    def is_expected(self, unexpected: str) -> bool:
+        """Returns whether transformers knows the key and ignores it, as it does a draft layer's."""
         patterns = (*_OBSOLETE, *(self.model._keys_to_ignore_on_load_unexpected or ()))
-        return any(re.search(each, key) for each in patterns for key in (stray, self.strays[stray]))
+        return any(
+            re.search(each, key)
+            for each in patterns
+            for key in (unexpected, self.unexpected_keys[unexpected])
+        )
 
-    def _check_strays(self, checkpoint: Checkpoint) -> None:
+    def _check_unexpected_keys(self, checkpoint: Checkpoint) -> None:
         unused = []
-        for name, renamed in self.strays.items():
-            if kv_cache.belongs(name) or self.is_expected(name):
+        for name, renamed in self.unexpected_keys.items():
+            if kv_cache.is_kv_cache_tensor(name) or self.is_expected(name):
                 continue
             entry, pieces = checkpoint.entries[name], renamed.split(".")
             owners = (self.modules.get(".".join(pieces[:end])) for end in range(1, len(pieces)))
@@ -178,5 +186,61 @@ class Placement:
             unused.append(name)
         if unused:
             warnings.warn(
-                f"fp4kit: {type(self.model).__name__} has no use for {some_of(unused)}", stacklevel=6
+                f"fp4kit: {type(self.model).__name__} has no use for {abbreviate(unused)}", stacklevel=6
             )
+
+
+# --- Experts: the checkpoint may hold them separately, and the model holds a stack for each projection
+
+
+def separate_experts(checkpoint: Checkpoint, weight_map: WeightMap) -> dict[str, SeparateExperts]:
+    """Returns the experts that the checkpoint holds separately, by module, and checks that all are there."""
+    found = {}
+    for experts in SeparateExperts.among(checkpoint.entries.values()):
+        if name := weight_map.stack_for(experts.layer):
+            module = weight_map.modules[name]
+            if not stacks.unsupported_reason(module):
+                experts.check(*stacks.to_nk_order(module, module.down_proj).shape)
+                found[name] = experts
+    return found
+
+
+def with_stacks(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
+    """Returns the checkpoint with its experts stacked. A module's stacks are both FP4, or both dense."""
+    weight_map = WeightMap(skeleton, checkpoint.entries)
+    layers, expanded = [], []
+    for name, experts in separate_experts(checkpoint, weight_map).items():
+        # transformers stacks dense experts itself, if it knows their names.
+        if experts.has_fp4 or any(
+            entry.name in weight_map.unexpected_keys for entry in experts.members.values()
+        ):
+            module = weight_map.modules[name]
+            made = experts.stacked(stacks.is_interleaved(module))
+            if not all(entry.scheme for entry in made if len(entry.shape) == 3):
+                made = [_dense_stack(entry, module) if len(entry.shape) == 3 else entry for entry in made]
+                expanded += [experts.layer] * experts.has_fp4
+            layers.append((experts, made))
+    entries = {entry.name: entry for entry in restacked(checkpoint.entries.values(), layers)}
+
+    for name, entry in list(entries.items()):
+        layer, _, leaf = name.rpartition(".")
+        if entry.scheme and leaf in STACKS and (owner := weight_map.stack_for(layer)):
+            partners = (entries.get(f"{layer}.{each}", entry) for each in STACKS)
+            if not all(each.scheme for each in partners):
+                entries[name] = _dense_stack(entry, weight_map.modules[owner])
+                expanded.append(layer)
+    if expanded:
+        cause = "as they are not all FP4 of one kind"
+        warnings.warn(
+            f"fp4kit: expanded to {checkpoint.dtype}, {cause}: {abbreviate(expanded)}", stacklevel=5
+        )
+    return dataclasses.replace(checkpoint, entries=entries)
+
+
+def _dense_stack(stack: Entry, module: Any) -> Entry:
+    def read() -> Tensor:
+        return stacks.to_nk_order(module, dense(stack.read())).contiguous()
+
+    count, *sides = stack.shape
+    shape = count, *sides[:: -1 if module.is_transposed else 1]
+    return Entry(stack.name, stack.file, shape, "bf16", stack.nbytes, read)

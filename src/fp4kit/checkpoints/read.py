@@ -1,7 +1,8 @@
-"""`load_tensors`, and the opening of a checkpoint in any dialect."""
+"""Opens a checkpoint in any dialect: `load_tensors`, `open_checkpoint` and `summarise`."""
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints import companions, dialects, documents, kv_cache, shards, sources
+from fp4kit.checkpoints import aux_files, dialects, kv_cache, shards, sources
+from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.dialects import Dialect, Pool, gguf
-from fp4kit.checkpoints.documents import Section
-from fp4kit.checkpoints.entries import Checkpoint, Entry
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.headers import Header, Stored
+from fp4kit.checkpoints.weights import Checkpoint, Entry
 from fp4kit.core.formats import DTYPES_BY_NAME
 
 # Early compressed-tensors used the second.
-STATEMENT_KEYS = ("quantization_config", "compression_config")
+QUANT_CONFIG_KEYS = ("quantization_config", "compression_config")
 _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-# A tensor named so means nothing apart from a quantised weight.
+# A tensor with one of these endings is part of a quantised weight, and useless alone.
 _PART_ENDINGS = (
     *("weight_packed", "weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale"),
     *("_qdata", "_proj_blocks", "_proj_scales", ".qweight", "pre_quant_scale", ".input_rotation"),
@@ -55,10 +56,12 @@ def open_checkpoint(
     tensors_only: bool = False,
     dense_only: bool = False,
 ) -> Checkpoint:
-    """Checks all that the configs and headers can show. Weights are read only when an entry is asked to.
+    """Opens a checkpoint and checks its configs and headers. Weights are read later, entry by entry.
 
-    With `headers_only` nothing else is read or downloaded, and the entries must stay unread.
-    With `tensors_only` the caller does not take them for the whole model, so an adapter may lie beside them.
+    Args:
+        headers_only: reads and downloads nothing but headers. The entries must then stay unread.
+        tensors_only: allows a PEFT adapter in the folder, as the caller does not need the whole model.
+        dense_only: refuses a checkpoint that is already quantised.
     """
     place = sources.locate(source, revision)
     folder, present = place.folder, place.names()
@@ -69,60 +72,60 @@ def open_checkpoint(
         names, nothing = shards.only_set(in_gguf, folder), Section({}, folder)
         place.fetch(names)
         headers = {name: gguf.read_header(folder / name) for name in names}
-        return _assembled(
+        return _build_checkpoint(
             place, gguf.GGUF(nothing), headers, {}, nothing, dtype or torch.bfloat16, headers_only
         )
 
-    if companions.ADAPTER_CONFIG in present and not (headers_only or tensors_only):
+    if aux_files.ADAPTER_CONFIG in present and not (headers_only or tensors_only):
         cause = (
             "is a PEFT adapter's, which transformers would apply and fp4kit would not; "
             "merge the adapter into the model, or move it to a folder of its own"
         )
-        raise CheckpointError(cause, folder / companions.ADAPTER_CONFIG)
-    config = Section.read(folder / documents.CONFIG)
-    statement = _statement(config)
-    if dense_only and statement:
-        method = statement.values.get("quant_method", "modelopt")
+        raise CheckpointError(cause, folder / aux_files.ADAPTER_CONFIG)
+    config = Section.read(folder / CONFIG_FILE)
+    quant_config = _find_quant_config(config)
+    if dense_only and quant_config:
+        method = quant_config.values.get("quant_method", "modelopt")
         raise CheckpointError(
-            f"says that the model is already quantised ({method}); start from the original", statement.file
+            f"says that the model is already quantised ({method}); start from the original", quant_config.file
         )
-    dialect = dialects.stated(statement) if statement else None
+    dialect = dialects.from_config(quant_config) if quant_config else None
     names, index = place.select(config)
     if not headers_only:
         place.fetch(names)
     headers = {name: place.peek(name) for name in names}
-    dialect = dialect or dialects.inferred(
-        [key for each in headers.values() for key in each.tensors], statement
+    dialect = dialect or dialects.from_tensor_names(
+        [key for each in headers.values() for key in each.tensors], quant_config
     )
-    checkpoint = _assembled(place, dialect, headers, index, config, dtype, headers_only)
+    checkpoint = _build_checkpoint(place, dialect, headers, index, config, dtype, headers_only)
     for entry in checkpoint.entries.values():
         if dense_only and entry.is_quantised:
             raise entry.error(f"is already quantised ({entry.storage}); start from the original")
     return checkpoint
 
 
-def _statement(config: Section) -> Section:
-    """What the checkpoint says of its quantisation, wherever it says it."""
+def _find_quant_config(config: Section) -> Section:
+    """Returns the checkpoint's quantisation config, from whichever file and key holds it."""
     for section in (config, config.child("text_config")):
-        for key in STATEMENT_KEYS:
-            if statement := section.child(key):
-                is_vague = statement.values.get("quant_method") == "modelopt" and not (
-                    {"quant_algo", "quantization"} & set(statement.values)
+        for key in QUANT_CONFIG_KEYS:
+            if quant_config := section.child(key):
+                is_vague = quant_config.values.get("quant_method") == "modelopt" and not (
+                    {"quant_algo", "quantization"} & set(quant_config.values)
                 )
                 return (
-                    is_vague and Section.read(config.file.with_name(companions.MODELOPT_CONFIG))
-                ) or statement
-    return Section.read(config.file.with_name(companions.MODELOPT_CONFIG))
+                    is_vague and Section.read(config.file.with_name(aux_files.MODELOPT_CONFIG))
+                ) or quant_config
+    return Section.read(config.file.with_name(aux_files.MODELOPT_CONFIG))
 
 
 def without_quantisation(config: dict[str, Any]) -> dict[str, Any]:
-    plain = {key: value for key, value in config.items() if key not in STATEMENT_KEYS}
+    plain = {key: value for key, value in config.items() if key not in QUANT_CONFIG_KEYS}
     if isinstance(plain.get("text_config"), dict):
         plain["text_config"] = without_quantisation(plain["text_config"])
     return plain
 
 
-def _own_dtype(config: Section, tensors: Iterable[Stored]) -> torch.dtype:
+def _model_dtype(config: Section, tensors: Iterable[Stored]) -> torch.dtype:
     for section in (config, config.child("text_config")):
         for key in ("dtype", "torch_dtype"):
             if dtype := DTYPES_BY_NAME.get(str(section.values.get(key))):
@@ -131,7 +134,7 @@ def _own_dtype(config: Section, tensors: Iterable[Stored]) -> torch.dtype:
     return next((_STORED_DTYPES[name] for name in matrices if name in _STORED_DTYPES), torch.bfloat16)
 
 
-def _assembled(
+def _build_checkpoint(
     source: sources.Folder,
     dialect: Dialect,
     headers: dict[str, Header],
@@ -142,15 +145,15 @@ def _assembled(
 ) -> Checkpoint:
     folder, metadata = source.folder, [header.metadata for header in headers.values()]
     tensors = shards.merge(headers, index, folder)
-    pool = Pool(tensors, dtype or _own_dtype(config, tensors.values()), config, metadata)
+    pool = Pool(tensors, dtype or _model_dtype(config, tensors.values()), config, metadata)
     files = [folder / name for name in headers]
     if not pool.tensors:
         raise CheckpointError("holds no tensors", files[0])
     weights = dialect.take_weights(pool)
-    entries = [*weights, *_leftovers(pool, weights, dialect)]
+    entries = [*weights, *_plain_entries(pool, weights, dialect)]
     if not headers_only:
         pool.check_values()
-    # One shard after another, so that whoever streams them needs one at a time.
+    # Sort by shard, so that a streaming reader needs one shard at a time.
     positions = {file: position for position, file in enumerate(files)}
     entries.sort(key=lambda entry: (positions[entry.file or files[0]], entry.name))
     return Checkpoint(
@@ -164,8 +167,8 @@ def _assembled(
     )
 
 
-def _leftovers(pool: Pool, weights: list[Entry], dialect: Dialect) -> Iterator[Entry]:
-    """The plain tensors. One that might change what a quantised layer computes is never among them."""
+def _plain_entries(pool: Pool, weights: list[Entry], dialect: Dialect) -> Iterator[Entry]:
+    """Yields the unquantised tensors. Raises on an unknown one that could change a quantised layer."""
     quantised = {entry.layer: entry for entry in weights}
     for name, stored in pool.tensors.items():
         pieces = name.split(".")
@@ -174,7 +177,7 @@ def _leftovers(pool: Pool, weights: list[Entry], dialect: Dialect) -> Iterator[E
             for end in range(len(pieces))
             if (layer := ".".join(pieces[: end + 1])) in quantised
         ]
-        if kv_cache.belongs(name):
+        if kv_cache.is_kv_cache_tensor(name):
             pass
         elif owners and name != f"{owners[-1].layer}.bias":
             raise stored.error(f"is unknown to fp4kit, and {owners[-1].layer} would be wrong without it")
@@ -185,3 +188,39 @@ def _leftovers(pool: Pool, weights: list[Entry], dialect: Dialect) -> Iterator[E
                 f"({stored.dtype}) belongs to a quantisation that fp4kit cannot read as {dialect.name}"
             )
         yield Entry.of(stored)
+
+
+def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Describes a checkpoint from its headers, as `fp4kit inspect --json` prints it."""
+    entries = list(checkpoint.entries.values())
+    schemes = [entry.scheme for entry in entries if entry.scheme]
+    by_storage: dict[str, list[Entry]] = {}
+    for entry in entries:
+        by_storage.setdefault(entry.storage, []).append(entry)
+    sizes = {size for scheme in schemes for size in (scheme.input_rotation, scheme.output_rotation) if size}
+    model_type = checkpoint.config.get("model_type")
+    return {
+        "path": str(checkpoint.folder),
+        "dialect": checkpoint.dialect,
+        "model_type": model_type if isinstance(model_type, str) else None,
+        "formats": sorted({scheme.format for scheme in schemes}),
+        "activations": sorted({scheme.activations for scheme in schemes if scheme.activations}),
+        "rotations": sorted(sizes),
+        "has_kv_cache_scales": any(kv_cache.is_kv_cache_tensor(entry.name) for entry in entries),
+        "files": [str(file.relative_to(checkpoint.folder)) for file in checkpoint.files],
+        "total": _totals(entries),
+        "storage": {name: _totals(some) for name, some in sorted(by_storage.items())},
+        "tensors": [
+            {"name": entry.name, "storage": entry.storage, "shape": list(entry.shape), "bytes": entry.nbytes}
+            for entry in entries
+        ],
+    }
+
+
+def _totals(entries: list[Entry]) -> dict[str, int]:
+    parameters = sum(math.prod(entry.shape) for entry in entries)
+    return {
+        "tensors": len(entries),
+        "parameters": parameters,
+        "bytes": sum(entry.nbytes for entry in entries),
+    }

@@ -1,1 +1,0 @@
-"""Decoding over a static cache, with each step replayed as a CUDA graph."""
