@@ -116,10 +116,10 @@ def cold_weights(format: str, layout: str, n: int, k: int, device: torch.device)
 
 
 def measure(device: torch.device) -> dict[str, Any]:
-    from fp4kit.dispatch.fragment import make_launcher
+    from fp4kit.dispatch.fragment import FragmentBackend, make_launcher
 
     backend = get_backend(device)
-    if not (gpu := backend.gpu) or not gpu.has_wgmma or backend.name != "fragment":
+    if not isinstance(backend, FragmentBackend) or not (gpu := backend.gpu).has_wgmma:
         raise SystemExit(f"the cost model is fitted on Hopper's fragment backend, but {backend.reason}")
     grid: dict[GemmProblem, dict[Config, None]] = {}
     for problem, configs in contests(gpu):
@@ -149,6 +149,8 @@ def measure(device: torch.device) -> dict[str, Any]:
             own[ACT_QUANT] = time(backend.plan_with(best, quantised).run) - own[str(best)]
             if problem.m >= 512:
                 own[FP8] = time(backend.plan_fp8(quantised).run) - own[ACT_QUANT]
+        # Each graph had a memory pool of its own, and torch cannot free those during the next capture.
+        torch.cuda.empty_cache()
         print(f"\r{done} of {len(grid)} problems", end="", file=sys.stderr)
     print(file=sys.stderr)
     return {"environment": describe(device), "gpu": dataclasses.asdict(gpu), "microseconds": times}

@@ -23,7 +23,7 @@ from fp4kit.core.layouts import FRAGMENT, PORTABLE
 from fp4kit.dispatch import gemm, select, tuning
 from fp4kit.kernels.problem import ActQuantConfig, DeviceInfo
 from tests.kernels import cpus
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import GPUS
 
 settings.register_profile(
     "seeded",
@@ -89,7 +89,7 @@ def adjusted_interpreter():
 
 
 def emulate_fp4_units(architecture, device, monkeypatch):
-    """The scaled family as that card would run it, less its converts, in the interpreter or on this GPU."""
+    """The scaled backend as that GPU would run it, less its converts, in the interpreter or on this GPU."""
     from fp4kit.dispatch.scaled import ScaledBackend
     from fp4kit.kernels import gemm_scaled
     from fp4kit.kernels.gemm_scaled import ARCH_SPECS
@@ -100,9 +100,9 @@ def emulate_fp4_units(architecture, device, monkeypatch):
     # On Hopper, a pipelined dot with an operand in registers can race.
     tiles = {kind: tuple(replace(tile, stages=1) for tile in some) for kind, some in units.tiles.items()}
     monkeypatch.setitem(ARCH_SPECS, architecture, replace(units, fp4_cvt=None, options={}, tiles=tiles))
-    card = replace(CARDS[architecture], name="emulated")
+    info = replace(GPUS[architecture], name="emulated")
     monkeypatch.setitem(
-        select._backends, device, ScaledBackend(device, "under test", card, IS_TESTED, layout=units.layout)
+        select._backends, device, ScaledBackend(device, "under test", info, IS_TESTED, layout=units.layout)
     )
 
 
@@ -165,7 +165,7 @@ def use_backend(name, monkeypatch):
 
 
 def pytest_generate_tests(metafunc):
-    """A module that tests products asks for each of the CPU's kernels too, by setting `MORE_BACKENDS`."""
+    """A module that tests GEMMs asks for each of the CPU's kernels too, by setting `MORE_BACKENDS`."""
     if "backend" in metafunc.fixturenames:
         metafunc.parametrize(
             "backend", BACKENDS + getattr(metafunc.module, "MORE_BACKENDS", []), indirect=True
@@ -251,7 +251,7 @@ def no_failed_check():
 
 @pytest.fixture(autouse=True)
 def shared_gpu():
-    """Every worker would keep its largest test's memory, and together they would fill the card."""
+    """Every worker would keep its largest test's memory, and together they would fill the GPU."""
     yield
     if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 29:
         torch.cuda.empty_cache()

@@ -97,7 +97,7 @@ def relative_error(y, exact):
     return ((y.double() - exact).norm() / exact.norm()).item()
 
 
-def assert_product(y, x, weight, bias=None, *, on_fp8_units=False, rounds_weights=False):
+def assert_gemm(y, x, weight, bias=None, *, on_fp8_cores=False, rounds_weights=False):
     """Holds y to the documented bounds, element by element and, given enough elements, in L2."""
     weight_error, l2_bound = WEIGHT_ROUNDING[x.dtype] if rounds_weights else (0, 0)
     x, weight = x.double(), weight.double()
@@ -105,7 +105,7 @@ def assert_product(y, x, weight, bias=None, *, on_fp8_units=False, rounds_weight
     exact = x @ weight.T + bias
     assert y.shape == exact.shape
     info = torch.finfo(y.dtype)
-    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + on_fp8_units * 2.0**-6 + weight_error
+    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + on_fp8_cores * 2.0**-6 + weight_error
     summing = c * (x.abs() @ weight.abs().T + bias.abs())
     half_ulp = torch.exp2((exact.abs() + summing).clamp(min=info.tiny).log2().floor()) * info.eps / 2
     error = y.double() - exact
@@ -122,14 +122,12 @@ def assert_same(actual, expected):
 
 
 def assert_grouped(y, x, weights, ends, bias=None):
-    """Each expert's rows are held to the bounds of a product, and the rest are zero."""
+    """Each expert's rows are held to the bounds of a GEMM, and the rest are zero."""
     assert y.shape == (len(x), weights.shape[1])
     first = 0
     for expert, end in enumerate(ends.tolist()):
         if first < end:
-            assert_product(
-                y[first:end], x[first:end], weights[expert], None if bias is None else bias[expert]
-            )
+            assert_gemm(y[first:end], x[first:end], weights[expert], None if bias is None else bias[expert])
         first = end
     assert not y[first:].any()
 

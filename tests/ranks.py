@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 import fp4kit
 from fp4kit.nn import ColumnParallelLinear, RowParallelLinear
 from tests import tiny
-from tests.oracles import assert_product, relative_error, rounded_activations, values_of
+from tests.oracles import assert_gemm, relative_error, rounded_activations, values_of
 from tests.samples import rows
 
 LLAMA = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 128}
@@ -45,11 +45,9 @@ def check_layers(mesh):
             )
         values = values_of(layer.weight)
         with torch.no_grad():
-            assert_product(ColumnParallelLinear(layer, mesh, gather_output=True)(x), x, values, layer.bias)
-            assert_product(
-                ColumnParallelLinear(layer, mesh)(x), x, own(values.T, mesh).T, own(layer.bias, mesh)
-            )
-            assert_product(RowParallelLinear(layer, mesh)(own(x, mesh)), x, values, layer.bias)
+            assert_gemm(ColumnParallelLinear(layer, mesh, gather_output=True)(x), x, values, layer.bias)
+            assert_gemm(ColumnParallelLinear(layer, mesh)(x), x, own(values.T, mesh).T, own(layer.bias, mesh))
+            assert_gemm(RowParallelLinear(layer, mesh)(own(x, mesh)), x, values, layer.bias)
 
 
 def check_a_row_is_quantised_by_its_whole_peak(mesh):
@@ -61,7 +59,7 @@ def check_a_row_is_quantised_by_its_whole_peak(mesh):
         layer.input_scale = scale and torch.tensor(scale, device=x.device)
         split = RowParallelLinear(layer, mesh).requires_grad_(False)
         y = split(own(x, mesh))
-        assert_product(y, rounded_activations(x, activations, scale), values_of(layer.weight), split.bias)
+        assert_gemm(y, rounded_activations(x, activations, scale), values_of(layer.weight), split.bias)
         spoilt = x.clone()
         spoilt[3, 100] = torch.nan
         assert split(own(spoilt, mesh)).isfinite().any(1).tolist() == [row != 3 for row in range(9)]

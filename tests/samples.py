@@ -26,7 +26,7 @@ def weight(n, k, format, device):
 
 
 def identity(k, format, device):
-    """A product with it shows exactly what became of x."""
+    """A GEMM with it shows exactly what became of x."""
     ones = torch.eye(k, dtype=torch.uint8, device=device) * 2
     scales = torch.full((k, k // BLOCK[format]), 127 if format == "mxfp4" else 0x38, dtype=torch.uint8)
     return FP4Tensor.from_packed(ones[:, ::2] | ones[:, 1::2] << 4, scales.to(device), format)

@@ -1,4 +1,4 @@
-"""Which family a card gets, and which kernel a product. The cards are described, not present."""
+"""Which backend a GPU gets, and which kernel a GEMM. The GPUs are described, not present."""
 
 import re
 
@@ -11,7 +11,7 @@ from fp4kit.core.formats import FORMATS
 from fp4kit.core.packed import ExactDtype
 from fp4kit.dispatch import gemm, select
 from fp4kit.kernels.problem import GemmProblem
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import GPUS
 
 CUDA = torch.device("cuda", 0)
 
@@ -31,13 +31,13 @@ CUDA = torch.device("cuda", 0)
 def test_only_one_pair_is_trusted(monkeypatch, architecture, triton, name, is_tested):
     pytest.importorskip("triton")
     monkeypatch.setattr(select, "TESTED_TRITON", "3.6.")
-    backend = select.choose_backend(CUDA, CARDS[architecture], triton)
+    backend = select.choose_backend(CUDA, GPUS[architecture], triton)
     assert (backend.name, backend.is_tested) == (name, is_tested)
     layouts = {"sm_100": "blocked", "sm_120": "blocked", "gfx950": "aiter", "gfx942": "portable"}
     assert backend.layout.name == layouts.get(architecture, "fragment")
 
 
-@pytest.mark.parametrize("architecture", CARDS)
+@pytest.mark.parametrize("architecture", GPUS)
 def test_a_variable_forces_the_portable_kernels(monkeypatch, architecture):
     monkeypatch.setenv("FP4KIT_PORTABLE", "1")
     explanation = explained(architecture, "nvfp4", 16, None)
@@ -68,9 +68,9 @@ def test_the_variable_holds_on_a_cpu_and_is_checked(monkeypatch):
         ("mxfp4", ExactDtype.UNKNOWN, torch.bfloat16, "general", "in a CUDA graph"),
     ],
 )
-def test_what_the_fragment_family_hands_on(format, exact_dtype, dtype, name, reason):
+def test_what_the_fragment_backend_hands_on(format, exact_dtype, dtype, name, reason):
     pytest.importorskip("triton")
-    backend = select.choose_backend(CUDA, CARDS["sm_90"], "3.6.0")
+    backend = select.choose_backend(CUDA, GPUS["sm_90"], "3.6.0")
     plan = gemm.plan(backend, FORMATS[format], dtype, 1, 4096, 4096, None, backend.layout, exact_dtype, dtype)
     assert (plan.explanation.backend, plan.is_fallback) == (name, name == "general")
     assert reason in plan.explanation.reason
@@ -78,7 +78,7 @@ def test_what_the_fragment_family_hands_on(format, exact_dtype, dtype, name, rea
 
 def explained(architecture, format, m, rounding, *, k=4096, rotation=None, static=False, **changes):
     pytest.importorskip("triton")
-    backend = select.choose_backend(CUDA, CARDS[architecture], "3.6.0")
+    backend = select.choose_backend(CUDA, GPUS[architecture], "3.6.0")
     exact_dtype, act_quant = (
         ExactDtype.FP8 if format == "mxfp4" else ExactDtype.FP16,
         ActQuant(rounding, rotation, static),

@@ -20,8 +20,8 @@ from fp4kit.kernels.cpu import torch_tiles
 from fp4kit.reference.decode import AttentionLayer, DecodeState
 from tests.conftest import described, untested
 from tests.graphs import captured
-from tests.kernels.compiler import CARDS
-from tests.oracles import assert_product, assert_same, relative_error, values_of
+from tests.kernels.compiler import GPUS
+from tests.oracles import assert_gemm, assert_same, relative_error, values_of
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.filterwarnings("ignore:fp4kit. using the slower")
@@ -234,18 +234,18 @@ def test_a_tensor_without_data_is_no_fault_of_the_kernel(monkeypatch):
 def test_gluon_kernels_that_cannot_be_imported_step_down_to_the_general_backend(monkeypatch):
     x, values = random("cpu", 5, 64), values_of(quantised("cpu", 32, 64))
     device = untested("interpreter-fragment", monkeypatch)
-    monkeypatch.setitem(select._backends, device, described("fragment", device, CARDS["sm_80"]))
+    monkeypatch.setitem(select._backends, device, described("fragment", device, GPUS["sm_80"]))
     monkeypatch.setitem(sys.modules, "fp4kit.kernels.fragment.launch", None)
     with pytest.warns(SlowPathWarning, match="fragment GEMM failed its self-test .* ModuleNotFoundError"):
         y = fp4kit.linear(x, w := quantised(device, 32, 64))
-    assert_product(y, x, values)
+    assert_gemm(y, x, values)
     assert (w._layout, fp4kit.explain(x, w).backend) == ("fragment", "general")
 
 
 def test_a_gpu_whose_triton_kernels_cannot_be_imported_gets_torch(monkeypatch):
     monkeypatch.delattr("fp4kit.dispatch.general", raising=False)
     monkeypatch.setitem(sys.modules, "fp4kit.dispatch.general", None)
-    backend = select.choose_backend(torch.device("cuda", 0), CARDS["sm_90"], "3.6.0")
+    backend = select.choose_backend(torch.device("cuda", 0), GPUS["sm_90"], "3.6.0")
     plan = gemm.plan(backend, NVFP4, FP16, 5, 32, 64)
     assert (plan.explanation.backend, plan.is_fallback) == ("cpu", True)
     assert "ModuleNotFoundError" in plan.explanation.reason
@@ -282,7 +282,7 @@ def test_a_first_call_in_a_real_capture(untested_gpu, is_dense):
         call()
     graph, y = captured(call)
     graph.replay()
-    assert_product(y, x, values_of(w))
+    assert_gemm(y, x, values_of(w))
 
 
 def test_every_tile_bias_and_dtype_of_a_weight_is_checked(untested_gpu, checks):
@@ -318,7 +318,7 @@ def test_a_wrong_launch_through_the_driver_steps_down(untested_gpu, monkeypatch,
         runtime.Launch, "__call__", lambda self, *_: variants.record.launched.add(self._variant)
     )
     with pytest.warns(SlowPathWarning, match="failed its self-test"):
-        assert_product(call(), x, values)
+        assert_gemm(call(), x, values)
 
 
 def test_no_triton_launch_goes_unrecorded():

@@ -19,12 +19,12 @@ from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import WgmmaConfig
 from fp4kit.kernels.problem import GemmProblem
 from tests.conftest import CPU, described, forget_tuning
-from tests.kernels.compiler import CARDS
-from tests.oracles import assert_product, values_of
+from tests.kernels.compiler import GPUS
+from tests.oracles import assert_gemm, values_of
 from tests.samples import rows, weight
 
 pytestmark = pytest.mark.usefixtures("clean_memory")
-H100 = CARDS["sm_90"]
+H100 = GPUS["sm_90"]
 PROBLEM = GemmProblem(NVFP4, torch.bfloat16, 3, 40, 64)
 ONE = ("--shape", "3,40,64", "--format", "nvfp4", "--device", "cpu")
 
@@ -46,9 +46,9 @@ def launchers(monkeypatch):
     candidates = dict.fromkeys(heuristics.tuning_candidates(PROBLEM, H100)[:6], torch_tiles.linear)
     backend = described("fragment", CPU, H100)
     monkeypatch.setattr("fp4kit.dispatch.get_backend", lambda device: backend)
-    monkeypatch.setattr(heuristics, "tuning_candidates", lambda problem, card: list(candidates))
+    monkeypatch.setattr(heuristics, "tuning_candidates", lambda problem, info: list(candidates))
     monkeypatch.setattr(trials, "compile_all", lambda *args: [(1, 1)])
-    monkeypatch.setattr(trials, "_launcher", lambda config, problem, card: candidates[config])
+    monkeypatch.setattr(trials, "_launcher", lambda config, problem, info: candidates[config])
     return candidates
 
 
@@ -79,7 +79,7 @@ def test_the_fastest_of_those_that_are_right_is_saved(launchers):
 
 def test_if_all_are_wrong_nothing_is_saved(launchers):
     launchers |= dict.fromkeys(launchers, lambda *args: None)
-    assert "no settings gave the right result for 1 of 1" in tune(*ONE, status=1).output
+    assert "no config gave the right result for 1 of 1" in tune(*ONE, status=1).output
     assert not tuning.path().exists()
 
 
@@ -141,7 +141,7 @@ def test_a_damaged_file_is_set_aside_and_a_newer_one_is_refused(launchers, cache
         ("--shape 1,32,64 --dtype fp32", "'fp32'"),
         ("--shape 1,32,64 --format int4", "'int4'"),
         ("--weights missing.safetensors", "missing.safetensors is not a file"),
-        ("--shape 32,64 " + " ".join(f"-m {m}" for m in range(1, 5002)), "at most 10000 products, got 10002"),
+        ("--shape 32,64 " + " ".join(f"-m {m}" for m in range(1, 5002)), "at most 10000 GEMMs, got 10002"),
     ],
     ids=lambda value: value[:30],
 )
@@ -174,4 +174,4 @@ def test_linear_runs_what_was_tuned(fragment_gpu):
     w, x = weight(1000, 2048, "nvfp4", fragment_gpu), rows(24, 2048, torch.bfloat16, fragment_gpu)
     assert fp4kit.explain(x, w).kernel == result["best"]
     assert "tuning file" in fp4kit.explain(x, w).reason
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))

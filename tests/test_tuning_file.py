@@ -1,4 +1,4 @@
-"""The tuning file: what `linear` makes of it, and writing it. The card is described, not present."""
+"""The tuning file: what `linear` makes of it, and writing it. The GPU is described, not present."""
 
 import dataclasses
 import json
@@ -19,22 +19,22 @@ from fp4kit.dispatch import gemm, tuning
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.problem import GemmProblem
 from tests.conftest import described, forget_tuning
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import GPUS
 
-H100 = CARDS["sm_90"]
+H100 = GPUS["sm_90"]
 PROBLEM = GemmProblem(NVFP4, torch.bfloat16, 64, 4096, 4096)
 DEFAULT, *_, OTHER = heuristics.tuning_candidates(PROBLEM, H100)
 VERSION_1 = Path(__file__).parent / "data" / "tuning-v1.json"
 
 
-def save(settings=OTHER, problem=PROBLEM):
-    entries = {tuning.entry_name(problem): {"settings": tuning.serialize_config(settings)}}
+def save(config=OTHER, problem=PROBLEM):
+    entries = {tuning.entry_name(problem): {"settings": tuning.serialize_config(config)}}
     return tuning.update(tuning.path(), tuning.section_name(H100), entries)
 
 
-def explain(problem=PROBLEM, card=H100):
+def explain(problem=PROBLEM, info=H100):
     pytest.importorskip("triton")
-    backend = described("fragment", torch.device("cuda", 0), card)
+    backend = described("fragment", torch.device("cuda", 0), info)
     return gemm.plan(
         backend, *problem._replace(layout=backend.layout, exact_dtype=ExactDtype.FP16)
     ).explanation
@@ -53,13 +53,13 @@ def test_without_a_file_nothing_is_said_or_written(cache_folder):
     assert not cache_folder.exists()
 
 
-def test_an_entry_serves_its_own_product_card_and_versions_alone(monkeypatch):
+def test_an_entry_serves_its_own_gemm_gpu_and_versions_alone(monkeypatch):
     save()
     assert (explain().kernel, "tuning file" in explain().reason) == (str(OTHER), True)
     for change in ({"m": 63}, {"n": 4080}, {"k": 2048}, {"format": MXFP4}, {"dtype": torch.float16}):
         assert "tuning file" not in explain(PROBLEM._replace(**change)).reason
     for change in ({"name": "H200"}, {"num_sms": 114}):
-        assert "tuning file" not in explain(card=dataclasses.replace(H100, **change)).reason
+        assert "tuning file" not in explain(info=dataclasses.replace(H100, **change)).reason
     versions = environment.versions()
     for name in versions:
         monkeypatch.setattr(environment, "versions", lambda name=name: versions | {name: "99"})
@@ -131,7 +131,7 @@ def test_what_is_not_ours_to_replace_is_ignored_and_left_alone(file, make, cause
 @pytest.mark.parametrize(
     "change", [{"blocks": 1}, {"cluster": 0}, {"tile": None}, {"kernel": "other"}], ids=str
 )
-def test_settings_that_no_kernel_has_never_reach_a_launch(file, change):
+def test_configs_that_no_kernel_has_never_reach_a_launch(file, change):
     save(DEFAULT)
     content = json.loads(file.read_text())
     content["cards"][tuning.section_name(H100)][tuning.entry_name(PROBLEM)]["settings"] |= change
@@ -140,7 +140,7 @@ def test_settings_that_no_kernel_has_never_reach_a_launch(file, change):
         assert "tuning file" not in explain().reason
 
 
-def test_saving_keeps_other_cards_and_a_link(file, tmp_path):
+def test_saving_keeps_other_gpus_and_a_link(file, tmp_path):
     shared = tmp_path / "shared.json"
     shared.write_bytes(VERSION_1.read_bytes())
     file.symlink_to(shared)

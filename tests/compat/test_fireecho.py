@@ -12,7 +12,7 @@ from fp4kit.compat import fireecho as fe
 from fp4kit.dispatch import Backend
 from tests import oracles
 from tests.graphs import captured, compiled
-from tests.oracles import SCALES, assert_product, assert_same, attended, relative_error, rotated
+from tests.oracles import SCALES, assert_gemm, assert_same, attended, relative_error, rotated
 from tests.samples import varied
 
 BF16 = torch.bfloat16
@@ -58,13 +58,13 @@ def test_what_becomes_of_the_activations(device, format, k, size):
         QUANTIZE[format](varied(24, k).T.to(device)),
     )
     values = w.to_float().double()
-    assert_product(GEMM[format](x, w, use_hadamard=False), oracles.rounded_activations(x, format), values.T)
+    assert_gemm(GEMM[format](x, w, use_hadamard=False), oracles.rounded_activations(x, format), values.T)
     exact = rotated(oracles.rounded_activations(rotated(x, size).float(), format), size) @ values
     assert max(map(relative_error, GEMM[format](x, w), exact)) < 6e-3
 
 
 @pytest.mark.parametrize("use_hadamard", [True, False])
-def test_the_legacy_and_native_products_agree(device, use_hadamard):
+def test_the_legacy_and_native_gemms_agree(device, use_hadamard):
     x, bias = torch.randn(2, 9, 96, device=device, dtype=BF16), torch.randn(24, device=device, dtype=BF16)
     w = fe.quantize_to_mxfp4(torch.randn(96, 24, device=device))
     y = fe.mxfp4_gemm(x, w, bias, use_hadamard)
@@ -165,7 +165,7 @@ each_call = pytest.mark.parametrize(("make", "gemm"), CALLS.values(), ids=CALLS)
 
 
 @each_call
-def test_a_product_compiles_and_repacks_nothing(device, clean_memory, monkeypatch, make, gemm):
+def test_a_gemm_compiles_and_repacks_nothing(device, clean_memory, monkeypatch, make, gemm):
     w, fast = make(torch.randn(128, 48, device=device)), compiled(gemm, device)
     for name in ("repack", "scan"):
         monkeypatch.delattr(Backend, name)
@@ -175,7 +175,7 @@ def test_a_product_compiles_and_repacks_nothing(device, clean_memory, monkeypatc
 
 
 @each_call
-def test_a_product_never_syncs(fragment_gpu, clean_memory, make, gemm):
+def test_a_gemm_never_syncs(fragment_gpu, clean_memory, make, gemm):
     w, x = make(torch.randn(1024, 512, device=fragment_gpu)), torch.randn(16, 1024, device=fragment_gpu)
     graph, y = captured(lambda: gemm(x, w))
     x.normal_(std=50)
@@ -189,7 +189,7 @@ def test_tma_matmul(device, dtype):
     a, b, c = ((4 * torch.randn(shape, device=device)).to(dtype) for shape in ((40, 64), (64, 56), (40, 56)))
     y = fe.tma_matmul(a, b, 0.5, 2.0, c)
     assert y.dtype == (dtype if dtype == torch.float16 else BF16)
-    assert_product(y, a.to(y.dtype).double() / 2, b.to(y.dtype).T, 2 * c.to(y.dtype).double())
+    assert_gemm(y, a.to(y.dtype).double() / 2, b.to(y.dtype).T, 2 * c.to(y.dtype).double())
     assert_same(fe.tma_matmul(a, b, beta=1.0), fe.tma_matmul(a, b))
 
 

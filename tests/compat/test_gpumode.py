@@ -46,9 +46,9 @@ def test_the_golden_results_on_fp4_units(fp4_units, golden, name):
 def test_the_widest_tile_of_the_fp4_units(fp4_units, monkeypatch):
     from fp4kit.kernels.gemm_scaled import ARCH_SPECS, ScaledConfig
 
-    card = get_backend(fp4_units.device).gpu
+    info = get_backend(fp4_units.device).gpu
     widest = ScaledConfig(
-        "codes", [tile for tile in ARCH_SPECS[card.architecture].tiles["codes"] if tile.reads(AITER)][-1]
+        "codes", [tile for tile in ARCH_SPECS[info.architecture].tiles["codes"] if tile.reads(AITER)][-1]
     )
     monkeypatch.setattr("fp4kit.kernels.gemm_scaled.choose_config", lambda *_: widest)
     data = generate_input(9, 144, 320, 0, device=fp4_units.device)

@@ -7,7 +7,7 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
-from tests.oracles import assert_product, assert_same, relative_error, rounded_activations, values_of
+from tests.oracles import assert_gemm, assert_same, relative_error, rounded_activations, values_of
 from tests.samples import identity, rows, varied, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
@@ -26,7 +26,7 @@ def test_quantised_activations(backend, format, activations, dtype, m):
     bias = torch.randn(120, device=backend.device)
     y = fp4kit.linear(x, w, bias, activations=activations)
     assert y.dtype == dtype
-    assert_product(y, rounded_activations(x, activations), values_of(w), bias)
+    assert_gemm(y, rounded_activations(x, activations), values_of(w), bias)
 
 
 @pytest.mark.parametrize("scale", [0.01, 1e-4], ids=["roomy", "saturating"])
@@ -34,7 +34,7 @@ def test_static_input_scale(backend, format, scale):
     w, x = weight(24, 96, format, backend.device), rows(5, 96, torch.bfloat16, backend.device)
     for input_scale in (scale, torch.tensor(scale), torch.tensor([scale], device=backend.device)):
         y = fp4kit.linear(x, w, activations="nvfp4", input_scale=input_scale)
-        assert_product(y, rounded_activations(x, "nvfp4", scale), values_of(w))
+        assert_gemm(y, rounded_activations(x, "nvfp4", scale), values_of(w))
 
 
 @each_rounding
@@ -75,7 +75,7 @@ def test_x_that_is_quantised_already(backend, format, x_format, batch):
     x, w = fp4kit.quantize(dense, x_format), weight(24, 96, format, backend.device)
     y = fp4kit.linear(x, w, bias)
     assert (y.shape, y.dtype, type(y)) == ((*batch, 24), FP16, torch.Tensor)
-    assert_product(y.view(-1, 24), values_of(x).view(-1, 96), values_of(w), bias)
+    assert_gemm(y.view(-1, 24), values_of(x).view(-1, 96), values_of(w), bias)
     assert fp4kit.explain(x, w).backend == backend.dispatched_to
 
 

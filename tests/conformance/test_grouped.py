@@ -126,7 +126,7 @@ def test_rotation(backend, format):
 @pytest.mark.parametrize(
     ("experts", "m", "n", "k"), [(2, 0, 8, 32), (0, 3, 8, 32), (2, 3, 0, 32), (2, 3, 8, 0)]
 )
-def test_empty_products(backend, experts, m, n, k):
+def test_empty_gemms(backend, experts, m, n, k):
     w = fp4kit.quantize(torch.zeros(experts, n, k, device=backend.device), "mxfp4")
     offsets, bias = offsets_for([1] * experts, backend.device), torch.randn(experts, n, device=backend.device)
     y = fp4kit.grouped_linear(torch.ones(m, k, device=backend.device), w, offsets, bias)

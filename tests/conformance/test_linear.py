@@ -12,7 +12,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from tests import oracles
 from tests.kernels import cpus
-from tests.oracles import BLOCK, DTYPES, assert_product, assert_same, values_of
+from tests.oracles import BLOCK, DTYPES, assert_gemm, assert_same, values_of
 from tests.samples import rows, varied, weight
 
 MORE_BACKENDS = cpus.as_parameters(cpus.BACKENDS)
@@ -33,7 +33,7 @@ AWKWARD_SHAPES = [
 
 
 def in_batches(x, w, backend):
-    """The product at each batch size that has a kernel of its own."""
+    """The GEMM at each batch size that has a kernel of its own."""
     sizes = (1, 8, 16, 32, 64, len(x)) if backend.name == "gpu-fragment" else (16, len(x))
     return [torch.cat([fp4kit.linear(part, w) for part in x.split(size)]) for size in sizes]
 
@@ -46,21 +46,21 @@ def test_awkward_shapes(backend, format, dtype, m, n, k):
     bias = torch.randn(n).to(backend.device, dtype)
     y = fp4kit.linear(x, w, bias)
     assert (y.dtype, y.device, y.is_contiguous()) == (dtype, x.device, True)
-    assert_product(y, x, values_of(w), bias)
+    assert_gemm(y, x, values_of(w), bias)
 
 
 @given(m=st.integers(1, 70), n=st.integers(1, 70), blocks=st.integers(1, 9))
 def test_random_shapes(backend, format, m, n, blocks):
     k = blocks * BLOCK[format]
     w, x = weight(n, k, format, backend.device), rows(m, k, torch.bfloat16, backend.device)
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 @each_dtype
 def test_quantised_weights_meet_the_l2_bound(backend, format, dtype):
     w = fp4kit.quantize(torch.randn(96, 256).to(backend.device, dtype) * 0.02, format)
     x = rows(48, 256, dtype, backend.device)
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 @functools.cache
@@ -80,17 +80,17 @@ def test_long_k_repeats_bit_for_bit(backend, format, dtype, m):
     torch.manual_seed(0)
     x = rows(m, w.shape[1], dtype, backend.device)
     first = fp4kit.linear(x, w)
-    assert_product(first, x, values)
+    assert_gemm(first, x, values)
     assert all(torch.equal(fp4kit.linear(x, w), first) for _ in range(20 if x.is_cuda else 1))
 
 
-def test_the_expected_family_runs(backend, format):
+def test_the_expected_backend_runs(backend, format):
     w, x = weight(32, 64, format, backend.device), rows(4, 64, torch.float16, backend.device)
-    families = {"gpu-fragment": "fragment", "gpu-sm_120": "scaled"}
-    family = "cpu" if backend.name.startswith("cpu") else families.get(backend.name, "general")
+    names = {"gpu-fragment": "fragment", "gpu-sm_120": "scaled"}
+    expected = "cpu" if backend.name.startswith("cpu") else names.get(backend.name, "general")
     for activations in (None, format):
         explanation = fp4kit.explain(x, w, activations=activations)
-        assert explanation.backend == family
+        assert explanation.backend == expected
         assert explanation.kernel
         assert explanation.reason
 
@@ -143,7 +143,7 @@ def test_a_zero_blocks_scale_does_not_matter(backend, format, dtype):
     w = FP4Tensor.from_packed(codes.to(backend.device), scales.to(backend.device), format)
     x = rows(5, 128, dtype, backend.device)
     assert backend.name != "gpu-fragment" or fp4kit.explain(x, w).backend == "fragment"
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 @pytest.mark.parametrize("m", [3, 70])
@@ -154,14 +154,14 @@ def test_global_scales_for_each_row_apply_in_fp32(backend, m):
     for multiplier, x_size in ((global_scale, 4e3), (global_scale * 1e11, 2e-6)):
         w = FP4Tensor.from_packed(base.codes, base.scales, "nvfp4", global_scale=multiplier)
         x = (torch.randn(m, 64) * x_size).to(backend.device, torch.float16)
-        assert_product(fp4kit.linear(x, w), x, values_of(w))
+        assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 @pytest.mark.parametrize(("w_size", "x_size"), [(1e-30, 1e25), (1e25, 1e-25), (1e-12, 1e-12)])
 def test_extreme_magnitudes(backend, format, w_size, x_size):
     w = fp4kit.quantize((varied(20, 64) * w_size).to(backend.device), format)
     x = rows(5, 64, torch.bfloat16, backend.device) * x_size
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 @pytest.mark.parametrize("activations", [None, "mxfp4", "nvfp4", "fp8"])
@@ -181,7 +181,7 @@ def test_a_nan_weight_spoils_only_its_column(backend, format):
     w, x = fp4kit.quantize(dense.to(backend.device), format), rows(4, 96, torch.bfloat16, backend.device)
     y, others = fp4kit.linear(x, w), torch.arange(24) != 9
     assert y[:, 9].isnan().all()
-    assert_product(y[:, others], x, values_of(w)[others])
+    assert_gemm(y[:, others], x, values_of(w)[others])
 
 
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
@@ -203,7 +203,7 @@ def test_strides_and_alignment_among_nans(backend, format, activations, m):
         if not backend.is_interpreted:
             assert_same(fp4kit.linear(strided[:, None], w, bias, activations=activations), expected[:, None])
     repeated = x[:1].expand(m, 96)
-    assert_product(fp4kit.linear(repeated, w), repeated, values_of(w))
+    assert_gemm(fp4kit.linear(repeated, w), repeated, values_of(w))
 
 
 @pytest.mark.parametrize("batch", [(), (2, 3), (2, 1, 2), (0,), (2, 0)], ids=str)
@@ -230,7 +230,7 @@ def test_out_dtype_rounds_once(backend, dtype, m):
     bias = torch.randn(40, device=backend.device)
     y = fp4kit.linear(x, w, bias, out_dtype=dtype)
     assert y.dtype == dtype
-    assert_product(y, x, values_of(w), bias)
+    assert_gemm(y, x, values_of(w), bias)
 
 
 @each_dtype

@@ -10,7 +10,7 @@ import torch
 import fp4kit
 from fp4kit import FP4Tensor, reference
 from fp4kit.core.formats import FORMATS
-from tests.oracles import assert_product, assert_same, relative_error, rotated, rounded_activations, values_of
+from tests.oracles import assert_gemm, assert_same, relative_error, rotated, rounded_activations, values_of
 from tests.samples import rows, varied
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
@@ -61,7 +61,7 @@ def test_x_is_rotated_before_it_is_quantised(backend, format, activations, size,
     )
     x = rows(m, 256, BF16, backend.device)
     expected = rounded_activations(reference.rotate(x, size), activations)
-    assert_product(fp4kit.linear(x, w, activations=activations), expected, values_of(w))
+    assert_gemm(fp4kit.linear(x, w, activations=activations), expected, values_of(w))
 
 
 def test_quantised_x_meets_a_weight_with_its_rotation(backend, format):

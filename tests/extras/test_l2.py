@@ -116,22 +116,22 @@ class Real:
 
 
 @pytest.fixture
-def card(device, monkeypatch):
+def driver_state(device, monkeypatch):
     """Whatever a test does, it must leave the limit and the window as it found them."""
-    card = Real(device) if device.type == "cuda" else Model(monkeypatch)
-    before = card.limit(), card.window()
-    yield card
-    assert (card.limit(), card.window()) == before
+    driver_state = Real(device) if device.type == "cuda" else Model(monkeypatch)
+    before = driver_state.limit(), driver_state.window()
+    yield driver_state
+    assert (driver_state.limit(), driver_state.window()) == before
 
 
 @pytest.fixture
-def cache(card):
-    with L2Cache(card.device) as cache:
+def cache(driver_state):
+    with L2Cache(driver_state.device) as cache:
         yield cache
 
 
-def table(nbytes, card):
-    return torch.zeros(nbytes, dtype=torch.uint8, device=card.device)
+def table(nbytes, driver_state):
+    return torch.zeros(nbytes, dtype=torch.uint8, device=driver_state.device)
 
 
 def test_sizes(fragment_gpu):
@@ -142,110 +142,121 @@ def test_sizes(fragment_gpu):
 
 
 @pytest.mark.parametrize("hit_ratio", [1.0, 0.25])
-def test_pinning_sets_the_window_and_makes_room(card, cache, hit_ratio):
-    hot = table(cache.max_persisting - MB, card)
+def test_pinning_sets_the_window_and_makes_room(driver_state, cache, hit_ratio):
+    hot = table(cache.max_persisting - MB, driver_state)
     placement = cache.pin(hot, hit_ratio=hit_ratio)
-    assert card.window() == (hot.data_ptr(), hot.nbytes, hit_ratio, PERSISTING)
+    assert driver_state.window() == (hot.data_ptr(), hot.nbytes, hit_ratio, PERSISTING)
     assert (bool(placement), placement.shares, placement.reason) == (True, (hit_ratio,), "")
     assert placement.window == cache.window()
-    assert card.limit() >= placement.pinned_bytes == hot.nbytes * hit_ratio
+    assert driver_state.limit() >= placement.pinned_bytes == hot.nbytes * hit_ratio
 
 
 @pytest.mark.parametrize("hit_ratio", [1.0, 0.5, 2.0**-5])
-def test_a_tensor_too_large_is_pinned_in_part_and_says_so(card, cache, hit_ratio):
-    large = table(cache.max_window + MB, card)
+def test_a_tensor_too_large_is_pinned_in_part_and_says_so(driver_state, cache, hit_ratio):
+    large = table(cache.max_window + MB, driver_state)
     placement, fits = (
         cache.pin(large, hit_ratio=hit_ratio),
         min(cache.max_window, cache.max_persisting / hit_ratio),
     )
-    assert card.window() == (large.data_ptr(), fits, hit_ratio, PERSISTING)
-    assert placement.pinned_bytes == fits * hit_ratio <= card.limit()
+    assert driver_state.window() == (large.data_ptr(), fits, hit_ratio, PERSISTING)
+    assert placement.pinned_bytes == fits * hit_ratio <= driver_state.limit()
     assert placement.shares == pytest.approx((placement.pinned_bytes / large.nbytes,))
     assert placement.reason == f"only {int(fits)} bytes fit"
 
 
-def test_streaming_takes_the_window_and_gives_the_room_back(card, cache):
+def test_streaming_takes_the_window_and_gives_the_room_back(driver_state, cache):
     hot, weights, limit = (
-        table(cache.max_persisting, card),
-        table(2 * cache.max_persisting, card),
-        card.limit(),
+        table(cache.max_persisting, driver_state),
+        table(2 * cache.max_persisting, driver_state),
+        driver_state.limit(),
     )
     cache.pin(hot)
     placement = cache.set_streaming(weights)
-    assert card.window() == (weights.data_ptr(), weights.nbytes, 1, STREAMING)
-    assert (bool(placement), placement.shares, placement.pinned_bytes, card.limit()) == (True, (1,), 0, limit)
+    assert driver_state.window() == (weights.data_ptr(), weights.nbytes, 1, STREAMING)
+    assert (bool(placement), placement.shares, placement.pinned_bytes, driver_state.limit()) == (
+        True,
+        (1,),
+        0,
+        limit,
+    )
 
 
-def test_the_highest_priority_wins_when_tensors_lie_apart(card, cache):
-    whole = table(4 * MB, card)
+def test_the_highest_priority_wins_when_tensors_lie_apart(driver_state, cache):
+    whole = table(4 * MB, driver_state)
     placement = cache.pin(whole[2 * MB : 3 * MB], whole[:MB])
-    assert card.window()[:2] == (whole.data_ptr() + 2 * MB, MB)
+    assert driver_state.window()[:2] == (whole.data_ptr() + 2 * MB, MB)
     assert placement.shares == (1, 0)
     assert "arena" in placement.reason
 
 
-def test_an_arena_shares_the_window_in_order_of_priority(card, cache):
-    originals = torch.randn(1000, 33).T, torch.arange(5), table(cache.max_persisting, card), table(MB, card)
-    copies = L2Cache.arena(*(each.to(card.device) for each in originals))
+def test_an_arena_shares_the_window_in_order_of_priority(driver_state, cache):
+    originals = (
+        torch.randn(1000, 33).T,
+        torch.arange(5),
+        table(cache.max_persisting, driver_state),
+        table(MB, driver_state),
+    )
+    copies = L2Cache.arena(*(each.to(driver_state.device) for each in originals))
     for pair in zip(copies, originals, strict=True):
         assert_same(*pair)
     placement = cache.pin(*copies)
-    assert card.window()[:2] == (copies[0].data_ptr(), cache.max_persisting)
+    assert driver_state.window()[:2] == (copies[0].data_ptr(), cache.max_persisting)
     first, second, third, last = placement.shares
     assert first == second == 1 > third > 0.9 > last == 0
 
 
-def test_a_packed_weight_in_an_arena(card, cache, format):
+def test_a_packed_weight_in_an_arena(driver_state, cache, format):
     w, x = (
-        fp4kit.quantize(torch.randn(64, 256, device=card.device), format),
-        torch.randn(1, 256).to(card.device, torch.bfloat16),
+        fp4kit.quantize(torch.randn(64, 256, device=driver_state.device), format),
+        torch.randn(1, 256).to(driver_state.device, torch.bfloat16),
     )
     (copy,) = L2Cache.arena(w)
     placement = cache.pin(copy)
     assert (placement.shares, placement.reason) == ((1,), "")
-    assert w.nbytes <= card.window()[1] < w.nbytes + 1024
+    assert w.nbytes <= driver_state.window()[1] < w.nbytes + 1024
     assert_same(fp4kit.linear(x, copy), fp4kit.linear(x, w))
 
 
-def test_a_slice_is_covered_from_end_to_end(card, cache):
-    keys = table(4 * 1024 * 64, card).view(4, 1024, 64)[:, 10:20]
+def test_a_slice_is_covered_from_end_to_end(driver_state, cache):
+    keys = table(4 * 1024 * 64, driver_state).view(4, 1024, 64)[:, 10:20]
     assert cache.pin(keys).shares == (1,)
-    assert card.window()[:2] == (keys.data_ptr(), 3 * 1024 * 64 + 640)
+    assert driver_state.window()[:2] == (keys.data_ptr(), 3 * 1024 * 64 + 640)
 
 
-def test_streams_share_the_room(card, cache):
-    side, before = card.new_stream(), card.window()
-    first, second = (table(cache.max_persisting * 3 // 4, card) for _ in range(2))
+def test_streams_share_the_room(driver_state, cache):
+    side, before = driver_state.new_stream(), driver_state.window()
+    first, second = (table(cache.max_persisting * 3 // 4, driver_state) for _ in range(2))
     assert cache.pin(first, stream=side).shares == (1,)
-    assert card.window() == before
-    with L2Cache(card.device) as other:
+    assert driver_state.window() == before
+    with L2Cache(driver_state.device) as other:
         assert other.pin(second).pinned_bytes == cache.max_persisting - first.nbytes
-    assert card.limit() >= first.nbytes
-    cache.pin(table(cache.max_persisting, card), stream=side)
+    assert driver_state.limit() >= first.nbytes
+    cache.pin(table(cache.max_persisting, driver_state), stream=side)
     assert not cache.pin(second)
     cache.reset()
-    assert card.window(side)[1] == 0
+    assert driver_state.window(side)[1] == 0
 
 
 @pytest.mark.parametrize("order", [(1, 0), (0, 1)])
-def test_two_caches_put_things_back_in_either_order(card, order):
-    caches = L2Cache(card.device), L2Cache(card.device)
+def test_two_caches_put_things_back_in_either_order(driver_state, order):
+    caches = L2Cache(driver_state.device), L2Cache(driver_state.device)
     tables = [
-        table(cache.max_persisting // divisor, card) for cache, divisor in zip(caches, (2, 1), strict=True)
+        table(cache.max_persisting // divisor, driver_state)
+        for cache, divisor in zip(caches, (2, 1), strict=True)
     ]
-    limits = [cache.pin(hot) and card.limit() for cache, hot in zip(caches, tables, strict=True)]
+    limits = [cache.pin(hot) and driver_state.limit() for cache, hot in zip(caches, tables, strict=True)]
     leaves, stays = order
     caches[leaves].reset()
-    assert (card.window()[:2], card.limit()) == (
+    assert (driver_state.window()[:2], driver_state.limit()) == (
         (tables[stays].data_ptr(), tables[stays].nbytes),
         limits[stays],
     )
     caches[stays].reset()
 
 
-def test_an_exception_restores_too_and_tensors_are_held_until_then(card):
-    with contextlib.suppress(ZeroDivisionError), L2Cache(card.device) as cache:
-        hot = table(cache.max_persisting, card)
+def test_an_exception_restores_too_and_tensors_are_held_until_then(driver_state):
+    with contextlib.suppress(ZeroDivisionError), L2Cache(driver_state.device) as cache:
+        hot = table(cache.max_persisting, driver_state)
         cache.pin(hot)
         held, hot = weakref.ref(hot), None
         gc.collect()
@@ -254,13 +265,13 @@ def test_an_exception_restores_too_and_tensors_are_held_until_then(card):
     assert held() is None
 
 
-def test_what_cannot_be_pinned_changes_nothing(card, cache):
-    hot = table(MB, card)
+def test_what_cannot_be_pinned_changes_nothing(driver_state, cache):
+    hot = table(MB, driver_state)
     cache.pin(hot)
     for placement in (cache.pin(hot.to("meta")), cache.pin(hot[:0]), cache.pin(hot, hit_ratio=0)):
         assert (bool(placement), placement.shares, placement.pinned_bytes) == (False, (0,), 0)
         assert placement.reason
-    assert card.window()[:2] == (hot.data_ptr(), MB)
+    assert driver_state.window()[:2] == (hot.data_ptr(), MB)
 
 
 def test_on_a_cpu_nothing_happens():
@@ -271,35 +282,37 @@ def test_on_a_cpu_nothing_happens():
 
 
 def test_a_graph_keeps_the_window_that_it_was_captured_under(fragment_gpu):
-    card, stream = Real(fragment_gpu), torch.cuda.Stream()
+    driver_state, stream = Real(fragment_gpu), torch.cuda.Stream()
     w, x = (
         fp4kit.quantize(torch.randn(64, 256, device=fragment_gpu)),
         torch.randn(1, 256).to(fragment_gpu, torch.bfloat16),
     )
-    expected, limit, graph = fp4kit.linear(x, w), card.limit(), torch.cuda.CUDAGraph(keep_graph=True)
+    expected, limit, graph = fp4kit.linear(x, w), driver_state.limit(), torch.cuda.CUDAGraph(keep_graph=True)
     with pytest.MonkeyPatch.context() as patch, L2Cache() as cache:
         # Dirty memory would add a node.
         patch.setattr(torch, "empty", torch._C._VariableFunctions.empty)
-        hot = table(cache.max_persisting, card)
+        hot = table(cache.max_persisting, driver_state)
         cache.pin(hot, stream=stream)
         with torch.cuda.graph(graph, stream=stream):
             y = fp4kit.linear(x, w)
             with pytest.raises(RuntimeError, match="being captured"):
                 cache.reset()
         graph.replay()
-    assert card.window_of_only_node(graph) == (hot.data_ptr(), hot.nbytes, 1, PERSISTING)
-    assert card.limit() == limit
+    assert driver_state.window_of_only_node(graph) == (hot.data_ptr(), hot.nbytes, 1, PERSISTING)
+    assert driver_state.limit() == limit
     assert_same(y, expected)
 
 
 def test_pinning_inside_a_capture_makes_do_with_the_limit(fragment_gpu):
-    card, graph, cache = Real(fragment_gpu), torch.cuda.CUDAGraph(keep_graph=True), L2Cache()
-    hot, limit = table(cache.max_persisting, card), card.limit()
+    driver_state, graph, cache = Real(fragment_gpu), torch.cuda.CUDAGraph(keep_graph=True), L2Cache()
+    hot, limit = table(cache.max_persisting, driver_state), driver_state.limit()
     with torch.cuda.graph(graph), cache:
         placement = cache.pin(hot)
         hot.add_(1)
     graph.replay()
-    assert card.window_of_only_node(graph)[1] == placement.pinned_bytes == limit == card.limit()
+    assert (
+        driver_state.window_of_only_node(graph)[1] == placement.pinned_bytes == limit == driver_state.limit()
+    )
     assert hot.eq(1).all()
 
 

@@ -1,4 +1,4 @@
-"""The dense product: the TMA kernel on a GPU and in the interpreter, and torch elsewhere."""
+"""The dense GEMM: the TMA kernel on a GPU and in the interpreter, and torch elsewhere."""
 
 import itertools
 import warnings
@@ -14,8 +14,8 @@ from fp4kit.extras import matmul
 from fp4kit.kernels.problem import DenseProblem
 from tests.conftest import INTERPRETING, described
 from tests.graphs import captured, compiled
-from tests.kernels.compiler import CARDS
-from tests.oracles import DTYPES, assert_product, assert_same, relative_error
+from tests.kernels.compiler import GPUS
+from tests.oracles import DTYPES, assert_gemm, assert_same, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
 try:
@@ -58,7 +58,7 @@ def matrix(rows, columns, dtype, device, is_transposed=False):
 
 def assert_result(y, a, b, alpha=1.0, beta=0.0, c=None):
     assert y.dtype == a.dtype
-    assert_product(y, alpha * a.double(), b.T, None if c is None else beta * c.double())
+    assert_gemm(y, alpha * a.double(), b.T, None if c is None else beta * c.double())
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -79,7 +79,7 @@ def test_c_is_not_read_when_beta_is_zero(device):
 
 
 def test_alpha_and_beta_apply_before_the_rounding(device):
-    """The product alone overflows fp16, and c takes all but its last bit away."""
+    """The GEMM alone overflows fp16, and c takes all but its last bit away."""
     a, b = (
         torch.full((8, 16), 128.0, dtype=FP16, device=device),
         torch.zeros(16, 8, dtype=FP16, device=device),
@@ -115,7 +115,7 @@ def test_what_tma_can_take(device, monkeypatch, view, expected):
     for pair in ((a, plain), (plain, a)):
         assert_result(matmul(*pair), *pair)
         assert_result(matmul(*pair, beta=1, c=a), *pair, 1, 1, a)
-    hopper = described("fragment", device, CARDS["sm_90"], is_tested=True)
+    hopper = described("fragment", device, GPUS["sm_90"], is_tested=True)
     monkeypatch.setitem(select._backends, device, hopper)
     plans = dense.plan(a, plain, None), dense.plan(plain, a, None)
     if isinstance(expected, str):
@@ -134,9 +134,9 @@ def test_what_tma_can_take(device, monkeypatch, view, expected):
         ("sm_100", BF16, 8, "failed its self-test on B200"),
     ],
 )
-def test_why_a_product_goes_to_torch(monkeypatch, architecture, dtype, n, reason):
+def test_why_a_gemm_goes_to_torch(monkeypatch, architecture, dtype, n, reason):
     cpu = torch.device("cpu")
-    backend = described("general", cpu, CARDS[architecture], is_tested=architecture == "sm_90")
+    backend = described("general", cpu, GPUS[architecture], is_tested=architecture == "sm_90")
     monkeypatch.setitem(select._backends, cpu, backend)
     dense._status(backend).failure = "it failed its self-test on B200" if architecture == "sm_100" else None
     assert reason in dense.plan(matrix(8, 8, dtype, cpu), matrix(8, n, dtype, cpu), None)

@@ -13,7 +13,7 @@ import fp4kit
 from fp4kit.extras import ResidualTensor, quantize_residual, residual, residual_linear
 from tests import oracles
 from tests.graphs import captured, compiled
-from tests.oracles import DTYPES, SCALES, assert_product, assert_same, relative_error, values_of
+from tests.oracles import DTYPES, SCALES, assert_gemm, assert_same, relative_error, values_of
 from tests.samples import rows, varied, weight
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
@@ -54,23 +54,26 @@ def test_zeros_extremes_and_nans(backend):
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 16), (5, 24, 48), (37, 199, 336), (0, 8, 16)])
-def test_products(backend, m, n, k, dtype):
+def test_gemms(backend, m, n, k, dtype):
     w, x = weight(n, k, "nvfp4+fp8", backend.device), rows(m, k, dtype, backend.device)
     bias = torch.randn(n, device=backend.device)
-    assert_product(residual_linear(x, w, bias), x, values_of(w), bias, rounds_weights=True)
+    assert_gemm(residual_linear(x, w, bias), x, values_of(w), bias, rounds_weights=True)
 
 
 @pytest.mark.parametrize("m", [1, 16, 100, 700])
-def test_a_product_is_one_launch_and_expands_nothing(fragment_gpu, clean_memory, m):
+def test_a_gemm_is_one_launch_and_expands_nothing(fragment_gpu, clean_memory, m):
     w, x = weight(2048, 4096, "nvfp4+fp8", fragment_gpu), rows(m, 4096, BF16, fragment_gpu)
     graph, y = captured(lambda: residual_linear(x, w))
     x.copy_(rows(m, 4096, BF16, fragment_gpu))
     graph.replay()
-    assert_product(y, x, values_of(w), rounds_weights=True)
+    assert_gemm(y, x, values_of(w), rounds_weights=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         assert_same(residual_linear(x, w), y)
     names = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    assert [name for name in names if not name.startswith("Memcpy")] in (["warp_kernel"], ["pipeline_kernel"])
+    assert [name for name in names if not name.startswith("Memcpy")] in (
+        ["mma_gemm_kernel"],
+        ["wgmma_gemm_kernel"],
+    )
 
 
 def test_a_negative_scale_under_codes_of_zero_keeps_its_sign(device):
@@ -153,4 +156,4 @@ def test_more_than_2_to_the_32_corrections(fragment_gpu, clean_memory):
     assert_same(w.dequantize()[-40:], tail.dequantize())
     for m in (1, 100):
         x = rows(m, 2048, BF16, fragment_gpu)
-        assert_product(residual_linear(x, w)[:, -40:], x, values_of(tail), rounds_weights=True)
+        assert_gemm(residual_linear(x, w)[:, -40:], x, values_of(tail), rounds_weights=True)

@@ -15,9 +15,9 @@ from fp4kit.core.packed import ExactDtype, Packed
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 
 KB = 1024
-CARDS = {
-    card.architecture: card
-    for card in (
+GPUS = {
+    info.architecture: info
+    for info in (
         DeviceInfo("A100", "sm_80", 108, 163 * KB),
         DeviceInfo("RTX 3090", "sm_86", 82, 99 * KB),
         DeviceInfo("RTX 4090", "sm_89", 128, 99 * KB),
@@ -69,7 +69,7 @@ def fragment(architecture, config, format, dtype, n, variant):
     from fp4kit.dispatch.fragment import make_launcher
 
     launcher = make_launcher(
-        config, GemmProblem(STORED_FORMATS[format], dtype, 64, n, 4096), CARDS[architecture]
+        config, GemmProblem(STORED_FORMATS[format], dtype, 64, n, 4096), GPUS[architecture]
     )
     return [_report(spec.compile()) for spec in launcher.kernel_specs(variant)]
 
@@ -79,9 +79,7 @@ def dense(architecture, tile, dtype, order, reads_c):
     from fp4kit.kernels.gemm_dense import DenseLauncher
     from fp4kit.kernels.problem import DenseProblem
 
-    launcher = DenseLauncher(
-        tile, DenseProblem(dtype, 4096, 4096, 4096, *order, reads_c), CARDS[architecture]
-    )
+    launcher = DenseLauncher(tile, DenseProblem(dtype, 4096, 4096, 4096, *order, reads_c), GPUS[architecture])
     compiled = launcher.spec.compile()
     swizzle_128 = 3
     wanted = [
@@ -103,15 +101,15 @@ def preparation(architecture, form, m, k, act_quant, dtype):
     from fp4kit.kernels.fragment.launch import ActQuantLauncher
 
     problem = problem_for("mxfp4", "fragment", m, k, act_quant, dtype)
-    return _report(ActQuantLauncher(problem, form, CARDS[architecture]).spec.compile(), disassembles=False)
+    return _report(ActQuantLauncher(problem, form, GPUS[architecture]).spec.compile(), disassembles=False)
 
 
 def around_the_fp8_units(architecture, rotation):
     from fp4kit.kernels.fragment.gemm_fp8 import fix_up_spec, upconvert_spec
 
-    card, act_quant = CARDS[architecture], ActQuant("mxfp4", rotation)
+    info, act_quant = GPUS[architecture], ActQuant("mxfp4", rotation)
     problem = problem_for("mxfp4", "fragment", 4096, 4096, act_quant, bias_dtype=torch.bfloat16)
-    return [_report(spec.compile()) for spec in (upconvert_spec(card), fix_up_spec(problem, card))]
+    return [_report(spec.compile()) for spec in (upconvert_spec(info), fix_up_spec(problem, info))]
 
 
 def _compiled_by(architecture, launch):
@@ -121,7 +119,7 @@ def _compiled_by(architecture, launch):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    capability = CARDS[architecture].capability
+    capability = GPUS[architecture].capability
     target = GPUTarget("cuda", capability, 32) if capability else GPUTarget("hip", architecture, 64)
     driver = mock.Mock(get_current_device=lambda: architecture, get_current_target=lambda: target)
     triton.runtime.driver.set_active(driver)
@@ -149,7 +147,7 @@ def scaled(architecture, config, format, layout, k, dtype):
     m, is_static = config.tile.block_m, config.x_kind == "fused_quant"
     input_scale = torch.ones(()) if is_static and format == "nvfp4" else None
     act_quant = ActQuant(None if config.x_kind == "values" else format, None, input_scale is not None)
-    plan = ScaledBackend(torch.device("cpu"), "", CARDS[architecture]).plan_with(
+    plan = ScaledBackend(torch.device("cpu"), "", GPUS[architecture]).plan_with(
         config, problem_for(format, layout, m, k, act_quant, dtype)
     )
     x, w, out = torch.empty(m, k, dtype=dtype), _weight(format, layout, k), torch.empty(m, 256, dtype=dtype)
@@ -169,7 +167,7 @@ def general(architecture, format, layout, dtype, m):
     from fp4kit.kernels.gemm_general import linear
 
     x, out = torch.empty(m, 2048, dtype=dtype), torch.empty(m, 256, dtype=dtype)
-    config = gemm_general.choose_config(m, dtype, CARDS[architecture])
+    config = gemm_general.choose_config(m, dtype, GPUS[architecture])
     return _compiled_by(architecture, lambda: linear(config, x, None, _weight(format, layout), out[0], out))
 
 
@@ -210,7 +208,7 @@ def decoding(architecture, dtype, group, size, width):
     from fp4kit.kernels import decode
     from fp4kit.reference.decode import AttentionLayer, DecodeState
 
-    card, rows = CARDS[architecture], torch.empty(1, width, dtype=dtype)
+    info, rows = GPUS[architecture], torch.empty(1, width, dtype=dtype)
     q, k = torch.empty(1, 2 * group * size, dtype=dtype), torch.empty(1, 2 * size, dtype=dtype)
     cache, angles = torch.empty(1, 2, 999, size, dtype=dtype), torch.empty(1, size)
     context = DecodeState(
@@ -219,17 +217,17 @@ def decoding(architecture, dtype, group, size, width):
 
     def launch():
         decode.decode_attention(
-            card,
+            info,
             q,
             k,
             k,
             AttentionLayer(cache, cache, 0.1, k, k, 1e-6, *((k, 128) if size == 80 else ())),
             context,
         )
-        decode.router_logits(card, rows, rows, rows[0] if size == 80 else None)
-        decode.topk_softmax(card, rows[:, :size], 8, size == 80)
-        decode.fused_add_rms_norm(card, rows, rows, rows[0], 1e-6)
-        decode.silu_and_mul(card, rows, rows)
+        decode.router_logits(info, rows, rows, rows[0] if size == 80 else None)
+        decode.topk_softmax(info, rows[:, :size], 8, size == 80)
+        decode.fused_add_rms_norm(info, rows, rows, rows[0], 1e-6)
+        decode.silu_and_mul(info, rows, rows)
 
     return _compiled_by(architecture, launch)
 
@@ -247,7 +245,7 @@ def grouped(architecture, tile, format, dtype, n, variant):
     from fp4kit.kernels.problem import GemmProblem
 
     problem = GemmProblem(FORMATS[format], dtype, 64, n, 4096, 32)
-    return _report(grouped_launcher(tile, problem, CARDS[architecture]).kernel_specs(variant)[0].compile())
+    return _report(grouped_launcher(tile, problem, GPUS[architecture]).kernel_specs(variant)[0].compile())
 
 
 def around_the_experts(architecture, format, layout, dtype, m):
@@ -256,16 +254,16 @@ def around_the_experts(architecture, format, layout, dtype, m):
     from fp4kit.kernels.gemm_general import grouped_gradient, grouped_linear
     from fp4kit.reference.experts import GATINGS
 
-    card, x = CARDS[architecture], torch.empty(m, 2048, dtype=dtype)
+    info, x = GPUS[architecture], torch.empty(m, 2048, dtype=dtype)
     w = Packed.empty(FORMATS[format], LAYOUTS[layout], (128, 2048, 2048), None, torch.device("cpu"))
     w.global_scale = torch.ones(128, 1, 1) if format == "nvfp4" else None
-    config = gemm_general.choose_config(m, dtype, card)
+    config = gemm_general.choose_config(m, dtype, info)
 
     def launch():
-        _, offsets, places = moe.route(card, x, torch.empty(m, 8, dtype=torch.int64), 128)
+        _, offsets, places = moe.route(info, x, torch.empty(m, 8, dtype=torch.int64), 128)
         grouped_linear(config, x, None, w, x, x, offsets)
         grouped_gradient(config, x, w, x, offsets)
-        moe.gate(card, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
-        moe.combine(card, x, places, x, dtype)
+        moe.gate(info, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
+        moe.combine(info, x, places, x, dtype)
 
     return _compiled_by(architecture, launch)

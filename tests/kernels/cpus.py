@@ -99,7 +99,7 @@ def emulate(chosen, monkeypatch):
 
 
 def use(name, monkeypatch):
-    """Every product that the kernel can take then goes to it, whatever its size."""
+    """Every GEMM that the kernel can take then goes to it, whatever its size."""
     if name == "cpu-torch":
         monkeypatch.setattr(cpu, "available_isas", lambda: ((), "under test"))
         return

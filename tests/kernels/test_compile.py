@@ -1,4 +1,4 @@
-"""Compiles what dispatch can pick, for cards that are not here, and reads the machine code.
+"""Compiles what dispatch can pick, for GPUs that are not here, and reads the machine code.
 
 The fragment kernels take M, N and K at run time, so one compile covers short and long K alike.
 """
@@ -20,7 +20,7 @@ from fp4kit.kernels import problem
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import MmaConfig, WgmmaConfig, WgmmaTile
 from tests.kernels import compiler, sass
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import GPUS
 
 triton = pytest.importorskip("triton")
 gemm_dense = pytest.importorskip("fp4kit.kernels.gemm_dense")
@@ -38,8 +38,8 @@ def build():
 
 def assert_sound(report, architecture):
     assert report.spilled_bytes == 0, report.name
-    assert report.shared_memory <= CARDS[architecture].shared_memory, report.name
-    if CARDS[architecture].has_wgmma:
+    assert report.shared_memory <= GPUS[architecture].shared_memory, report.name
+    if GPUS[architecture].has_wgmma:
         assert not sass.wgmma_races(sass.parse(report.listing)), report.name
 
 
@@ -54,12 +54,12 @@ def some_of(tiles, variants):
 
 def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant):
     is_pipeline = isinstance(tile, WgmmaTile)
-    settings = (
-        WgmmaConfig(tile, 132, CARDS[architecture].shared_memory)
+    config = (
+        WgmmaConfig(tile, 132, GPUS[architecture].shared_memory)
         if is_pipeline
         else MmaConfig(tile, 1 + tile.allows_split_k)
     )
-    reports = build(compiler.fragment, architecture, settings, format, dtype, n, variant)
+    reports = build(compiler.fragment, architecture, config, format, dtype, n, variant)
     for report in reports:
         assert_sound(report, architecture)
     assert reports[0].registers <= tile.registers
@@ -84,7 +84,7 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
 @pytest.mark.parametrize(
     ("tile", "format", "dtype", "n", "variant"),
     some_of(
-        heuristics.tiles_for(CARDS["sm_90"]),
+        heuristics.tiles_for(GPUS["sm_90"]),
         [
             ("mxfp4", BF16, 4096, (BF16, None, False)),
             ("mxfp4", FP16, 4096, (FP16, FP16, False)),
@@ -101,7 +101,7 @@ def test_hopper(build, tile, format, dtype, n, variant):
 @pytest.mark.parametrize(
     ("tile", "architecture", "format", "dtype"),
     some_of(
-        heuristics.tiles_for(CARDS["sm_80"]),
+        heuristics.tiles_for(GPUS["sm_80"]),
         [
             ("sm_80", "nvfp4", BF16),
             ("sm_89", "nvfp4", FP16),
@@ -118,7 +118,7 @@ def test_ampere_and_ada(build, architecture, tile, format, dtype):
 @pytest.mark.parametrize(
     ("target", "dtype"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristics.special_tiles_for(CARDS[name])],
+        [(name, tile) for name in ("sm_90", "sm_80") for tile in heuristics.special_tiles_for(GPUS[name])],
         [(BF16,)],
     ),
     ids=str,
@@ -132,7 +132,7 @@ def test_tiles_that_round_x_or_read_aiters_layout(build, target, dtype):
 @pytest.mark.parametrize(
     ("target", "dtype", "n", "variant"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.residual_tiles_for(CARDS[name])],
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.residual_tiles_for(GPUS[name])],
         [(BF16, 4096, (BF16, None, False)), (FP16, 199, (BF16, FP32, False))],
     ),
     ids=str,
@@ -149,7 +149,7 @@ def test_tiles_that_add_corrections(build, target, dtype, n, variant):
     ),
     ids=str,
 )
-def test_the_dense_product_moves_everything_by_tma(build, target, dtype, order, reads_c):
+def test_the_dense_gemm_moves_everything_by_tma(build, target, dtype, order, reads_c):
     report, compiled_boxes, encoded_boxes = build(compiler.dense, *target, dtype, order, reads_c)
     assert_sound(report, target[0])
     assert compiled_boxes == encoded_boxes
@@ -183,7 +183,7 @@ def test_preparing_x(build, architecture, form, m, k, act_quant, dtype):
 
 
 @pytest.mark.parametrize(("architecture", "rotation"), [("sm_90", 128), ("sm_89", None)])
-def test_around_the_fp8_units(build, architecture, rotation):
+def test_around_the_fp8_cores(build, architecture, rotation):
     for report in build(compiler.around_the_fp8_units, architecture, rotation):
         assert_sound(report, architecture)
 
@@ -252,10 +252,10 @@ def test_general_on_hopper(build, format, dtype, m):
     assert_sound(*build(compiler.general, "sm_90", format, "fragment", dtype, m), "sm_90")
 
 
-@pytest.mark.parametrize("architecture", [name for name in CARDS if name != "sm_90"])
+@pytest.mark.parametrize("architecture", [name for name in GPUS if name != "sm_90"])
 @pytest.mark.parametrize(("format", "dtype", "m"), [("nvfp4", BF16, 4096), ("mxfp4", FP16, 1)], ids=str)
 def test_general_elsewhere(build, architecture, format, dtype, m):
-    layout = "fragment" if CARDS[architecture].capability in (80, 86, 89) else "portable"
+    layout = "fragment" if GPUS[architecture].capability in (80, 86, 89) else "portable"
     layout = ARCH_SPECS[architecture].layout.name if architecture in ARCH_SPECS else layout
     assert_sound(*build(compiler.general, architecture, format, layout, dtype, m), architecture)
 
@@ -304,7 +304,7 @@ def test_fake_quantize(build, architecture, format, n, rotation):
     ],
     ids=str,
 )
-def test_the_kernels_between_a_decoders_products(build, architecture, dtype, group, size, width):
+def test_the_kernels_between_a_decoders_gemms(build, architecture, dtype, group, size, width):
     for report in build(compiler.decoding, architecture, dtype, group, size, width):
         assert_sound(report, architecture)
         assert ("griddepcontrol.wait" in report.ptx) == (architecture == "sm_90")
@@ -321,7 +321,7 @@ def test_gptq(build, architecture, format, count):
 @pytest.mark.parametrize(
     ("target", "format", "dtype", "n", "variant"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.grouped_tiles_for(CARDS[name])],
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.grouped_tiles_for(GPUS[name])],
         [("mxfp4", FP16, 2880, (FP16, FP16, False)), ("nvfp4", BF16, 199, (BF16, FP32, True))],
     ),
     ids=str,
@@ -336,9 +336,7 @@ def test_grouped_tiles(build, target, format, dtype, n, variant):
         waits = Counter(op.operands[1] for op in ops if op.opcode.startswith("WARPGROUP.DEPBAR"))
         assert waits["0x0"] == len(tile.widths), "decoding no longer overlaps the wgmma"
     else:
-        assert (
-            report.shared_memory <= tile.shared_memory(FORMATS[format]) <= CARDS[architecture].shared_memory
-        )
+        assert report.shared_memory <= tile.shared_memory(FORMATS[format]) <= GPUS[architecture].shared_memory
 
 
 @pytest.mark.parametrize(

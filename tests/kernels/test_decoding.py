@@ -1,4 +1,4 @@
-"""The kernels between a decoder's products, against fp64, and weights joined into one."""
+"""The kernels between a decoder's GEMMs, against fp64, and weights joined into one."""
 
 import pytest
 import torch

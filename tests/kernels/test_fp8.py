@@ -1,4 +1,4 @@
-"""Large MXFP4 products on the FP8 tensor cores."""
+"""Large MXFP4 GEMMs on the FP8 tensor cores."""
 
 import math
 
@@ -10,7 +10,7 @@ from fp4kit import FP4Tensor, reference
 from fp4kit.core.activations import ActQuant
 from fp4kit.dispatch import gemm, get_backend
 from fp4kit.kernels.fragment import cost_model, heuristics
-from tests.oracles import assert_product, assert_same, relative_error, rounded_activations, values_of
+from tests.oracles import assert_gemm, assert_same, relative_error, rounded_activations, values_of
 from tests.samples import identity, rows, weight
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -26,15 +26,15 @@ def gpu(fragment_gpu):
 
 @pytest.fixture
 def linear(gpu, monkeypatch):
-    """On the FP8 tensor cores, however small the product."""
+    """On the FP8 tensor cores, however small the GEMM."""
     monkeypatch.setattr(cost_model, "fp8_time", lambda *_: 0)
     gemm.plan.cache_clear()
 
-    def on_fp8_units(x, w, bias=None, activations=None):
+    def on_fp8_cores(x, w, bias=None, activations=None):
         assert "FP8 tensor cores" in fp4kit.explain(x, w, activations=activations).kernel
         return fp4kit.linear(x, w, bias, activations=activations)
 
-    return on_fp8_units
+    return on_fp8_cores
 
 
 @each_rounding
@@ -44,16 +44,16 @@ def test_awkward_shapes(gpu, linear, activations, dtype, m, n, k):
     w, x = weight(n, k, "mxfp4", gpu), rows(m, k, dtype, gpu)
     bias = torch.randn(n + 1, dtype=dtype, device=gpu)[1:]
     y = linear(x, w, bias, activations)
-    assert_product(y, rounded_activations(x, activations), values_of(w), bias, on_fp8_units=True)
+    assert_gemm(y, rounded_activations(x, activations), values_of(w), bias, on_fp8_cores=True)
 
 
 @each_rounding
-def test_dispatch_takes_them_for_a_large_product(gpu, activations):
+def test_dispatch_takes_them_for_a_large_gemm(gpu, activations):
     w = fp4kit.quantize(torch.randn(4096, 7168, device=gpu), "mxfp4")
     x = torch.randn(2048, 7168, dtype=BF16, device=gpu)
     assert "FP8 tensor cores" in fp4kit.explain(x, w, activations=activations).kernel
     y, rounded = fp4kit.linear(x, w, activations=activations), rounded_activations(x[:256], activations)
-    assert_product(y[:256], rounded, values_of(w), on_fp8_units=True)
+    assert_gemm(y[:256], rounded, values_of(w), on_fp8_cores=True)
     if activations == "mxfp4":
         torch.testing.assert_close(
             y[:256].double(), rounded.double() @ values_of(w).double().T, rtol=0.01, atol=0.01
@@ -137,7 +137,7 @@ def test_x_that_is_quantised_already(gpu, linear, batch):
         weight(48, 160, "mxfp4", gpu),
         fp4kit.quantize(torch.randn(*batch, 160, dtype=BF16, device=gpu), "mxfp4"),
     )
-    assert_product(linear(x, w).view(-1, 48), values_of(x).view(-1, 160), values_of(w), on_fp8_units=True)
+    assert_gemm(linear(x, w).view(-1, 48), values_of(x).view(-1, 160), values_of(w), on_fp8_cores=True)
 
 
 def test_a_large_weight_goes_in_bands(gpu, linear, monkeypatch):
@@ -145,7 +145,7 @@ def test_a_large_weight_goes_in_bands(gpu, linear, monkeypatch):
     bias = torch.randn(1000, dtype=BF16, device=gpu)
     monkeypatch.setattr("fp4kit.kernels.fragment.gemm_fp8.BAND_BYTES", 96 * 512)
     y = linear(x, w, bias, "fp8")
-    assert_product(y, rounded_activations(x, "fp8"), values_of(w), bias, on_fp8_units=True)
+    assert_gemm(y, rounded_activations(x, "fp8"), values_of(w), bias, on_fp8_cores=True)
 
 
 def test_gradients_and_autocast(gpu, linear):
@@ -154,8 +154,8 @@ def test_gradients_and_autocast(gpu, linear):
     with torch.autocast("cuda", BF16):
         y = linear(x, w, bias, "fp8")
     y.sum().backward()
-    assert_product(
-        y.detach(), rounded_activations(x.detach().to(BF16), "fp8"), values_of(w), bias, on_fp8_units=True
+    assert_gemm(
+        y.detach(), rounded_activations(x.detach().to(BF16), "fp8"), values_of(w), bias, on_fp8_cores=True
     )
     assert (bias.grad == 70).all()
     assert relative_error(x.grad, values_of(w).double().sum(0).expand(70, 64)) < 4e-3
@@ -171,4 +171,4 @@ def test_fp16_is_right_where_torch_picks_the_output_type_by_the_bias(gpu, linear
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     w, x = weight(199, 96, "mxfp4", gpu), rows(70, 96, FP16, gpu)
     y = linear(x, w, None, "fp8")
-    assert_product(y, rounded_activations(x, "fp8"), values_of(w), on_fp8_units=True)
+    assert_gemm(y, rounded_activations(x, "fp8"), values_of(w), on_fp8_cores=True)

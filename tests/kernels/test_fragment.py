@@ -1,6 +1,6 @@
 """Runs every tile in every way of dealing out its work, whether or not `choose` would pick that.
 
-A Hopper card runs the tiles of Ampere and Ada too.
+A Hopper GPU runs the tiles of Ampere and Ada too.
 """
 
 import pytest
@@ -13,7 +13,7 @@ from fp4kit.dispatch import get_backend
 from fp4kit.kernels.fragment import cost_model, heuristics
 from fp4kit.kernels.fragment.config import MAX_SPLIT_K, MmaConfig, MmaTile, WgmmaConfig
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
-from tests.oracles import BLOCK, assert_product, rounded_activations, values_of
+from tests.oracles import BLOCK, assert_gemm, rounded_activations, values_of
 from tests.samples import rows, weight
 
 make_launcher = pytest.importorskip("fp4kit.dispatch.fragment").make_launcher
@@ -73,19 +73,19 @@ def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, dtype, fragment_gpu)
             bias = torch.randn(n, dtype=dtype, device=fragment_gpu)
             for config in ways(tile, x, w):
-                assert_product(
+                assert_gemm(
                     multiply(config, x, w, bias), x, values_of(w), bias, rounds_weights=tile.has_corrections
                 )
 
 
-def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
-    """Races show when blocks share a multiprocessor and K is long. Some of these grids exceed the card."""
+def test_each_tile_repeats_on_a_full_gpu(fragment_gpu, tile, format):
+    """Races show when blocks share a SM and K is long. Some of these grids exceed the GPU."""
     m, n, k = 3 * tile.block_m - 3, 70 * tile.block_n, 8192
     w, x = weight(n, k, format, fragment_gpu), rows(m, k, torch.bfloat16, fragment_gpu)
     values = values_of(w)
     for config in ways(tile, x, w):
         first = multiply(config, x, w)
-        assert_product(first, x, values, rounds_weights=tile.has_corrections)
+        assert_gemm(first, x, values, rounds_weights=tile.has_corrections)
         # In between, other sums go through the same scratch memory.
         for _ in range(3):
             multiply(config, -x, w)
@@ -99,7 +99,7 @@ def test_what_a_ring_held_before_does_not_leak(fragment_gpu, tile, format):
     small, x = weight(4 * tile.block_n, 96, format, fragment_gpu), rows(3, 96, torch.bfloat16, fragment_gpu)
     for config in ways(tile, x, small):
         multiply(ways(tile, nans, w)[0], nans, w)
-        assert_product(multiply(config, x, small), x, values_of(small), rounds_weights=tile.has_corrections)
+        assert_gemm(multiply(config, x, small), x, values_of(small), rounds_weights=tile.has_corrections)
 
 
 def rounded_product(config, x, w):
@@ -125,29 +125,29 @@ def test_special_tiles_on_awkward_shapes(fragment_gpu, tile):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, torch.bfloat16, fragment_gpu)
             rounded, values = rounded_activations(x, "mxfp4"), values_of(w)
             for config in ways(tile, x, w):
-                assert_product(rounded_product(config, x, w), rounded, values)
+                assert_gemm(rounded_product(config, x, w), rounded, values)
 
 
 @pytest.mark.parametrize("tile", SPECIAL_TILES, ids=str, indirect=True)
-def test_special_tiles_on_a_full_card(fragment_gpu, tile):
+def test_special_tiles_on_a_full_gpu(fragment_gpu, tile):
     w = weight(70 * tile.block_n, 8192, "mxfp4", fragment_gpu)
     x = rows(3 * tile.block_m - 3, 8192, torch.bfloat16, fragment_gpu)
     rounded, values = rounded_activations(x, "mxfp4"), values_of(w)
     for config in ways(tile, x, w):
         first = rounded_product(config, x, w)
-        assert_product(first, rounded, values)
+        assert_gemm(first, rounded, values)
         assert torch.equal(rounded_product(config, x, w), first)
 
 
 def test_stream_k_never_waits_for_a_block_that_is_not_resident(fragment_gpu):
-    """More blocks than the card holds stand for a process that is allowed only part of it."""
-    if not (card := DeviceInfo.of(fragment_gpu)).has_wgmma:
+    """More blocks than the GPU holds stand for a process that is allowed only part of it."""
+    if not (info := DeviceInfo.of(fragment_gpu)).has_wgmma:
         pytest.skip("needs Hopper")
     tile = next(tile for tile in cost_model.WGMMA_PLAIN_TILES if tile.ctas_per_sm == 1)
     w, x = weight(1024, 8192, "nvfp4", fragment_gpu), rows(100, 8192, torch.bfloat16, fragment_gpu)
-    for blocks in (card.num_sms, card.num_sms + 1):
-        config = WgmmaConfig(tile, blocks, card.shared_memory_per_cta(1), tile.num_tiles(100, 1024))
-        launcher = make_launcher(config, GemmProblem(w._packed.format, x.dtype, 100, *w.shape), card)
+    for blocks in (info.num_sms, info.num_sms + 1):
+        config = WgmmaConfig(tile, blocks, info.shared_memory_per_cta(1), tile.num_tiles(100, 1024))
+        launcher = make_launcher(config, GemmProblem(w._packed.format, x.dtype, 100, *w.shape), info)
         launcher(x, None, w._packed, None, y := x.new_empty(100, 1024))
-        assert_product(y, x, values_of(w))
-        assert (launcher._unsplit is not None) == (blocks > card.num_sms)
+        assert_gemm(y, x, values_of(w))
+        assert (launcher._unsplit is not None) == (blocks > info.num_sms)

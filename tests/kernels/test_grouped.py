@@ -10,12 +10,12 @@ from fp4kit.core.formats import NVFP4
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import GroupedWgmmaTile
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, max_m_tiles
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import GPUS
 from tests.oracles import BLOCK, assert_grouped, values_of
 from tests.samples import offsets_for, rows, stack
 
 TILES = list(
-    dict.fromkeys(tile for name in ("sm_90", "sm_80") for tile in heuristics.grouped_tiles_for(CARDS[name]))
+    dict.fromkeys(tile for name in ("sm_90", "sm_80") for tile in heuristics.grouped_tiles_for(GPUS[name]))
 )
 
 
@@ -47,7 +47,7 @@ def test_each_tile_on_awkward_groups(fragment_gpu, tile, format, dtype):
             assert_grouped(multiply(tile, x, w, offsets, bias), x, values_of(w), offsets, bias)
 
 
-def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
+def test_each_tile_repeats_on_a_full_gpu(fragment_gpu, tile, format):
     counts = torch.randint(3 * tile.block_m, (24,)).tolist()
     w, offsets = stack(24, 20 * tile.block_n, 1024, format, fragment_gpu), offsets_for(counts, fragment_gpu)
     x = rows(sum(counts), 1024, torch.bfloat16, fragment_gpu)
@@ -59,16 +59,16 @@ def test_each_tile_repeats_on_a_full_card(fragment_gpu, tile, format):
 
 
 @pytest.mark.parametrize("architecture", ["sm_90", "sm_86"])
-def test_the_choice_widens_with_the_load_and_fits_the_card(architecture):
-    card = CARDS[architecture]
+def test_the_choice_widens_with_the_load_and_fits_the_gpu(architecture):
+    info = GPUS[architecture]
     for experts, n, k in ((1, 64, 64), (8, 28672, 4096), (128, 2048, 768), (MAX_EXPERTS, 512, 2048)):
         problems = [GemmProblem(NVFP4, torch.bfloat16, 1 << power, n, k, experts) for power in range(24)]
-        tiles = [heuristics.choose_grouped_tile(problem, card) for problem in problems]
+        tiles = [heuristics.choose_grouped_tile(problem, info) for problem in problems]
         assert tiles[0] == heuristics.GROUPED_DECODE_TILE
-        assert tiles[-1] == heuristics.grouped_tiles_for(card)[-1]
-        assert tiles == sorted(tiles, key=heuristics.grouped_tiles_for(card).index)
+        assert tiles[-1] == heuristics.grouped_tiles_for(info)[-1]
+        assert tiles == sorted(tiles, key=heuristics.grouped_tiles_for(info).index)
         for tile, problem in zip(tiles, problems, strict=True):
-            assert not isinstance(tile, GroupedWgmmaTile) or tile.stages_for(problem, card) >= 3
+            assert not isinstance(tile, GroupedWgmmaTile) or tile.stages_for(problem, info) >= 3
 
 
 @given(

@@ -16,7 +16,7 @@ from fp4kit.extras import quantize_residual
 from fp4kit.kernels.cpu import config, parallel
 from tests.conftest import CPU, use_backend
 from tests.kernels.cpus import KERNELS, as_parameters
-from tests.oracles import BLOCK, DTYPES, assert_grouped, assert_product, assert_same, values_of
+from tests.oracles import BLOCK, DTYPES, assert_gemm, assert_grouped, assert_same, values_of
 from tests.samples import identity, offsets_for, rows, stack, weight
 
 BF16 = torch.bfloat16
@@ -49,7 +49,7 @@ def test_more_than_one_of_every_piece(kernel, format, set_threads):
     w, x = weight(config.TILE_SIDE + 35, k, format, CPU), rows(config.BLOCK_M + 31, k, BF16, CPU)
     bias = torch.randn(w.shape[0])
     assert fp4kit.explain(x, w).kernel == str(kernel)
-    assert_product(fp4kit.linear(x, w, bias, out_dtype=torch.float32), x, values_of(w), bias)
+    assert_gemm(fp4kit.linear(x, w, bias, out_dtype=torch.float32), x, values_of(w), bias)
 
 
 def test_experts_that_straddle_groups_and_blocks(kernel, format):
@@ -126,7 +126,7 @@ def test_bits_do_not_depend_on_the_threads(team, set_threads, format, m):
     for threads in 1, 2, 5:
         set_threads(threads)
         results.append(fp4kit.linear(x, w, out_dtype=torch.float32))
-    assert_product(results[0], x, values_of(w))
+    assert_gemm(results[0], x, values_of(w))
     assert all(torch.equal(each, results[0]) for each in results)
 
 
@@ -149,13 +149,13 @@ def test_calls_that_share_a_plan_differ_in_strides_and_scales():
     for operand in x, x.T.contiguous().T, x.repeat(1, 2)[:, :64], x.view(2, 3, 64), x[:1].expand(6, 64):
         for matrix in w, by_row, w:
             y = fp4kit.linear(operand, matrix)
-            assert_product(y.view(6, 40), operand.reshape(6, 64), values_of(matrix))
+            assert_gemm(y.view(6, 40), operand.reshape(6, 64), values_of(matrix))
 
 
-def test_a_product_leaves_nothing_behind_for_the_next():
+def test_a_gemm_leaves_nothing_behind_for_the_next():
     fp4kit.linear(torch.full((40, 512), torch.nan, dtype=BF16), weight(300, 512, "nvfp4", CPU))
     w, x = weight(33, 48, "nvfp4", CPU), rows(7, 48, BF16, CPU)
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 def test_concurrent_callers(team, set_threads):
@@ -173,7 +173,7 @@ def test_a_pool_that_starts_no_thread_leaves_the_work_to_the_caller(set_threads,
     monkeypatch.setattr(parallel, "_openmp", None)
     set_threads(4)
     w, x = weight(512, 512, "mxfp4", CPU), rows(2, 512, BF16, CPU)
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 def test_torchs_matmul_is_not_used_where_it_may_round(monkeypatch):
@@ -183,7 +183,7 @@ def test_torchs_matmul_is_not_used_where_it_may_round(monkeypatch):
     matmul = torch.backends.mkldnn.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        assert_product(fp4kit.linear(x, w), x, values_of(w))
+        assert_gemm(fp4kit.linear(x, w), x, values_of(w))
     finally:
         matmul.fp32_precision = before
 
@@ -224,7 +224,7 @@ def test_a_kernel_that_fails_its_check_steps_down(unchecked, monkeypatch, fault,
     matrix = FP4Tensor.from_packed(w.codes[0], w.scales[0], "mxfp4")
     with pytest.warns(fp4kit.SlowPathWarning, match=f"failed its self-test on this CPU: .*{fault}"):
         y = fp4kit.grouped_linear(x, w, offsets_for([2], CPU)) if is_grouped else fp4kit.linear(x, matrix)
-    assert_product(y, x, values_of(matrix))
+    assert_gemm(y, x, values_of(matrix))
     explanation = fp4kit.explain(x, w if is_grouped else matrix)
     assert explanation.kernel.startswith("torch tiles")
     assert fault in explanation.reason

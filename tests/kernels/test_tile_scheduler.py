@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from fp4kit.core.formats import MXFP4
 from fp4kit.kernels.fragment import cost_model, heuristics
 from fp4kit.kernels.problem import GemmProblem
-from tests.kernels.compiler import CARDS
+from tests.kernels.compiler import GPUS
 from tests.kernels.emulation import as_python
 
 module = pytest.importorskip("fp4kit.kernels.fragment.tile_scheduler")
-H100 = CARDS["sm_90"]
+H100 = GPUS["sm_90"]
 
 
 def divide(dividend, divisor):

@@ -145,7 +145,7 @@ def test_nothing_is_overwritten_unasked_and_the_source_never(command, draft):
 
 
 def in_a_process(setup, *args):
-    imports = "import os, resource, sys, fp4kit.cli, fp4kit.checkpoints.writing as writing"
+    imports = "import os, resource, sys, fp4kit.cli, fp4kit.checkpoints.write as writing"
     program = "\n".join((imports, setup, "fp4kit.cli.main()"))
     return subprocess.run([sys.executable, "-c", program, *map(str, args)], capture_output=True, text=True)
 

@@ -278,7 +278,7 @@ def test_separate_experts_are_written_under_their_original_names(name):
     ("kind", "options", "message"),
     [
         ("gpt_oss", {"skip": "*.self_attn"}, "nvfp4 weights, which the gpt-oss dialect cannot"),
-        ("gpt_oss", {}, "outside the experts, .* compressed-tensors holds more"),
+        ("gpt_oss", {}, "outside the experts, .* use compressed-tensors"),
         ("gpt_oss", {"format": "mxfp4", "rotation": 32}, "a Hadamard rotation"),
         ("gpt_oss", {"format": "mxfp4", "activations": "fp8"}, "fp8 activations"),
         ("mixtral", {"format": "mxfp4"}, "for that architecture alone, got 'mixtral'"),
@@ -363,7 +363,7 @@ def test_calibration_lowers_the_experts_error_on_other_text(device, kind, format
 
 
 @pytest.mark.filterwarnings("ignore:fp4kit. experts quantised without")
-def test_more_experts_than_torchs_grouped_product_takes(device, monkeypatch):
+def test_more_experts_than_torchs_grouped_gemm_takes(device, monkeypatch):
     if device.type == "cpu":
         # Only a GPU's has a limit.
         monkeypatch.setattr(stacks, "TORCH_MAX_GROUPS", 3)

@@ -25,7 +25,7 @@ WINDOW = {"sliding_window": 8}
 
 @pytest.fixture(params=["interpreter-portable", "gpu-fragment"])
 def where(request, monkeypatch):
-    """A device on which the kernels between the products run."""
+    """A device on which the kernels between the GEMMs run."""
     return use_backend(request.param, monkeypatch).device
 
 
@@ -84,7 +84,7 @@ def test_the_fused_step_is_the_models_own(where, kind, changes):
     assert decode.can_fuse_step(model, 16)
     with warnings.catch_warnings():
         if kind in tiny.MIXTURES:
-            # torch's grouped product reads its offsets on the host in fp32.
+            # torch's grouped GEMM reads its offsets on the host in fp32.
             warnings.filterwarnings("ignore", "fp4kit. generate is running without a graph")
         assert_as_transformers(model, new=4)
 

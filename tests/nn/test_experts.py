@@ -18,7 +18,7 @@ BOUNDS = {torch.bfloat16: 6e-3, torch.float16: 8e-4, torch.float32: 1e-5}
 
 
 def experts(device, format="nvfp4", gating="silu", count=5, hidden=64, inner=96, **options):
-    """Their first product often passes gpt-oss's limit."""
+    """Their first GEMM often passes gpt-oss's limit."""
     shapes = (count, 2 * inner, hidden), (count, hidden, inner)
     weights = [
         fp4kit.quantize(torch.randn(shape, device=device) * 4 / shape[2] ** 0.5, format) for shape in shapes

@@ -10,7 +10,7 @@ import torch
 import fp4kit
 from fp4kit.nn import Linear
 from tests.graphs import compiled
-from tests.oracles import assert_product, assert_same, relative_error, rotated, rounded_activations, values_of
+from tests.oracles import assert_gemm, assert_same, relative_error, rotated, rounded_activations, values_of
 
 N, K = 40, 96
 
@@ -37,13 +37,13 @@ def test_it_multiplies_by_the_quantised_weight(device, format, bias):
     assert isinstance(layer, torch.nn.Linear)
     assert (layer.in_features, layer.out_features, layer.training) == (K, N, False)
     assert_same(layer.weight.codes, fp4kit.quantize(dense.weight, format).codes)
-    assert_product(layer(x), x, values_of(layer.weight), dense.bias)
+    assert_gemm(layer(x), x, values_of(layer.weight), dense.bias)
     layer.half()
     assert type(dense) is torch.nn.Linear
     torch.testing.assert_close(dense.state_dict(), before, rtol=0, atol=0)
 
 
-def test_its_options_reach_the_product(device):
+def test_its_options_reach_the_gemm(device):
     x = rows(device, torch.float32)
     layer = layer_on(device, "mxfp4", False, scale_rule="floor", rotation=32, activations="mxfp4")
     exact = rounded_activations(rotated(x, 32).float(), "mxfp4").double() @ values_of(layer.weight).double().T
@@ -127,7 +127,7 @@ def test_a_state_of_version_1_loads(device):
     layer, x = Linear(K, N, False, device, activations="nvfp4"), rows(device, torch.float32)
     layer.load_state_dict(state)
     weight = fp4kit.FP4Tensor.from_packed(codes, scales, "nvfp4", global_scale=0.25)
-    assert_product(layer(x), rounded_activations(x, "nvfp4", 0.01), values_of(weight).to(device))
+    assert_gemm(layer(x), rounded_activations(x, "nvfp4", 0.01), values_of(weight).to(device))
     assert layer.state_dict().keys() == state.keys()
 
 

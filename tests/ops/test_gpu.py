@@ -10,7 +10,7 @@ import torch
 import fp4kit
 from fp4kit.dispatch import get_backend
 from tests.graphs import captured
-from tests.oracles import BLOCK, assert_product, assert_same, decode, rounded_activations, values_of
+from tests.oracles import BLOCK, assert_gemm, assert_same, decode, rounded_activations, values_of
 from tests.samples import rows, weight
 
 pytestmark = [
@@ -32,17 +32,17 @@ def test_a_multiply_neither_syncs_nor_uploads(gpu, format, m, options):
     assert_same(y, fp4kit.linear(x, w, **options))
 
 
-def test_one_quantisation_feeds_two_products_in_a_graph(gpu, format):
+def test_one_quantisation_feeds_two_gemms_in_a_graph(gpu, format):
     ws, x = [weight(n, 512, format, gpu) for n in (64, 200)], rows(5, 512, BF16, gpu)
 
-    def products():
+    def gemms():
         quantised = fp4kit.quantize(x, format)
         return torch.cat([fp4kit.linear(quantised, w) for w in ws], 1)
 
-    graph, y = captured(products)
+    graph, y = captured(gemms)
     x.copy_(rows(5, 512, BF16, gpu))
     graph.replay()
-    assert_same(y, products())
+    assert_same(y, gemms())
 
 
 @pytest.mark.parametrize("global_scale", [None, 0.5])
@@ -63,8 +63,8 @@ def test_packing_syncs_at_most_once(gpu, global_scale):
 def test_two_graphs_replayed_at_once_with_split_k(fragment_gpu, format, m, n, way):
     w = weight(n, 14336, format, fragment_gpu)
     xs = [rows(m, 14336, BF16, fragment_gpu) for _ in range(2)]
-    card = get_backend(fragment_gpu).gpu
-    if card.has_wgmma and card.num_sms == 132:
+    info = get_backend(fragment_gpu).gpu
+    if info.has_wgmma and info.num_sms == 132:
         assert way in fp4kit.explain(xs[0], w).kernel
     expected = [fp4kit.linear(x, w) for x in xs]
     graphs = [captured(lambda x=x: [fp4kit.linear(x, w) for _ in range(20)]) for x in xs]
@@ -114,12 +114,12 @@ def test_quantise_then_multiply(gpu, format):
     x = rows(1, 1024, BF16, gpu)
     for _ in range(5):
         w = fp4kit.quantize(torch.randn(4096, 1024, device=gpu, dtype=BF16), format)
-        assert_product(fp4kit.linear(x, w), x, values_of(w))
+        assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 def test_nothing_is_expanded_or_held_twice(gpu, format):
     dense, x = torch.randn(4096, 4096, device=gpu, dtype=BF16).T, rows(1, 4096, BF16, gpu)
-    # On an untested GPU, the first call's self-check takes memory.
+    # On an untested GPU, the first call's self-test takes memory.
     fp4kit.linear(x, fp4kit.quantize(dense, format))
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
@@ -142,7 +142,7 @@ def test_a_device_that_is_not_the_current_one(format):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     w, x = weight(64, 256, format, "cuda:0").to("cuda:1"), rows(4, 256, BF16, "cuda:1")
-    assert_product(fp4kit.linear(x, w), x, values_of(w))
+    assert_gemm(fp4kit.linear(x, w), x, values_of(w))
 
 
 @pytest.fixture
@@ -164,7 +164,7 @@ def test_a_weight_of_more_than_2_to_the_32_elements(roomy_gpu, format):
     for m in (1, 40):
         x = rows(m, k, BF16, roomy_gpu)
         y = fp4kit.linear(x, w)
-        assert_product(y[:, -40:], x, values_of(tail))
+        assert_gemm(y[:, -40:], x, values_of(tail))
         assert not y[:, :-40].any()
 
 
@@ -176,8 +176,8 @@ def test_an_input_and_output_of_more_than_2_to_the_31_elements(roomy_gpu, activa
     x[-70:] = values_of(weight(70, 128, "mxfp4", roomy_gpu))
     y = fp4kit.linear(x, w, activations=activations)
     tail = rounded_activations(x[-70:], activations) if activations else x[-70:]
-    on_fp8_units = "FP8 units" in fp4kit.explain(x, w, activations=activations).kernel
-    assert_product(y[-70:], tail, values_of(w), on_fp8_units=on_fp8_units)
+    on_fp8_cores = "FP8 tensor cores" in fp4kit.explain(x, w, activations=activations).kernel
+    assert_gemm(y[-70:], tail, values_of(w), on_fp8_cores=on_fp8_cores)
     assert not y[:-70].any()
 
 

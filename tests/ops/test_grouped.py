@@ -9,7 +9,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.dispatch import get_backend
 from tests.graphs import captured, compiled
-from tests.oracles import assert_grouped, assert_product, values_of
+from tests.oracles import assert_gemm, assert_grouped, values_of
 from tests.samples import offsets_for, rows, stack
 
 pytestmark = pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
@@ -131,7 +131,7 @@ def test_a_stack_of_more_than_2_to_the_32_bytes(gpu, m):
     for part in (w._packed.codes, w._packed.scales):
         part[:-1] = 0
     x = rows(m, 8192, BF16, gpu)
-    assert_product(fp4kit.grouped_linear(x, w, offsets_for([0] * 135 + [m], gpu)), x, values_of(last)[0])
+    assert_gemm(fp4kit.grouped_linear(x, w, offsets_for([0] * 135 + [m], gpu)), x, values_of(last)[0])
 
 
 @pytest.mark.xdist_group("large")

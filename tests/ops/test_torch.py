@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fp4kit
 from fp4kit.tensor import operands
-from tests.oracles import assert_product, assert_same, values_of
+from tests.oracles import assert_gemm, assert_same, values_of
 from tests.samples import varied
 
 pytestmark = [
@@ -39,7 +39,7 @@ def test_autocast(w, device, dtype):
         assert fp4kit.explain(x, w) == fp4kit.explain(x.to(dtype), w)
         y.sum().backward()
     assert (y.dtype, x.grad.dtype) == (dtype, torch.float32)
-    assert_product(y.detach(), x.detach().to(dtype), values_of(w), bias)
+    assert_gemm(y.detach(), x.detach().to(dtype), values_of(w), bias)
 
 
 def test_inference_mode(w, device, format):
@@ -165,7 +165,7 @@ def test_the_cpu_never_expands_the_whole_matrix(format, n, k):
         w = fp4kit.quantize(dense, format, scale_rule="even" if format == "mxfp4" else "absmax")
         y = fp4kit.dispatch.linear(x, w._packed, None, None, None, torch.float32)
     assert 0 < largest.elements <= n * k // 16
-    assert_product(y, x, values_of(w))
+    assert_gemm(y, x, values_of(w))
 
 
 def test_importing_and_the_cpu_need_neither_triton_nor_cuda():

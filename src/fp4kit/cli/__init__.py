@@ -8,11 +8,8 @@ from typing import Annotated
 import typer
 
 from fp4kit._version import __version__
-from fp4kit.cli import checkpoint, eval, generate
-from fp4kit.cli.bench import bench
+from fp4kit.cli import bench, checkpoint, eval, generate, info, tune
 from fp4kit.cli.common import Command, Group
-from fp4kit.cli.info import info
-from fp4kit.cli.tune import tune
 
 app = typer.Typer(
     cls=Group,
@@ -32,9 +29,9 @@ _add(short_help="Show what a checkpoint holds.", epilog=checkpoint.INSPECT_EXAMP
 _add(short_help="Rewrite a checkpoint in another dialect.", epilog=checkpoint.CONVERT_EXAMPLES)(
     checkpoint.convert
 )
-_add(short_help="Show the device, and which kernels it gets.")(info)
-_add(short_help="Time the kernels against the dense GEMM.")(bench)
-_add(short_help="Find the fastest kernel configs on this GPU.")(tune)
+_add(short_help="Show the device, and which kernels it gets.")(info.info)
+_add(short_help="Time the kernels against the dense GEMM.")(bench.bench)
+_add(short_help="Find the fastest kernel configs on this GPU.")(tune.tune)
 
 
 def _show_version(is_asked: bool) -> None:
