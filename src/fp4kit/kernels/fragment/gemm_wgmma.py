@@ -122,6 +122,7 @@ def initial_state(num_stages: gl.tensor, TILE: gl.constexpr) -> PipelineState:
 
 @gluon.jit
 def advance(state: PipelineState, FORMAT: gl.constexpr, TILE: gl.constexpr) -> PipelineState:
+    """Returns the state of the next stage. The phase flips each time the stages wrap around."""
     wraps = state.steps_to_wrap == 1
     move = gl.where(wraps, 1 - state.num_stages, 1)
     return PipelineState(
@@ -246,6 +247,7 @@ def _producer(
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    """Gives each of the four producer warps its job, which one elected thread then runs."""
     warp, own = ptx.warp_in_warpgroup(), tile_scheduler.cta_range(schedule)
     state = initial_state(num_stages, TILE)
     if ptx.elect_one():
@@ -506,6 +508,7 @@ def _store_band(
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> None:
+    """Runs the epilogue on one band of 16 rows of the output, unless the band is past x's end."""
     first_m, end_m = work.first_m + band * BAND, gl.minimum(work.first_m + schedule.rows, gemm.x.rows)
     if first_m < end_m:
         y = epilogue.scale_and_add_bias(acc, scale_and_bias, gemm.x, first_m, FORMAT, DTYPE)
@@ -523,6 +526,7 @@ def _consumer(
     DTYPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
+    """Runs the main loop on each of this CTA's work tiles, then reduces any partials and stores."""
     own, state = tile_scheduler.cta_range(schedule), initial_state(num_stages, TILE)
     for index in range(own.work_tiles):
         work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)

@@ -111,20 +111,20 @@ def lop3_select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) 
 
 @gluon.jit
 def prmt(low: gl.tensor, high: gl.tensor, SELECTOR: gl.constexpr) -> gl.tensor:
-    """Each hex digit of SELECTOR picks one of the eight bytes, or with 8 added, replicates its sign."""
+    """Permutes bytes. Each hex digit of SELECTOR picks one of the eight, or with 8 added, its sign."""
     TEXT: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [low, high, SELECTOR], gl.int32, True, 1)
 
 
 @gluon.jit
 def min_f16x2(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """Also works on small integers, which sort like the subnormals that have their bits."""
+    """Returns the minimum of each half. It suits small integers too, which sort like fp16 subnormals."""
     return gl.inline_asm_elementwise("min.f16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.int32, True, 1)
 
 
 @gluon.jit
 def abs_f16x2(pair: gl.tensor) -> gl.tensor:
-    """Costs nothing: it becomes an operand modifier of the next instruction."""
+    """Returns the magnitude of each half, for free: it becomes a modifier on the next instruction."""
     return gl.inline_asm_elementwise("abs.f16x2 $0, $1;", "=r,r", [pair], gl.int32, True, 1)
 
 
@@ -240,7 +240,10 @@ def ld_global_v4(address: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def ldmatrix_x4(address: gl.tensor) -> gl.tuple:
-    """Each lane addresses a 16-byte row. Lane 4r + c gets word c of rows r, 8 + r, 16 + r and 24 + r."""
+    """Loads four 8x8 matrices from shared memory. Each lane gives the address of a 16-byte row.
+
+    Lane 4r + c gets word c of rows r, 8 + r, 16 + r and 24 + r.
+    """
     return _load_four("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", address)
 
 
@@ -411,7 +414,10 @@ _DESCRIPTOR_HIGH = 1 << 30 | 1024 >> 4
 
 @gluon.constexpr_function
 def _wgmma_text(bands: int, fragments: int, dtype: gl.dtype) -> str:
-    """A thread has eight accumulator registers in each band, and four registers of each A fragment."""
+    """Returns the PTX of one group of wgmmas.
+
+    A thread has eight accumulator registers in each band, and four registers of each A fragment.
+    """
     name = "bf16" if dtype == gl.bfloat16 else "f16"
     acc = ", ".join(f"${index}" for index in range(8 * bands))
     # The operands are the accumulator as output and as input, the fragments, and eight copies of B's word.

@@ -123,10 +123,12 @@ class BatchState:
 
 
 class InputCapture:
-    """Runs batches up to the next block that is waiting to be calibrated."""
+    """Runs batches up to the next block that is waiting to be calibrated.
+
+    A forward pass also stops at any module in `ends`, such as an output head.
+    """
 
     def __init__(self, model: Module, blocks: Collection[Module], ends: Collection[Module]) -> None:
-        """A forward pass stops at any module in `ends`, such as an output head."""
         self._model, self._ends, self.waiting = model, ends, dict.fromkeys(blocks)
         self._blocks = list(blocks)
         # For the current pass: the blocks still to replay, and the last replayed block's output.
