@@ -124,7 +124,7 @@ def dense_gemm_kernel(
     TILE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Computes this CTA's tiles. Triton flattens the two loops, so a tile loads during the last's epilogue."""
+    """Computes this CTA's tiles. Triton flattens the two loops, so loads overlap the previous epilogue."""
     BLOCK_M: tl.constexpr = TILE.block_m
     BLOCK_N: tl.constexpr = TILE.block_n
     pdl.pdl_wait(PDL)
