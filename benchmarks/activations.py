@@ -1,4 +1,4 @@
-"""Times W4A8, W4A4, the rotation and the GPU MODE kernel, beside cuBLAS and W4A16.
+"""Times quantising x, W4A4, the rotation and the GPU MODE kernel, beside cuBLAS and W4A16.
 
 python benchmarks/activations.py > activations.json
 """
@@ -99,9 +99,8 @@ def fp8_errors(device: torch.device) -> dict[str, float]:
     x, dense = operands(cases.Case("", 4096, 4096, 14336), Options(device, torch.float16))
     w, errors = fp4kit.quantize(dense, "mxfp4"), {}
     for activations in ("mxfp4", "fp8"):
-        _, exact, errors[activations], _ = check(
-            fp4kit.linear(x, w, activations=activations), x, w, activations
-        )
+        y = fp4kit.linear(x, w, activations=activations)
+        _, exact, errors[activations], _ = check(y, x, w, activations)
     return {**errors, "rounding": float((exact.half() - exact).norm() / exact.norm())}
 
 

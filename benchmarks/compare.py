@@ -43,7 +43,7 @@ def main() -> None:
 
     # fp4kit runs with its default configs, whatever has been tuned on this machine.
     os.environ["FP4KIT_CACHE_DIR"] = os.devnull
-    options = Options(find_device("cuda"), separated=args.separated)
+    options = Options(find_device("cuda"), separated=args.separated, with_auto=not args.separated)
     chosen = [case for text in args.shapes for case in cases.named(text, options.device)]
     chosen = [case for case in chosen if case.m <= (args.max_rows or case.m)]
     tuned = args.tuned and json.loads(args.tuned.read_bytes())
@@ -52,7 +52,7 @@ def main() -> None:
     )
     for times in (result.peer_us for result in results if tuned):
         # Anyone tuning Humming would keep its default where that is faster.
-        times[humming_peer.TUNED] = min(times.values())
+        times[humming_peer.TUNED] = min(times[humming_peer.DEFAULT], times[humming_peer.TUNED])
 
     if args.json:
         files.write(args.json, report.bench_json(results, options).encode(), args.overwrite)

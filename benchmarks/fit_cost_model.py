@@ -46,6 +46,7 @@ WEIGHTS = (
     *((5760, 2880), (2112, 7168), (7168, 2048), (3072, 1536), (4096, 512), (2880, 512), (1536, 8960)),
 )
 ROWS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
+MIN_FP8_ROWS = 48
 # The special and residual tiles are timed on every third weight.
 RARE = 3
 # A tile is timed where its estimate is within this factor of its competitors' best.
@@ -55,11 +56,12 @@ SHARED_CONSTANTS = (
     *("REDUCE_LAUNCH", "REDUCE_PER_ELEMENT", "WGMMA_LAUNCH", "WGMMA_NO_PREFETCH", "REFILL_LATENCY"),
     *("CLUSTER_REDUCE", "CLUSTER_REDUCE_PER_MB", "STREAM_K_REDUCE", "STREAM_K_REDUCE_PER_PEER"),
     *("STREAM_K_REDUCE_PER_MB", "IDLE_SM_REFUND", "CLUSTER_CROWDING", "STREAM_K_L2_MISSES"),
-    *("FP8_LAUNCHES", "FP8_COLUMN"),
+    *("FP8_STREAM_K_WORK_TILES", "FP8_QUANT_LAUNCH", "FP8_QUANT_PER_ELEMENT"),
+    *("UPCONVERT_LAUNCHES", "UPCONVERT_COLUMN"),
 )
 FIRST_GUESS = 0.2
 ITERATIONS = 25
-FP8, ACT_QUANT = "FP8 tensor cores", "quantising x"
+UPCONVERT, ACT_QUANT = "upconverting", "quantising x"
 
 # Keyed by a shared constant's name, or by a tile and the index of one of its three costs.
 Constants = dict[Any, float]
@@ -67,7 +69,7 @@ Constants = dict[Any, float]
 
 class Sample(NamedTuple):
     problem: GemmProblem
-    # None stands for the FP8 GEMM.
+    # None stands for the upconverting GEMM.
     config: Config | None
     microseconds: float
 
@@ -83,6 +85,8 @@ def contests(
     for (index, (n, k)), m in itertools.product(enumerate(weights), rows):
         format = (NVFP4, MXFP4)[index % 2]
         groups = [(format, FRAGMENT, heuristics.tiles_for(gpu))]
+        if m >= MIN_FP8_ROWS:
+            groups.append((format, FRAGMENT, heuristics.fp8_tiles_for(gpu)))
         if index % RARE == 0:
             groups += [
                 (format, FRAGMENT, list(cost_model.MMA_WIDE_TILES)),
@@ -97,13 +101,14 @@ def contests(
                 )
         for format, layout, tiles in groups:
             problem = GemmProblem(format, torch.bfloat16, m, n, k, layout=layout)
+            problem = problem.as_w4a8() if tiles[0].is_fp8 else problem
             estimates = heuristics.estimates(tiles, problem, gpu)
             limit = PLAUSIBLE * min(estimates.values())
             yield problem, [config for config, time in estimates.items() if time <= limit]
 
 
 def key_of(problem: GemmProblem) -> str:
-    return f"{problem.format} {problem.layout} {problem.m},{problem.n},{problem.k}"
+    return f"{problem.format} {problem.layout}{' FP8' * problem.is_w4a8} {problem.m},{problem.n},{problem.k}"
 
 
 @functools.lru_cache(maxsize=4)
@@ -116,7 +121,7 @@ def cold_weights(format: str, layout: str, n: int, k: int, device: torch.device)
 
 
 def measure(device: torch.device) -> dict[str, Any]:
-    from fp4kit.dispatch.fragment import FragmentBackend, make_launcher
+    from fp4kit.dispatch.fragment import FragmentBackend
 
     backend = get_backend(device)
     if not isinstance(backend, FragmentBackend) or not (gpu := backend.gpu).has_wgmma:
@@ -138,17 +143,18 @@ def measure(device: torch.device) -> dict[str, Any]:
             return round(timing.time_once(calls, device, separated=False), 3)
 
         own = times[key_of(problem)] = {
-            str(each): time(make_launcher(each, problem, gpu)) for each in configs
+            str(each): time(trials.launcher_for(each, problem, gpu)) for each in configs
         }
         if (
             problem.format is MXFP4
+            and not problem.is_w4a8
             and problem.layout is FRAGMENT
             and str(best := heuristics.best_config(problem, gpu)) in own
         ):
             quantised = problem._replace(act_quant=ActQuant("mxfp4"))
             own[ACT_QUANT] = time(backend.plan_with(best, quantised).run) - own[str(best)]
             if problem.m >= 512:
-                own[FP8] = time(backend.plan_fp8(quantised).run) - own[ACT_QUANT]
+                own[UPCONVERT] = time(backend.plan_upconvert(quantised).run) - own[ACT_QUANT]
         # Each graph had a memory pool of its own, and torch cannot free those during the next capture.
         torch.cuda.empty_cache()
         print(f"\r{done} of {len(grid)} problems", end="", file=sys.stderr)
@@ -159,8 +165,14 @@ def measure(device: torch.device) -> dict[str, Any]:
 # --- Fitting
 
 
+def fitted_tiles() -> dict[Any, Any]:
+    """Returns the tiles' costs, less those of Ada's FP8 tile, whose MMA Hopper only emulates."""
+    costs = cost_model.MMA_COSTS | cost_model.WGMMA_COSTS
+    return {tile: cost for tile, cost in costs.items() if tile not in cost_model.MMA_FP8_TILES}
+
+
 def current_constants() -> Constants:
-    tiles = cost_model.MMA_COSTS | cost_model.WGMMA_COSTS
+    tiles = fitted_tiles()
     by_tile = {(tile, index): value for tile, cost in tiles.items() for index, value in enumerate(cost)}
     return {name: getattr(cost_model, name) for name in SHARED_CONSTANTS} | by_tile
 
@@ -171,7 +183,8 @@ def using(constants: Constants) -> Iterator[None]:
 
     def refitted(table: Mapping[Any, Any]) -> dict[Any, Any]:
         return {
-            tile: cost._make(constants[tile, index] for index in range(3)) for tile, cost in table.items()
+            tile: cost._make(constants.get((tile, index), cost[index]) for index in range(3))
+            for tile, cost in table.items()
         }
 
     shared = {name: constants[name] for name in SHARED_CONSTANTS}
@@ -183,7 +196,7 @@ def using(constants: Constants) -> Iterator[None]:
 def log_errors(constants: Constants, samples: Sequence[Sample], gpu: DeviceInfo) -> np.ndarray:
     with using(constants):
         estimates = [
-            cost_model.estimate(config, problem, gpu) if config else cost_model.fp8_time(problem, gpu)
+            cost_model.estimate(config, problem, gpu) if config else cost_model.upconvert_time(problem, gpu)
             for problem, config, _ in samples
         ]
     return np.log(np.maximum(estimates, 1e-3) / [sample.microseconds for sample in samples])
@@ -237,7 +250,7 @@ def samples_by_contest(times: Mapping[str, Mapping[str, float]], gpu: DeviceInfo
     for problem, configs in contests(gpu):
         own = times[key_of(problem)]
         found.append([Sample(problem, each, own[str(each)]) for each in configs if str(each) in own])
-        found += [[Sample(problem, None, own[FP8])]] if FP8 in own else []
+        found += [[Sample(problem, None, own[UPCONVERT])]] if UPCONVERT in own else []
     return found
 
 
@@ -271,7 +284,7 @@ def report(saved: Mapping[str, Any]) -> dict[str, Any]:
     shared = {name: [float(f"{each[name]:.3g}") for each in both.values()] for name in SHARED_CONSTANTS}
     few_rows = [own[ACT_QUANT] for key, own in times.items() if ACT_QUANT in own and " 16," in key]
     shared["ACT_QUANT_LAUNCH"] = [cost_model.ACT_QUANT_LAUNCH, round(statistics.median(few_rows), 2)]
-    tiles = cost_model.MMA_COSTS | cost_model.WGMMA_COSTS
+    tiles = fitted_tiles()
     return {
         **saved["environment"],
         "timings": len(samples),

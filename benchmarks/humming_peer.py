@@ -28,7 +28,9 @@ def _tensors(w: FP4Tensor) -> dict[str, Tensor]:
     return {"weight": w.codes, "weight_scale": scales, "weight_scale_2": global_scale}
 
 
-def _layer(tensors: dict[str, Tensor], w: FP4Tensor, dtype: torch.dtype, pad_k: int = 1) -> HummingLayer:
+def _layer(
+    tensors: dict[str, Tensor], w: FP4Tensor, dtype: torch.dtype, pad_k: int = 1, **options: Any
+) -> HummingLayer:
     experts, n, k = (None, *w.shape)[-3:]
     config = dict(WEIGHT_CONFIGS[w.format])
     with w.device:
@@ -40,10 +42,26 @@ def _layer(tensors: dict[str, Tensor], w: FP4Tensor, dtype: torch.dtype, pad_k: 
             pad_k_to_multiple=pad_k,
             num_experts=experts,
             torch_dtype=dtype,
+            **options,
         )
     layer.load_from_tensors(tensors)
     layer.transform()
     return layer
+
+
+def _default_config(layer: HummingLayer, rows: int, **options: Any) -> dict[str, Any]:
+    """Naming the default, rather than leaving Humming to look it up, compiles one kernel in place of 30."""
+    defaults = get_heuristics_config(layer.humming_config, **options)
+    return next(config for above, up_to, config in defaults if above < rows <= up_to)
+
+
+def _calls(
+    x: Tensor, layers: Sequence[HummingLayer], configs: Mapping[str, Any]
+) -> dict[str, list[Callable[[], Tensor]]]:
+    return {
+        name: [functools.partial(layer, x, tuning_config=json.dumps(config)) for layer in layers]
+        for name, config in configs.items()
+    }
 
 
 def contenders(
@@ -53,16 +71,18 @@ def contenders(
     tensors = _tensors(w)
     layers = [_layer(tensors, w, x.dtype) for _ in range(copies)]
 
-    # Naming the default, rather than leaving Humming to look it up, compiles one kernel in place of 30.
-    defaults = get_heuristics_config(layers[0].humming_config)
-    default = next(config for above, up_to, config in defaults if above < len(x) <= up_to)
-    configs = {DEFAULT: default}
+    configs = {DEFAULT: (default := _default_config(layers[0], len(x)))}
     if tuned is not None:
         configs[TUNED] = tuned.get(f"{len(x)},{w.shape[0]},{w.shape[1]}", default)
-    return {
-        name: [functools.partial(layer, x, tuning_config=json.dumps(config)) for layer in layers]
-        for name, config in configs.items()
-    }
+    return _calls(x, layers, configs)
+
+
+def w4a8_contenders(x: Tensor, w: FP4Tensor, copies: int) -> dict[str, list[Callable[[], Tensor]]]:
+    """Returns Humming's MXFP4 GEMM that quantises x to FP8, with its default config and with PDL on too."""
+    tensors = _tensors(w)
+    layers = [_layer(tensors, w, x.dtype, input_config={"dtype": "float8e4m3"}) for _ in range(copies)]
+    default = _default_config(layers[0], len(x))
+    return _calls(x, layers, {DEFAULT: default, OVERLAPPED: {**default, "use_pdl": True}})
 
 
 def grouped_contenders(
@@ -70,8 +90,7 @@ def grouped_contenders(
 ) -> dict[str, Callable[[Tensor, Tensor], Tensor]]:
     """Returns Humming's contiguous grouped GEMM, with its default config and with PDL turned on too."""
     layer, mode = _layer(_tensors(w), w, dtype, pad_k=128), "grouped_contiguous"
-    defaults = get_heuristics_config(layer.humming_config, gemm_type=mode)
-    default = next(config for above, up_to, config in defaults if above < rows <= up_to)
+    default = _default_config(layer, rows, gemm_type=mode)
     # Its offsets start with a zero.
     layouts = {offsets: torch.nn.functional.pad(offsets, (1, 0)) for offsets in all_offsets}
     compute = json.dumps({"gemm_type": mode})

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import json
 import time
 from pathlib import Path
@@ -16,11 +17,32 @@ import torch
 import transformers
 
 import fp4kit
+from fp4kit.core.activations import ActQuant
+from fp4kit.core.formats import FORMATS
 from fp4kit.models import texts
 from fp4kit.models.evaluation import evaluate
+from fp4kit.reference import linear, round_weight_to_fp8
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WINDOWS, WINDOW = 8, 512
+
+
+def as_on_fp8_cores(model: Any) -> None:
+    """Makes each FP4 layer round x and its weight as W4A8 does on the FP8 tensor cores. Sums stay exact."""
+
+    def forward(layer: Any, x: torch.Tensor) -> torch.Tensor:
+        w = layer.weight
+        rounded = round_weight_to_fp8(w.codes, w.scales, FORMATS[w.format], w.global_scale)
+        y = (
+            linear(x.flatten(0, -2), rounded, ActQuant("fp8", w.rotation))
+            .to(x.dtype)
+            .unflatten(0, x.shape[:-1])
+        )
+        return y if layer.bias is None else y + layer.bias
+
+    for layer in model.modules():
+        if isinstance(layer, fp4kit.nn.Linear):
+            layer.forward = functools.partial(forward, layer)
 
 
 def main() -> None:
@@ -31,6 +53,7 @@ def main() -> None:
         "--recipe", nargs="+", default=[], help="FORMAT,RULE,WINDOWS[,ACTIVATIONS[,ROTATION]]"
     )
     parser.add_argument("--peer", nargs="+", type=Path, default=[], help="another library's checkpoints")
+    parser.add_argument("--w4a8", action="store_true", help="also run each recipe as the FP8 tensor cores do")
     arguments = parser.parse_args()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     reference = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
@@ -52,6 +75,9 @@ def main() -> None:
         model, start = copy.deepcopy(reference), time.process_time()
         fp4kit.quantize_model(model, format, scale_rule=rule, calibration=data, **options)
         show(model, library="fp4kit", recipe=recipe, cpu_seconds=round(time.process_time() - start))
+        if arguments.w4a8:
+            as_on_fp8_cores(model)
+            show(model, library="fp4kit", recipe=f"{recipe} on the FP8 tensor cores")
     for folder in arguments.peer:
         show(fp4kit.load_model(folder, dtype=torch.float32), library="peer", recipe=folder.name)
         model = fp4kit.load_model(folder, dtype=torch.float32, activations="checkpoint")

@@ -1,5 +1,7 @@
 """Right answers from ml_dtypes and fp64, sharing no code with fp4kit."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -57,6 +59,21 @@ def values_of(w):
     return decode(w.codes, w.scales, w.format, w.global_scale)
 
 
+def values_in_fp8(w):
+    """What the FP8 tensor cores make of a weight, in fp64. Here a row's unit comes from values, not bytes."""
+    scales, elements = SCALES[w.format].to(w.device)[w.scales.long()].double(), ELEMENTS.to(w.device)
+    blocks = elements[nibbles(w.codes).long()].unflatten(-1, (-1, BLOCK[w.format]))
+    largest = scales.where(blocks.ne(0).any(-1), 0).amax(-1, keepdim=True)
+    if w.format == "mxfp4":
+        unit = largest.clamp(min=2.0**-120) / 64
+    else:
+        unit = 6 / 64.0 ** ((largest * 64 <= 448).double() + (largest * 64**2 <= 448))
+    # E4M3 has three bits of mantissa, down to 2^-6.
+    units = (blocks * scales[..., None]).flatten(-2) / unit
+    step = (1 << (torch.frexp(units).exponent - 4).clamp(min=-9) + 9).double() / 512
+    return (units / step).round() * step * unit * (1 if w.global_scale is None else w.global_scale.double())
+
+
 def rounded_activations(x, format, input_scale=None):
     """What finite x means once quantised, in fp32."""
     if format == "fp8":
@@ -100,12 +117,16 @@ def relative_error(y, exact):
 def assert_gemm(y, x, weight, bias=None, *, on_fp8_cores=False, rounds_weights=False):
     """Holds y to the documented bounds, element by element and, given enough elements, in L2."""
     weight_error, l2_bound = WEIGHT_ROUNDING[x.dtype] if rounds_weights else (0, 0)
+    _assert_within(y, x, weight, bias, on_fp8_cores * 2.0**-6 + weight_error, l2_bound)
+
+
+def _assert_within(y, x, weight, bias, added_to_c, l2_bound):
     x, weight = x.double(), weight.double()
     bias = x.new_zeros(()) if bias is None else bias.double()
     exact = x @ weight.T + bias
     assert y.shape == exact.shape
     info = torch.finfo(y.dtype)
-    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + on_fp8_cores * 2.0**-6 + weight_error
+    c = (x.shape[-1] + 8) * 2.0 ** (-23 if y.is_cuda else -24) + added_to_c
     summing = c * (x.abs() @ weight.abs().T + bias.abs())
     half_ulp = torch.exp2((exact.abs() + summing).clamp(min=info.tiny).log2().floor()) * info.eps / 2
     error = y.double() - exact
@@ -117,17 +138,22 @@ def assert_gemm(y, x, weight, bias=None, *, on_fp8_cores=False, rounds_weights=F
         assert error.norm() <= max(L2_BOUND[y.dtype], l2_bound) * exact.norm()
 
 
+def assert_w4a8(y, x, weight, bias=None, *, l2_bound=None):
+    """Holds y to the bounds of W4A8 on the FP8 tensor cores, given both operands as they are rounded."""
+    _assert_within(y, x, weight, bias, 1 / 3, l2_bound or math.hypot(L2_BOUND[y.dtype], 1.5e-3))
+
+
 def assert_same(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
-def assert_grouped(y, x, weights, ends, bias=None):
+def assert_grouped(y, x, weights, ends, bias=None, check=assert_gemm):
     """Each expert's rows are held to the bounds of a GEMM, and the rest are zero."""
     assert y.shape == (len(x), weights.shape[1])
     first = 0
     for expert, end in enumerate(ends.tolist()):
         if first < end:
-            assert_gemm(y[first:end], x[first:end], weights[expert], None if bias is None else bias[expert])
+            check(y[first:end], x[first:end], weights[expert], None if bias is None else bias[expert])
         first = end
     assert not y[first:].any()
 

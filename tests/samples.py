@@ -32,6 +32,16 @@ def identity(k, format, device):
     return FP4Tensor.from_packed(ones[:, ::2] | ones[:, 1::2] << 4, scales.to(device), format)
 
 
+def every_scale(format, device, largest_bytes=None):
+    """A row for each largest scale byte, with the bytes below it and every code."""
+    largest = torch.arange(*largest_bytes or (0, 253 if format == "mxfp4" else 127))
+    below = torch.arange(32 if format == "mxfp4" else 128)
+    scales = (largest[:, None] - below).clamp(min=0).to(torch.uint8)
+    codes = torch.arange(scales.shape[1] * BLOCK[format]).add(largest[:, None]).mul(7) % 16
+    pairs = (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8)
+    return FP4Tensor.from_packed(pairs, scales, format).to(device)
+
+
 def rows(m, k, dtype, device):
     return varied(m, k).to(device, dtype)
 

@@ -59,7 +59,8 @@ def test_the_table(device):
 
 
 @pytest.mark.parametrize(
-    "activations", [(), ("--activations", "nvfp4"), ("--activations", "fp8", "--rotation", "32")]
+    "activations",
+    [(), ("--activations", "auto"), ("--activations", "nvfp4"), ("--activations", "fp8", "--rotation", "32")],
 )
 def test_json_on_standard_output(device, activations):
     document = json.loads(
@@ -91,17 +92,25 @@ def test_the_matmul_suite(device, monkeypatch):
     assert "1 of 1 results are wrong" in run(*args, status=1).stderr
 
 
-def test_the_experts_suite(device, monkeypatch):
+@pytest.mark.parametrize("activations", [(), ("--activations", "fp8")], ids=str)
+def test_the_experts_suite(device, monkeypatch, activations):
     monkeypatch.setitem(experts.LAYERS, "cuda", experts.LAYERS["cpu"])
-    args = "bench", "--suite", "experts", "--format", "nvfp4", "--device", str(device)
+    args = "bench", "--suite", "experts", "--format", "nvfp4", "--device", str(device), *activations
     assert "small" in run(*args, "--json", "out.json").stdout
     results = json.loads(Path("out.json").read_text())["results"]
     assert [each["tokens"] for each in results] == list(experts.TOKENS[device.type])
     assert all(each["correct"] and each["speedup"] == each["dense_us"] / each["time_us"] for each in results)
     monkeypatch.setattr(
-        experts, "grouped_linear", lambda x, w, offsets: fp4kit.grouped_linear(x, w, offsets // 2)
+        experts, "grouped_linear", lambda x, w, offsets, **_: fp4kit.grouped_linear(x, w, offsets // 2)
     )
     assert "results are wrong" in run(*args, status=1).stderr
+
+
+def test_w4a8_is_checked_against_the_rounded_weight(fragment_gpu):
+    args = "bench", "--shape", "600,4096,4096", "--activations", "auto", "--json"
+    for row in json.loads(run(*args).stdout)["results"]:
+        assert row["correct"]
+        assert ("FP8" in row["kernel"]) == (torch.cuda.get_device_capability() >= (8, 9))
 
 
 def test_the_l2_suite(device):
@@ -172,6 +181,7 @@ def test_a_real_files_matrices():
         ("--suite residual --shape 1,8,24", "block size 16, got K = 24"),
         ("--suite matmul --plot", "--plot does not go with --suite matmul"),
         ("--suite experts --dtype fp16", "--dtype does not go with --suite experts"),
+        ("--suite experts --activations int4", "got 'int4'"),
         ("--suite l2 --shapes quick", "--shapes does not go with --suite l2"),
         ("--dtype int8", "got 'int8'"),
         ("--device tpu", "got 'tpu'"),

@@ -18,7 +18,9 @@ def contenders(x, w, copies, tuned):
 
 
 def test_it_writes_each_contenders_times(monkeypatch, tmp_path, capsys):
-    monkeypatch.setitem(sys.modules, "humming_peer", SimpleNamespace(contenders=contenders, TUNED="tuned"))
+    monkeypatch.setitem(
+        sys.modules, "humming_peer", SimpleNamespace(contenders=contenders, DEFAULT="default", TUNED="tuned")
+    )
     monkeypatch.setattr("fp4kit.core.environment.find_device", lambda name: torch.device("cpu"))
     monkeypatch.chdir(tmp_path)
     Path("tuned.json").write_text('{"1,32,64": {}}')

@@ -29,7 +29,7 @@ def timings(script, constants):
         for problem, configs in contests:
             own = times.setdefault(script.key_of(problem), {script.ACT_QUANT: 1.25})
             own |= {str(config): cost_model.estimate(config, problem, H100) for config in configs}
-            own[script.FP8] = cost_model.fp8_time(problem, H100)
+            own[script.UPCONVERT] = cost_model.upconvert_time(problem, H100)
     return {"environment": {}, "gpu": dataclasses.asdict(H100), "microseconds": times}
 
 
@@ -41,7 +41,13 @@ def test_it_finds_the_constants_of_another_gpu(script):
     assert report["fitted"]["RMS log error"] < 0.01
     assert report["fitted"]["chosen over fastest"] < 1.005
     fitted = {name: values[1] for name, values in report["constants, current and fitted"].items()}
-    for name in ("WGMMA_LAUNCH", "CLUSTER_REDUCE_PER_MB", "IDLE_SM_REFUND", "FP8_COLUMN"):
+    for name in (
+        "WGMMA_LAUNCH",
+        "CLUSTER_REDUCE_PER_MB",
+        "IDLE_SM_REFUND",
+        "UPCONVERT_COLUMN",
+        "FP8_QUANT_PER_ELEMENT",
+    ):
         assert fitted[name] == pytest.approx(truth[name], rel=0.05), name
     assert fitted["ACT_QUANT_LAUNCH"] == 1.25
 

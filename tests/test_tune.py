@@ -10,14 +10,16 @@ from safetensors.torch import save_file
 from typer.testing import CliRunner
 
 import fp4kit
+from fp4kit import reference
 from fp4kit.bench import trials
 from fp4kit.cli import app
+from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import NVFP4
 from fp4kit.dispatch import tuning
 from fp4kit.kernels.cpu import torch_tiles
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import WgmmaConfig
-from fp4kit.kernels.problem import GemmProblem
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 from tests.conftest import CPU, described, forget_tuning
 from tests.kernels.compiler import GPUS
 from tests.oracles import assert_gemm, values_of
@@ -48,7 +50,7 @@ def launchers(monkeypatch):
     monkeypatch.setattr("fp4kit.dispatch.get_backend", lambda device: backend)
     monkeypatch.setattr(heuristics, "tuning_candidates", lambda problem, info: list(candidates))
     monkeypatch.setattr(trials, "compile_all", lambda *args: [(1, 1)])
-    monkeypatch.setattr(trials, "_launcher", lambda config, problem, info: candidates[config])
+    monkeypatch.setattr(trials, "launcher_for", lambda config, problem, info: candidates[config])
     return candidates
 
 
@@ -140,6 +142,7 @@ def test_a_damaged_file_is_set_aside_and_a_newer_one_is_refused(launchers, cache
         ("--shape 1,32,64 -m 2", "--rows goes with"),
         ("--shape 1,32,64 --dtype fp32", "'fp32'"),
         ("--shape 1,32,64 --format int4", "'int4'"),
+        ("--shape 1,32,64 --activations nvfp4", "must be 'auto' or 'fp8', got 'nvfp4'"),
         ("--weights missing.safetensors", "missing.safetensors is not a file"),
         ("--shape 32,64 " + " ".join(f"-m {m}" for m in range(1, 5002)), "at most 10000 GEMMs, got 10002"),
     ],
@@ -175,3 +178,35 @@ def test_linear_runs_what_was_tuned(fragment_gpu):
     assert fp4kit.explain(x, w).kernel == result["best"]
     assert "tuning file" in fp4kit.explain(x, w).reason
     assert_gemm(fp4kit.linear(x, w), x, values_of(w))
+
+
+def test_activations_add_one_fp8_entry_for_both_dtypes(launchers):
+    def w4a8(x, scales, w, bias, out):
+        rounded = reference.round_weight_to_fp8(w.codes, w.scales, w.format, w.global_scale)
+        out.copy_(reference.linear(x, rounded, ActQuant("fp8")))
+
+    first, second, *_ = launchers
+    launchers |= dict.fromkeys(launchers, lambda *args: None) | {first: torch_tiles.linear}
+    launchers[second] = w4a8
+    results = json.loads(
+        tune(*ONE, "--dtype", "bf16", "--dtype", "fp16", "--activations", "auto", "--json").stdout
+    )["results"]
+    assert [(each["activations"], each["best"]) for each in results] == [(None, str(first))] * 2 + [
+        ("fp8", str(second))
+    ]
+    assert [name.split()[1] for name in tuning.entries(H100)] == ["bfloat16", "float16", "float8_e4m3fn"]
+
+
+def test_linear_runs_what_was_tuned_for_fp8(fragment_gpu):
+    if not heuristics.fp8_tiles_for(DeviceInfo.of(fragment_gpu)):
+        pytest.skip("needs FP8 tensor cores")
+    args = "--shape", "2048,4096,4096", "--format", "nvfp4", "--activations", "fp8", "--jobs", "4", "--json"
+    _, result = json.loads(tune(*args).stdout)["results"]
+    assert len(result["screened_us"]) > 3
+    assert not result["rejected"]
+
+    forget_tuning()
+    w, x = weight(4096, 4096, "nvfp4", fragment_gpu), rows(2048, 4096, torch.bfloat16, fragment_gpu)
+    explanation = fp4kit.explain(x, w, activations="auto")
+    assert explanation.kernel.endswith(result["best"])
+    assert "tuning file" in explanation.reason

@@ -13,6 +13,7 @@ import torch
 
 import fp4kit
 from fp4kit.core import environment
+from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import MXFP4, NVFP4
 from fp4kit.core.packed import ExactDtype
 from fp4kit.dispatch import gemm, tuning
@@ -65,6 +66,21 @@ def test_an_entry_serves_its_own_gemm_gpu_and_versions_alone(monkeypatch):
         monkeypatch.setattr(environment, "versions", lambda name=name: versions | {name: "99"})
         forget_tuning()
         assert explain().kernel == str(DEFAULT)
+
+
+@pytest.mark.parametrize("m", [16, 1024])
+@pytest.mark.parametrize("fp8_time", [5, 50, None, "5", float("nan"), -1, 10**400], ids=lambda v: str(v)[:5])
+def test_auto_goes_by_the_tuned_times_if_it_has_both(m, fp8_time):
+    plain = PROBLEM._replace(m=m)
+    sixteen, fp8 = (heuristics.tuning_candidates(each, H100)[-1] for each in (plain, plain.as_w4a8()))
+    entries = {
+        tuning.entry_name(problem): {"settings": tuning.serialize_config(config), "microseconds": time}
+        for problem, config, time in ((plain, sixteen, 20.0), (plain.as_w4a8(), fp8, fp8_time))
+    }
+    tuning.update(tuning.path(), tuning.section_name(H100), entries)
+    is_fp8 = {5: True, 50: False}.get(fp8_time, m == 1024)
+    kernel = explain(plain._replace(act_quant=ActQuant("auto"))).kernel
+    assert kernel == (f"quantise x to fp8, then {fp8}" if is_fp8 else str(sixteen))
 
 
 def test_version_1_stays_readable(file, monkeypatch):

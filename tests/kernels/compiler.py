@@ -105,7 +105,7 @@ def preparation(architecture, form, m, k, act_quant, dtype):
 
 
 def around_the_fp8_units(architecture, rotation):
-    from fp4kit.kernels.fragment.gemm_fp8 import fix_up_spec, upconvert_spec
+    from fp4kit.kernels.fragment.gemm_upconvert import fix_up_spec, upconvert_spec
 
     info, act_quant = GPUS[architecture], ActQuant("mxfp4", rotation)
     problem = problem_for("mxfp4", "fragment", 4096, 4096, act_quant, bias_dtype=torch.bfloat16)
@@ -137,7 +137,7 @@ def _compiled_by(architecture, launch):
 def _weight(format, layout, k=2048):
     global_scale = torch.ones(()) if format != "mxfp4" else None
     w = Packed.empty(STORED_FORMATS[format], LAYOUTS[layout], (256, k), global_scale, torch.device("cpu"))
-    w.row_exponents = None if format != "mxfp4" else torch.empty(256, dtype=torch.uint8)
+    w.row_exponents = torch.empty(256, dtype=torch.uint8)
     return w
 
 

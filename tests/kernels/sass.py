@@ -43,6 +43,14 @@ def mma_loop(program):
     return min((loop for loop in loops if any(op.name.endswith("MMA") for op in loop)), key=len)
 
 
+def mma_loops(program):
+    """The shortest loop around each MMA, without repeats."""
+    loops = [range(op.target, end) for end, op in enumerate(program) if op.target is not None]
+    mmas = [index for index, op in enumerate(program) if op.name.endswith("MMA")]
+    shortest = {min((loop for loop in loops if index in loop), key=len) for index in mmas}
+    return [program[loop.start : loop.stop] for loop in shortest]
+
+
 def _registers(operand, count):
     first = _REGISTER.fullmatch(operand.removesuffix(".reuse"))
     return frozenset(range(int(first[1]), int(first[1]) + count)) if first else frozenset()

@@ -3,6 +3,8 @@
 The fragment kernels take M, N and K at run time, so one compile covers short and long K alike.
 """
 
+import dataclasses
+import itertools
 import multiprocessing
 import os
 import re
@@ -141,6 +143,74 @@ def test_tiles_that_add_corrections(build, target, dtype, n, variant):
     assert_fragment_kernel(build, *target, "nvfp4+fp8", dtype, n, variant)
 
 
+# An FP8 tile's totals fill its registers. A few values may wait in memory, outside every main loop.
+FP8_SPILL_BYTES = 64
+FP8_VARIANTS = [
+    ("nvfp4", BF16, 4096, (BF16, None, True)),
+    ("mxfp4", FP16, 4096, (FP16, FP16, True)),
+    ("nvfp4", FP16, 199, (FP16, FP32, True)),
+]
+
+
+def assert_fp8_kernel(report, architecture, tile, widths=1):
+    program = sass.parse(report.listing)
+    assert report.spilled_bytes <= FP8_SPILL_BYTES
+    assert report.registers <= tile.registers
+    loops = sass.mma_loops(program)
+    assert len(loops) == widths
+    for loop in loops:
+        counts = Counter(op.name for op in loop)
+        fragments = counts["QGMMA"] or counts["QMMA"] // (tile.block_m // 8)
+        assert fragments > 0
+        assert not counts.keys() & {"LDL", "STL", "STS", "STSM", "SHFL", "HMMA", "HGMMA", "F2FP"}
+        # Ten permutes and nine logic operations make a fragment.
+        assert counts["PRMT"] + counts["LOP3"] <= 20 * fragments
+    if architecture == "sm_90":
+        assert not sass.wgmma_races(program)
+        waits = Counter(op.operands[1] for op in program if op.opcode.startswith("WARPGROUP.DEPBAR"))
+        assert waits["0x0"] == widths, "decoding no longer overlaps the wgmma"
+        assert not any(op.name == "R2UR" for op in itertools.chain(*loops)), "the stage is no longer uniform"
+
+
+@pytest.mark.parametrize(
+    ("target", "format", "dtype", "n", "variant"),
+    some_of(
+        [(name, tile) for name in ("sm_89", "sm_90") for tile in heuristics.fp8_tiles_for(GPUS[name])][::-1],
+        FP8_VARIANTS,
+    ),
+    ids=str,
+)
+def test_fp8_tiles(build, target, format, dtype, n, variant):
+    architecture, tile = target
+    config = (
+        WgmmaConfig(tile, 132, GPUS["sm_90"].shared_memory) if architecture == "sm_90" else MmaConfig(tile)
+    )
+    (report,) = build(compiler.fragment, architecture, config, format, dtype, n, variant)
+    assert_fp8_kernel(report, architecture, tile)
+    assert ("UTMASTG" in report.listing) == (n % 16 == 0 and getattr(tile, "staged_bands", 0) > 0)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "dtype", "n", "variant"), some_of(["sm_90", "sm_89"], FP8_VARIANTS), ids=str
+)
+def test_grouped_fp8_tiles(build, architecture, format, dtype, n, variant):
+    tile = heuristics.grouped_fp8_tile(
+        problem.GemmProblem(FORMATS[format], dtype, 64, n, 4096, 32), GPUS[architecture]
+    )
+    report = build(compiler.grouped, architecture, tile, format, dtype, n, variant)
+    assert_fp8_kernel(report, architecture, tile, len(getattr(tile, "widths", [0])))
+
+
+def test_on_ada_fp8_takes_fewer_instructions_than_16_bits(build, format):
+    (fp8,) = heuristics.fp8_tiles_for(GPUS["sm_89"])
+    sizes = []
+    for tile in (fp8, dataclasses.replace(fp8, is_fp8=False)):
+        (report,) = build(compiler.fragment, "sm_89", MmaConfig(tile), format, BF16, 4096, (BF16, None, True))
+        # A NOP only fills time that an MMA takes anyway.
+        sizes.append(sum(op.name != "NOP" for op in sass.mma_loop(sass.parse(report.listing))))
+    assert sizes[0] < sizes[1]
+
+
 @pytest.mark.parametrize(
     ("target", "dtype", "order", "reads_c"),
     some_of(
@@ -168,8 +238,9 @@ def test_the_dense_gemm_moves_everything_by_tma(build, target, dtype, order, rea
         ("sm_90", problem.VALUES, 16, 28672, ActQuant("nvfp4", 128), BF16),
         ("sm_90", problem.AITER_VALUES, 256, 1536, ActQuant("mxfp4"), BF16),
         ("sm_90", problem.FP8, 4096, 28672, ActQuant("mxfp4", 128), BF16),
-        ("sm_90", problem.FP8, 4096, 14336, ActQuant("fp8"), FP16),
-        ("sm_89", problem.FP8, 4096, 4096, ActQuant("fp8"), BF16),
+        ("sm_90", problem.SHUFFLED_FP8, 4096, 14336, ActQuant("fp8"), FP16),
+        ("sm_90", problem.SHUFFLED_FP8, 128, 28672, ActQuant("fp8", 128), BF16),
+        ("sm_89", problem.SHUFFLED_FP8, 4096, 4096, ActQuant("fp8"), BF16),
         ("sm_89", problem.FP8, 4096, 65536, ActQuant("mxfp4"), FP32),
         ("sm_80", problem.VALUES, 4096, 14336, ActQuant("fp8", 32), BF16),
     ],
@@ -335,6 +406,10 @@ def test_grouped_tiles(build, target, format, dtype, n, variant):
         ops = sass.parse(report.listing)
         waits = Counter(op.operands[1] for op in ops if op.opcode.startswith("WARPGROUP.DEPBAR"))
         assert waits["0x0"] == len(tile.widths), "decoding no longer overlaps the wgmma"
+        # Only the zeroing of the tail may store less.
+        assert n % 16 or sum(op.opcode.startswith("STG.E.U16") for op in ops) < tile.bands, (
+            "stores are narrow"
+        )
     else:
         assert report.shared_memory <= tile.shared_memory(FORMATS[format]) <= GPUS[architecture].shared_memory
 

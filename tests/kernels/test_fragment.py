@@ -10,9 +10,10 @@ from fp4kit.core.activations import ActQuant
 from fp4kit.core.layouts import AITER
 from fp4kit.core.packed import Packed
 from fp4kit.dispatch import get_backend
-from fp4kit.kernels.fragment import cost_model, heuristics
-from fp4kit.kernels.fragment.config import MAX_SPLIT_K, MmaConfig, MmaTile, WgmmaConfig
+from fp4kit.kernels.fragment import cost_model
+from fp4kit.kernels.fragment.config import MmaTile, WgmmaConfig
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
+from tests.kernels.configs import ways
 from tests.oracles import BLOCK, assert_gemm, rounded_activations, values_of
 from tests.samples import rows, weight
 
@@ -21,31 +22,11 @@ TILES = [*cost_model.MMA_COSTS, *cost_model.WGMMA_COSTS]
 SPECIAL_TILES = [*cost_model.MMA_SPECIAL_TILES, *cost_model.WGMMA_AITER_TILES]
 
 
-@pytest.fixture(params=[tile for tile in TILES if tile not in SPECIAL_TILES], ids=str)
+@pytest.fixture(params=[tile for tile in TILES if tile not in SPECIAL_TILES and not tile.is_fp8], ids=str)
 def tile(request, fragment_gpu):
     if request.param in cost_model.WGMMA_COSTS and not DeviceInfo.of(fragment_gpu).has_wgmma:
         pytest.skip("needs Hopper")
     return request.param
-
-
-def ways(tile, x, w):
-    if isinstance(tile, MmaTile):
-        return [MmaConfig(tile, splits) for splits in ((1, 3, MAX_SPLIT_K) if tile.allows_split_k else (1,))]
-    tiles, steps = tile.num_tiles(len(x), len(w)), tile.steps(x.shape[1])
-    claim = DeviceInfo.of(x.device).shared_memory_per_cta(tile.ctas_per_sm)
-    whole = [WgmmaConfig(tile, blocks, claim) for blocks in {tiles, -(-tiles // 4)}]
-    streamed = [
-        WgmmaConfig(tile, blocks, claim, shared)
-        for shared in {tiles, -(-tiles // 3)}
-        for blocks in (2, shared + 1, 3 * shared + 1)
-        if blocks <= shared * steps
-    ]
-    clustered = [
-        WgmmaConfig(tile, tiles * size, claim, tiles, size)
-        for size in heuristics.CLUSTER_SIZES
-        if size <= steps and tile.fits_cluster_partials(size, claim)
-    ]
-    return whole + streamed + clustered
 
 
 def multiply(config, x, w, bias=None):
@@ -68,7 +49,9 @@ def format(request, tile):
 )
 def test_each_tile_on_awkward_shapes(fragment_gpu, tile, format, dtype):
     """Less than a tile, and more than one group of them; K from one block to more than a lap of the ring."""
-    for m, n in ((1, 1), (tile.block_m - 1, tile.block_n - 1), (9 * tile.block_m + 1, 2 * tile.block_n + 7)):
+    shapes = [(1, 1), (tile.block_m - 1, tile.block_n - 1), (9 * tile.block_m + 1, 2 * tile.block_n + 7)]
+    # TMA stores only rows that are aligned.
+    for m, n in shapes + [(2 * tile.block_m + 9, tile.block_n + 16)] * bool(getattr(tile, "staged_bands", 0)):
         for k in (BLOCK[format], 192, columns_in_a_lap(tile) + 576 + BLOCK[format]):
             w, x = weight(n, k, format, fragment_gpu), rows(m, k, dtype, fragment_gpu)
             bias = torch.randn(n, dtype=dtype, device=fragment_gpu)

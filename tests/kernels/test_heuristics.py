@@ -62,6 +62,30 @@ def test_with_corrections_any_shape_is_one_launch_that_fits(info, m, n, blocks):
         assert choice.tile.stages(RESIDUAL, choice.shared_memory) >= 3
 
 
+@pytest.mark.parametrize("info", [GPUS["sm_89"], H100, SLICE], ids=lambda info: info.name)
+@given(m=sizes, n=sizes, blocks=sizes)
+def test_any_shape_gets_an_fp8_config_that_fits(info, format, m, n, blocks):
+    format = FORMATS[format]
+    problem = gemm_problem(m, n, blocks * format.block_size, format).as_w4a8()
+    everything = heuristics.tunable_configs(problem, info)
+    assert heuristics.best_fp8_config(problem, info) in everything
+    for choice in everything:
+        assert choice.tile.is_fp8
+        assert problem.k <= 1 << 16 or choice.tile.block_m <= 192
+        if isinstance(choice, MmaConfig):
+            assert choice.tile.shared_memory(format) <= info.shared_memory
+        else:
+            assert choice.tile.stages(format, choice.shared_memory) >= 3
+
+
+@pytest.mark.parametrize("architecture", ["sm_89", "sm_90"])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (3584, 18944), (28672, 4096)])
+def test_fp8_is_estimated_faster_for_prefill_and_slower_for_decoding(architecture, n, k):
+    for m in (1, 16, 32, 256, 300, 1000, 4096):
+        fp8, sixteen = heuristics.estimated_times(gemm_problem(m, n, k), GPUS[architecture])
+        assert (fp8 < sixteen) == (m > 32), m
+
+
 @each_card
 @each_weight
 def test_every_batch_size_of_a_weight_takes_at_most_ten_compiles(info, n, k):

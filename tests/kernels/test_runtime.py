@@ -18,7 +18,7 @@ from tests.kernels.compiler import GPUS
 runtime = pytest.importorskip("fp4kit.kernels.runtime")
 from fp4kit.dispatch.fragment import FragmentBackend, make_launcher  # noqa: E402
 from fp4kit.kernels import gemm_dense  # noqa: E402
-from fp4kit.kernels.fragment import gemm_fp8, gemm_grouped, gemm_wgmma, launch  # noqa: E402
+from fp4kit.kernels.fragment import gemm_grouped, gemm_upconvert, gemm_wgmma, launch  # noqa: E402
 
 BF16, STREAM, WORKSPACE = torch.bfloat16, 7, 0x7000_0000_0000
 KERNEL = SimpleNamespace(arg_names=["a", "N", "b", "SYMBOLS"], __name__="kernel")
@@ -63,7 +63,7 @@ def operands(problem):
     codes, scales, exponents, corrections = (torch.empty(16, dtype=torch.uint8) for _ in range(4))
     global_scale = torch.ones(()) if format.has_global_scale else None
     w = Packed(
-        *(format, FRAGMENT, shape, codes, scales, global_scale, None if global_scale else exponents),
+        *(format, FRAGMENT, shape, codes, scales, global_scale, exponents),
         *(ExactDtype.FP8, None, corrections if format.name == "nvfp4+fp8" else None),
     )
     x, out = torch.empty(problem.m, problem.k, dtype=BF16), torch.empty(problem.m, problem.n, dtype=BF16)
@@ -72,14 +72,14 @@ def operands(problem):
 
 def assert_bound(arguments, problem, x, w, bias, out):
     expected = {
-        **dict.fromkeys(("x_ptr", "x_map"), x),
+        **dict.fromkeys(("x_ptr", "x_map", "tall_x_map"), x),
         **dict.fromkeys(("codes_ptr", "codes_map"), w.codes.data_ptr()),
         **dict.fromkeys(("scales_ptr", "scales_map"), w.scales.data_ptr()),
         **dict.fromkeys(("corrections_ptr", "corrections_map"), runtime.address_of(w.corrections)),
         "global_scale_ptr": runtime.address_of(w.global_scale),
         "row_exponents_ptr": runtime.address_of(w.row_exponents),
         "bias_ptr": bias.data_ptr(),
-        "out_ptr": out.data_ptr(),
+        **dict.fromkeys(("out_ptr", "out_map"), out.data_ptr()),
         **{"m": problem.m, "n": problem.n, "k": problem.k, "x_stride": problem.k, "experts": problem.experts},
     }
     shared = expected.keys() & arguments.keys()
@@ -88,8 +88,8 @@ def assert_bound(arguments, problem, x, w, bias, out):
 
 
 def plan_for(architecture, problem):
-    gpu = GPUS[architecture]
-    return FragmentBackend(torch.device("cuda", 0), "a test", gpu=gpu).plan(problem)
+    backend = FragmentBackend(torch.device("cuda", 0), "a test", gpu=GPUS[architecture])
+    return backend.plan_fp8(problem) if problem.is_w4a8 else backend.plan(problem)
 
 
 @pytest.mark.parametrize(("architecture", "m"), [("sm_90", 1), ("sm_90", 300), ("sm_80", 24)])
@@ -116,25 +116,30 @@ def test_a_grouped_gemm_binds_its_arguments(launches, architecture, m, format):
     assert arguments["offsets_ptr"] == offsets.data_ptr()
 
 
-def test_the_gemm_reads_what_the_quantiser_wrote(launches):
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_89"])
+@pytest.mark.parametrize("experts", [None, 2])
+@pytest.mark.parametrize("activations", ["nvfp4", "fp8"])
+def test_the_gemm_reads_what_the_quantiser_wrote(launches, architecture, experts, activations):
+    sizes, act_quant = (2048, 4096, 1024, experts), ActQuant(activations, 32)
     problem = GemmProblem(
-        STORED_FORMATS["nvfp4"], BF16, 64, 528, 1024, layout=FRAGMENT, act_quant=ActQuant("nvfp4", 32)
+        STORED_FORMATS["nvfp4"], BF16, *sizes, FRAGMENT, ExactDtype.FP16, act_quant=act_quant
     )
-    x, w, bias, out = operands(problem)
-    plan_for("sm_90", problem).run(x, None, w, bias, out)
+    (x, w, bias, out), plan = operands(problem), plan_for(architecture, problem)
+    assert plan.rounds_weight == problem.is_w4a8
+    plan.run(x, None, w, bias, out, torch.zeros(2, dtype=torch.int32) if experts else None)
     quantise, gemm = launches[:2]
-    assert (quantise["x_ptr"], quantise["m"], quantise["k"]) == (x.data_ptr(), 64, 1024)
+    assert (quantise["x_ptr"], quantise["m"], quantise["k"]) == (x.data_ptr(), 2048, 1024)
     assert_bound(gemm, problem, quantise["out_ptr"], w, bias, out)
     assert gemm["x_scales_ptr"] == quantise["row_scales_ptr"] != 0
 
 
-def test_the_fp8_route_binds_its_arguments(launches, monkeypatch):
+def test_the_upconverting_gemm_binds_its_arguments(launches, monkeypatch):
     monkeypatch.setattr(torch, "_scaled_mm", lambda *args, **kwargs: None)
     problem = GemmProblem(
         STORED_FORMATS["mxfp4"], BF16, 512, 528, 1024, layout=FRAGMENT, act_quant=ActQuant("mxfp4")
     )
     x, w, bias, out = operands(problem)
-    gemm_fp8.Fp8Launcher(problem, GPUS["sm_90"])(x, None, w, bias, out)
+    gemm_upconvert.UpconvertLauncher(problem, GPUS["sm_90"])(x, None, w, bias, out)
     quantise, upconvert, fix_up = launches
     assert upconvert["codes_ptr"] == w.codes.data_ptr()
     assert fix_up["overflow_rows_ptr"] == quantise["overflow_rows_ptr"] != 0

@@ -240,6 +240,6 @@ def test_the_check_is_blind_to_the_callers_modes(unchecked):
 
 def test_a_residual_stays_with_torch_and_says_so():
     w, x = quantize_residual(torch.randn(8, 32)), rows(2, 32, BF16, CPU)
-    explanation = fp4kit.dispatch.explain(x, w._packed, None, BF16)
+    explanation = fp4kit.dispatch.plan_for(x, w._packed, None, BF16).explanation
     assert explanation.kernel == "torch tiles"
     assert "nvfp4+fp8" in explanation.reason

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4kit import nn
+from fp4kit import nn, reference
 from fp4kit.bench import timing
-from fp4kit.bench.measure import PEER_ERROR, Options, checked_rows, judge
+from fp4kit.bench.measure import PEER_ERROR, Options, arithmetic_of, checked_rows, judge
 from fp4kit.ops import explain, grouped_linear, quantize
 from fp4kit.reference.experts import expert_ids, route
 from fp4kit.tensor import FP4Tensor
@@ -77,8 +77,8 @@ def _both(gemms: Sequence[GroupedGemm], inputs: Sequence[Tensor], offsets: Tenso
     return [gemm(x, offsets) for gemm, x in zip(gemms, inputs, strict=True)]
 
 
-def _packed(w: FP4Tensor, x: Tensor, offsets: Tensor) -> Tensor:
-    return grouped_linear(x, w, offsets)
+def _packed(w: FP4Tensor, activations: str | None, x: Tensor, offsets: Tensor) -> Tensor:
+    return grouped_linear(x, w, offsets, activations=activations)
 
 
 def _dense(w: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
@@ -86,16 +86,19 @@ def _dense(w: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
 
 
 def _judged(
-    gemms: Sequence[GroupedGemm], inputs: Sequence[Tensor], stacks: Sequence[FP4Tensor], offsets: Tensor
+    gemms: Sequence[GroupedGemm],
+    inputs: Sequence[Tensor],
+    stacks: Sequence[FP4Tensor],
+    offsets: Tensor,
+    activations: str | None = None,
 ) -> tuple[float, bool]:
     """Returns the larger of the two GEMMs' errors, and whether both pass."""
     verdicts = []
     for y, x, w in zip(_both(gemms, inputs, offsets), inputs, stacks, strict=True):
-        rows, weights = checked_rows(x), w.dequantize(torch.float32)
+        rows, (act_quant, weights, allowance) = checked_rows(x), arithmetic_of(x, w, activations)
         pairs = zip(x[rows], expert_ids(offsets, len(x))[rows].tolist(), strict=True)
-        verdicts.append(
-            judge(y[rows], torch.stack([weights[expert].double() @ row.double() for row, expert in pairs]))
-        )
+        exact = torch.cat([reference.linear(row[None], weights[expert], act_quant) for row, expert in pairs])
+        verdicts.append(judge(y[rows], exact, allowance))
     return max(error for error, _ in verdicts), all(passes for _, passes in verdicts)
 
 
@@ -104,7 +107,8 @@ def measure(
     layer: Layer, tokens: int, format: str, options: Options, peer: GroupedPeer | None = None
 ) -> ExpertsResult:
     name, experts, top_k, hidden, inner, gating = layer
-    device, generator = options.device, torch.Generator(options.device).manual_seed(0)
+    device, activations = options.device, options.activations
+    generator = torch.Generator(device).manual_seed(0)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=options.dtype)
@@ -121,8 +125,10 @@ def measure(
     )
     all_offsets = [route(states[:, :1], chosen, experts).offsets for chosen in choices]
 
-    contenders: dict[str, list[GroupedGemm]] = {OURS: [functools.partial(_packed, w) for w in stacks]}
-    error, is_correct = _judged(contenders[OURS], inputs, stacks, all_offsets[0])
+    contenders: dict[str, list[GroupedGemm]] = {
+        OURS: [functools.partial(_packed, w, activations) for w in stacks]
+    }
+    error, is_correct = _judged(contenders[OURS], inputs, stacks, all_offsets[0], activations)
     peers = [peer(w, all_offsets, tokens * top_k, options.dtype) for w in stacks] if peer else [{}]
     for other in peers[0]:
         contenders[other] = [each[other] for each in peers]
@@ -134,13 +140,13 @@ def measure(
         contender: [functools.partial(_both, gemms, inputs, offsets) for offsets in all_offsets]
         for contender, gemms in contenders.items()
     }
-    module = nn.Experts(stacks[0], stacks[1], gating=gating)
+    module = nn.Experts(stacks[0], stacks[1], gating=gating, activations=activations)
     calls[WHOLE] = [functools.partial(module, states, chosen, shares) for chosen in choices]
     timings = timing.time_all(calls, device, options.separated)
     ours, theirs, whole = (timings.pop(each) for each in (OURS, DENSE, WHOLE))
     return ExpertsResult(
         *(name, tokens, format),
-        kernels=[explain(x, w).kernel for x, w in zip(inputs, stacks, strict=True)],
+        kernels=[explain(x, w, activations=activations).kernel for x, w in zip(inputs, stacks, strict=True)],
         time_us=ours.microseconds,
         spread=ours.spread,
         dense_us=theirs.microseconds,

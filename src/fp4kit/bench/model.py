@@ -158,7 +158,9 @@ def _built(subject: Subject, format: str | None, options: Options) -> Any:
         model = subject.kind._from_config(subject.config, dtype=options.dtype).eval()
     # So that every answer runs to its full length.
     model.generation_config = type(model.generation_config)(pad_token_id=0)
-    return model if format is None else quantize_model(model, format, rotation=options.rotation)
+    if format is None:
+        return model
+    return quantize_model(model, format, rotation=options.rotation, activations=options.activations)
 
 
 @torch.no_grad()

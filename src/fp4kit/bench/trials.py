@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp4kit.bench import timing
 from fp4kit.bench.cases import Case
-from fp4kit.bench.measure import Options, exact_product, operands, with_copies
+from fp4kit.bench.measure import Options, arithmetic, exact_product, operands, with_copies
 from fp4kit.dispatch.self_test import describe_failure
 from fp4kit.kernels.fragment.config import Config
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
@@ -23,6 +23,8 @@ from fp4kit.ops import quantize
 FINALISTS = 5
 # An output may be off by its own rounding, plus this fraction of a typical output for fp32 accumulation.
 SUMMING_ERROR = 1e-3
+# The FP8 tensor cores' error in the worst of a billion outputs, over its typical size.
+WORST_OVER_TYPICAL = 10
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,18 @@ class Outcome:
         return self.final[self.default] / min(self.final.values()) if self.default in self.final else None
 
 
-def _launcher(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> Any:
+def launcher_for(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> Any:
     # That module needs Triton, which the other commands do not.
     from fp4kit.dispatch.fragment import make_launcher
+    from fp4kit.kernels.fragment.launch import ActQuantThenGemm
 
-    return make_launcher(config, problem, gpu)
+    gemm = make_launcher(config, problem, gpu)
+    # An FP8 GEMM overlaps the launch that quantises x, so the two are timed together.
+    return ActQuantThenGemm(gemm, problem, gpu) if config.tile.is_fp8 else gemm
 
 
 def _kernel_specs(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> tuple[Any, ...]:
-    return tuple(_launcher(config, problem, gpu).kernel_specs((problem.dtype, None, False)))
+    return tuple(launcher_for(config, problem, gpu).kernel_specs((problem.dtype, None, config.tile.is_fp8)))
 
 
 def _compile(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> None:
@@ -91,15 +96,20 @@ def run(problem: GemmProblem, candidates: Sequence[Config], gpu: DeviceInfo, opt
     """Checks every output of each candidate against fp64, and times it. The first is the default."""
     x, dense = operands(Case("", problem.m, problem.n, problem.k), options)
     w = quantize(dense, problem.format.name)
-    exact = exact_product(x, w.dequantize(torch.float32)).float()
+    act_quant, weight, own_error = arithmetic(w._packed, problem.act_quant.format, problem.is_w4a8, x.dtype)
+    exact = exact_product(x, weight, act_quant).float()
+    del weight
     typical = exact.square().mean().sqrt()
-    allowance = exact.abs() * (torch.finfo(x.dtype).eps / 2) + SUMMING_ERROR * typical
+    allowance = (
+        exact.abs() * (torch.finfo(x.dtype).eps / 2)
+        + (SUMMING_ERROR + WORST_OVER_TYPICAL * own_error) * typical
+    )
     weights = [copy._packed for copy in with_copies(w, timing.copies_needed(w.nbytes, x.device))]
     y = x.new_empty(exact.shape)
 
     calls, failures, times = {}, {}, {}
     for config in candidates:
-        launcher = _launcher(config, problem, gpu)
+        launcher = launcher_for(config, problem, gpu)
         try:
             launcher(x, None, weights[0], None, y.fill_(torch.nan))
         except torch.OutOfMemoryError:
@@ -108,7 +118,7 @@ def run(problem: GemmProblem, candidates: Sequence[Config], gpu: DeviceInfo, opt
             failures[config] = describe_failure(error)
             continue
         first = y.clone()
-        calls[config] = [functools.partial(launcher, x, None, weight, None, y) for weight in weights]
+        calls[config] = [functools.partial(launcher, x, None, each, None, y) for each in weights]
         microseconds = timing.time_once(calls[config], x.device, options.separated)
         if wrong := _count_wrong(first, exact, allowance):
             failures[config] = f"{wrong} of {y.numel()} outputs are wrong"
@@ -122,4 +132,6 @@ def run(problem: GemmProblem, candidates: Sequence[Config], gpu: DeviceInfo, opt
     finalists = {config: calls[config] for config in (candidates[0], *fastest) if config in times}
     timings = timing.time_all(finalists, x.device, options.separated)
     final = {config: result.microseconds for config, result in timings.items()}
+    # Each graph had a memory pool of its own, and torch cannot free those during the next capture.
+    torch.cuda.empty_cache()
     return Outcome(problem, candidates[0], times, final, failures)

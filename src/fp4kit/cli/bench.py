@@ -37,8 +37,8 @@ _OF_FP4 = ("--format", "--activations", "--rotation")
 _OF_WEIGHTS = ("--weights", "--rows", "--plot")
 SUITES = {
     "fp4": ("--model",),
-    "model": ("--activations", *_OF_WEIGHTS, "--shapes", "--separated"),
-    "experts": ("--activations", "--rotation", "--dtype", *_OF_WEIGHTS, "--shapes", "--model"),
+    "model": (*_OF_WEIGHTS, "--shapes", "--separated"),
+    "experts": ("--rotation", "--dtype", *_OF_WEIGHTS, "--shapes", "--model"),
     "residual": (*_OF_FP4, "--model"),
     "matmul": (*_OF_FP4, *_OF_WEIGHTS, "--model"),
     "l2": (*_OF_FP4, *_OF_WEIGHTS, "--model", "--shapes", "--separated"),
@@ -83,7 +83,7 @@ def bench(
         str, typer.Option(help="The dtype of x and the dense weight: bf16, fp16 or fp32.")
     ] = "bf16",
     activations: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Quantise x too: mxfp4, nvfp4 or fp8.")
+        str | None, typer.Option(metavar="NAME", help="Quantise x too: auto, mxfp4, nvfp4 or fp8.")
     ] = None,
     rotation: Annotated[
         int | None, typer.Option(metavar="SIZE", help="Use a Hadamard rotation: 16, 32, 64 or 128.")
@@ -106,6 +106,8 @@ def bench(
     given = {"--shapes": shapes, "--weights": weights, "--rows": rows, "--format": format, "--plot": plot}
     flags = {"--activations": activations, "--rotation": rotation, "--separated": separated, "--model": model}
     _check_suite(suite, given | flags | {"--dtype": dtype != "bf16"})
+    if activations is not None:
+        checks.activations(activations, 0, "--activations")
     options = Options(
         find_device(device), dtype_named(dtype), activations, separated, checks.rotation(rotation, 0)
     )
@@ -169,8 +171,6 @@ def _check_suite(suite: str, given: Mapping[str, object]) -> None:
 def _strictest(formats: list[str], activations: str | None) -> Format:
     """Returns the format in use that has the largest blocks."""
     used = [FORMATS[name] for name in formats]
-    if activations is not None:
-        checks.activations(activations, 0, "--activations")
     if activations in FORMATS:
         used.append(FORMATS[activations])
     return max(used, key=lambda format: format.block_size)

@@ -9,12 +9,13 @@ from typing import Any
 
 from rich import filesize
 
-from fp4kit.bench.measure import Options, Result, by_group
+from fp4kit.bench.measure import WITH_AUTO, Options, Result, by_group
 from fp4kit.cli.common import printable
 from fp4kit.cli.options import DTYPE_NAMES
 from fp4kit.core.environment import describe
 from fp4kit.models.evaluation import Report
 
+OWN_COLOURS = {"fp4kit": "#1f6feb", WITH_AUTO: "#2da44e"}
 _BLOCK_NUMBER = re.compile(r"(?<![^.])(\d+)\.")
 
 
@@ -34,7 +35,7 @@ def speedups(results: Sequence[Result], options: Options, file_type: str) -> byt
     for panel, format in zip(panels, formats, strict=True):
         for index, (name, means) in enumerate(series.items()):
             places = [place + (index - (len(series) - 1) / 2) * width for place in range(len(means[format]))]
-            colour = "#1f6feb" if index == 0 else str(0.9 - 0.15 * index)
+            colour = OWN_COLOURS.get(name, str(0.9 - 0.15 * index))
             bars = panel.bar(places, list(means[format].values()), width, label=name, color=colour)
             panel.bar_label(bars, fmt="%.2f", fontsize=7)
         groups = list(series["fp4kit"][format])

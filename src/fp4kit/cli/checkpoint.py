@@ -14,8 +14,9 @@ from fp4kit.checkpoints.dialects.base import Contents
 from fp4kit.checkpoints.read import summarise
 from fp4kit.checkpoints.write import Destination
 from fp4kit.cli import options
-from fp4kit.cli.common import counting
+from fp4kit.cli.common import counting, note
 from fp4kit.cli.report import show_checkpoint
+from fp4kit.core.activations import AUTO
 from fp4kit.core.environment import find_device, require_transformers
 from fp4kit.models import convert as conversion
 from fp4kit.models import texts
@@ -79,7 +80,7 @@ def quantize(
     def plan_for(model_type: object) -> tuple[Recipe, Destination]:
         kind = dialects.writable(dialect, model_type)
         recipe = Recipe(format or kind.default_format, scale_rule, rotation, activations)
-        kind.describe(Contents({"each layer": Scheme(recipe.format, activations, rotation)}, ()))
+        kind.describe(Contents({"each layer": Scheme(recipe.format, recipe.act_quant.format, rotation)}, ()))
         return recipe, Destination(out, kind, overwrite, limit)
 
     # Whatever can be refused is refused before a download.
@@ -92,6 +93,8 @@ def quantize(
         raise ValueError("--tokens, --window and --field go with --calibration")
     staging.check_target(out, overwrite)
     require_transformers("fp4kit quantize")
+    if activations == AUTO:
+        note("Any checkpoint runs with --activations auto, so this one is written with 16-bit activations.")
     checkpoint = open_checkpoint(model, revision, dense_only=True)
     staging.check_target(out, overwrite, checkpoint.files)
     recipe, destination = plan_for(checkpoint.config.get("model_type"))

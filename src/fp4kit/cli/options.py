@@ -34,7 +34,7 @@ ShardSize = Annotated[str, typer.Option(metavar="SIZE", help="The largest size o
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is already in OUT.")]
 Activations = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Quantise activations too: checkpoint, mxfp4, nvfp4 or fp8."),
+    typer.Option(metavar="NAME", help="Quantise activations too: auto, checkpoint, mxfp4, nvfp4 or fp8."),
 ]
 Tokens = Annotated[int, typer.Option(min=2, max=MAX_TOKENS, metavar="N", help="How much of the text to use.")]
 Window = Annotated[

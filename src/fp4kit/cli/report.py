@@ -196,6 +196,7 @@ def tune_json(outcomes: Sequence[Outcome], device: torch.device, separated: bool
         {
             "format": outcome.problem.format.name,
             "dtype": DTYPE_NAMES[outcome.problem.dtype],
+            "activations": outcome.problem.act_quant.format,
             "m": outcome.problem.m,
             "n": outcome.problem.n,
             "k": outcome.problem.k,

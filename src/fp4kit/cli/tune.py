@@ -22,6 +22,7 @@ from fp4kit.cli.common import STANDARD_OUTPUT, note, printable, progress_bar
 from fp4kit.cli.options import dtype_named
 from fp4kit.cli.report import tune_json
 from fp4kit.core import checks, files
+from fp4kit.core.activations import AUTO
 from fp4kit.core.environment import find_device
 from fp4kit.core.formats import FORMATS, Format, format_named
 from fp4kit.dispatch import tuning
@@ -63,6 +64,10 @@ def tune(
     dtype: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="Of x: bf16 or fp16. Repeatable. Default: bf16.")
     ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="auto or fp8: tune the FP8 tensor cores' configs as well."),
+    ] = None,
     separated: Annotated[
         bool, typer.Option("--separated", help="Time with a small torch kernel between calls.")
     ] = False,
@@ -82,6 +87,8 @@ def tune(
     target = find_device(device)
     dtypes = [dtype_named(name, DTYPES) for name in dtype or ["bf16"]]
     problems = _problems(shapes or [], weights, rows, formats, dtypes, target)
+    if activations not in (None, AUTO, "fp8"):
+        raise ValueError(f"--activations, if given, must be 'auto' or 'fp8', got {activations!r}")
     json_file = None if json in (None, STANDARD_OUTPUT) else Path(str(json))
     if json_file is not None:
         files.check_writable(json_file, overwrite)
@@ -91,6 +98,8 @@ def tune(
     if backend.name != "fragment" or backend.gpu is None:
         reason = "only a GPU's kernels have configs to choose" if target.type == "cpu" else backend.reason
         raise ValueError(f"there is nothing to tune on {target}: {reason}")
+    if activations is not None:
+        problems += _in_fp8(problems, backend.gpu)
     file = None if dry_run else _usable_tuning_file()
 
     with backend.current():
@@ -139,6 +148,13 @@ def _problems(
     if len(problems) > MAX_PROBLEMS:
         raise ValueError(f"one run tunes at most {MAX_PROBLEMS} GEMMs, got {len(problems)}")
     return list(problems)
+
+
+def _in_fp8(problems: list[GemmProblem], gpu: DeviceInfo) -> list[GemmProblem]:
+    """Returns the same GEMMs with FP8 x. Its dtype before that hardly matters, so they share one entry."""
+    if not heuristics.fp8_tiles_for(gpu):
+        raise ValueError(f"--activations needs the FP8 tensor cores of Hopper or Ada, got {gpu.name}")
+    return list({tuning.entry_name(each): each for each in map(GemmProblem.as_w4a8, problems)}.values())
 
 
 def _usable_tuning_file() -> Path:

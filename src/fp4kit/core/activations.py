@@ -9,7 +9,14 @@ import torch
 from fp4kit.core.formats import FORMATS
 
 ACTIVATIONS = ("mxfp4", "nvfp4", "fp8")
+# This value of `activations` means "fp8" where the FP8 tensor cores are faster, and None elsewhere.
+AUTO = "auto"
 ROTATIONS = (16, 32, 64, 128)
+
+
+def without_auto(activations: str | None) -> str | None:
+    """Returns what `activations` means off the FP8 tensor cores, and in a checkpoint."""
+    return None if activations == AUTO else activations
 
 
 class ActQuant(NamedTuple):
@@ -34,6 +41,9 @@ class ActQuant(NamedTuple):
     @property
     def has_row_scales(self) -> bool:
         return self.format in ("nvfp4", "fp8")
+
+    def without_auto(self) -> ActQuant:
+        return self._replace(format=without_auto(self.format))
 
     def k_multiple(self, format: str) -> int:
         """Returns what K must be a multiple of, for a weight in `format`."""

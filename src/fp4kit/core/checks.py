@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit.core.activations import ACTIVATIONS, ROTATIONS
+from fp4kit.core.activations import ACTIVATIONS, AUTO, ROTATIONS
 from fp4kit.core.formats import DTYPES, FORMATS, FP32_MAX, Format
 
 # Kernels keep row and column indices in 32 bits. Their offsets have 64.
@@ -129,8 +129,8 @@ def rotation(size: object, k: int) -> int | None:
 
 
 def activations(name: object, k: int, argument: str = "activations") -> None:
-    if not isinstance(name, str) or name not in ACTIVATIONS:
-        raise ValueError(f"{argument}, if given, must be 'mxfp4', 'nvfp4' or 'fp8', got {name!r}")
+    if not isinstance(name, str) or name not in (AUTO, *ACTIVATIONS):
+        raise ValueError(f"{argument}, if given, must be 'auto', 'mxfp4', 'nvfp4' or 'fp8', got {name!r}")
     if name in FORMATS:
         whole_blocks(k, FORMATS[name])
 

@@ -43,7 +43,7 @@ class Packed:
     scales: Tensor
     # fp32: one element, one for each matrix, or one for each row. None for MXFP4.
     global_scale: Tensor | None
-    # uint8: each row's largest scale byte among its non-zero blocks. Only MXFP4 in a fast layout has it.
+    # uint8: each row's largest scale byte among its non-zero blocks. Only a scanned fast layout has it.
     row_exponents: Tensor | None = None
     exact_dtype: ExactDtype = ExactDtype.UNKNOWN
     # The codes hold the values after a block Hadamard rotation of this size.
@@ -148,18 +148,21 @@ def row_scales(global_scale: Tensor | None, shape: tuple[int, ...]) -> Tensor | 
 # In fp16 the row's largest scale becomes 2, and the smallest subnormal is 2^-24.
 FP16_EXPONENT_SPREAD = 24
 # In E4M3 the largest scale becomes 2^6, so that 6 times it fits, and the smallest subnormal is 2^-9.
+FP8_MAX_EXPONENT = 6
 FP8_EXPONENT_SPREAD = 14
+# In E4M3 an NVFP4 row's scales are raised by this many bits at a time, for as long as the largest fits.
+FP8_SHIFT_BITS = 6
 # In bf16 a row is shifted only if it has a scale above 2. The limit then keeps its smallest weights, times x,
 # from underflowing in fp32.
 BF16_UNSHIFTED_BYTE = 128
 BF16_EXPONENT_SPREAD = 64
 
 
-def scan_scales(format: Format, lowest: Tensor, highest: Tensor) -> tuple[Tensor | None, Tensor]:
+def scan_scales(format: Format, lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the row exponents and the tensor's `ExactDtype`, from each row's range of scale bytes."""
     if format.scale_type == "e4m3":
         # The bytes above are NaN or negative.
-        return None, (highest.max() <= formats.E4M3_MAX_BYTE) * int(ExactDtype.FP16)
+        return highest, (highest.max() <= formats.E4M3_MAX_BYTE) * int(ExactDtype.FP16)
     spread = highest.short() - lowest
     in_bf16 = (highest <= BF16_UNSHIFTED_BYTE) | (spread <= BF16_EXPONENT_SPREAD)
     in_bf16 &= highest <= formats.E8M0_MAX_FINITE_BYTE

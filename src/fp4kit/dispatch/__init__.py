@@ -5,7 +5,7 @@ Each module imports only from those before it: `backend`, `cuda_graphs`, `self_t
 """
 
 from fp4kit.dispatch.backend import Backend, Explanation
-from fp4kit.dispatch.gemm import explain, explain_grouped, grouped_input_gradient, grouped_linear, linear
+from fp4kit.dispatch.gemm import grouped_input_gradient, grouped_linear, linear, plan_for
 from fp4kit.dispatch.packing import (
     amax,
     copy,
@@ -29,14 +29,13 @@ __all__ = [
     "copy_into",
     "dequantize",
     "drop_clipped",
-    "explain",
-    "explain_grouped",
     "fake_quantize",
     "from_portable",
     "get_backend",
     "grouped_input_gradient",
     "grouped_linear",
     "linear",
+    "plan_for",
     "quantize",
     "to_portable",
 ]

@@ -19,7 +19,7 @@ from fp4kit.core.formats import Format
 from fp4kit.core.layouts import PORTABLE, Layout
 from fp4kit.core.packed import ExactDtype, Packed, as_matrices, row_scales, scan_scales
 from fp4kit.kernels.cpu import torch_tiles
-from fp4kit.kernels.problem import DeviceInfo, GemmFn, GemmProblem
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Plan(NamedTuple):
     """The kernels for one `GemmProblem`. GPU kernels are not compiled until the plan first runs."""
 
     explanation: Explanation
-    # A `GemmFn`. For a grouped GEMM it also takes the offsets, and x must be rotated and quantised already.
+    # A `GemmFn`. For a grouped GEMM it also takes the offsets.
     run: Callable[..., None]
     # For a grouped GEMM, this writes x's gradient. It takes dy, the weight, dx and the offsets.
     run_backward: Any = None
@@ -50,6 +50,8 @@ class Plan(NamedTuple):
     takes_any_rank: bool = False
     # What these kernels need of the weight's scales.
     exact_dtype: ExactDtype = ExactDtype.UNKNOWN
+    # Whether x is FP8 and the weight is rounded to match, as in `reference.round_weight_to_fp8`.
+    rounds_weight: bool = False
 
     def described(self, **changes: str) -> Plan:
         """Returns the plan with some fields of its explanation changed."""
@@ -69,10 +71,12 @@ class SelfTestCase(NamedTuple):
     sampled: tuple[int, ...] = ()
     # If the results are choices that near ties can tip: from the arguments, the fraction that may differ.
     ties: Callable[..., float] = lambda *arguments: 0.0
+    # The relative error that the kernel's arithmetic adds to the rounding of its results.
+    own_error: float = 0.0
 
 
-def quantizing_first(gemm: GemmFn, problem: GemmProblem, kernels: Any) -> GemmFn:
-    """Returns `gemm`, preceded by any conversion of x. `kernels` is `act_quant` or `torch_tiles`."""
+def quantizing_first(gemm: Callable[..., None], problem: GemmProblem, kernels: Any) -> Callable[..., None]:
+    """Returns a dense or grouped GEMM after any conversion of x, by `act_quant` or `torch_tiles`."""
     act_quant = problem.act_quant
     if problem.x_is_packed:
         return lambda x, _, *rest: gemm(*kernels.unpack_activations(x), *rest)
@@ -129,7 +133,11 @@ class Backend(ABC):
     def plan(self, problem: GemmProblem) -> Plan:
         """Returns the kernels for a dense or grouped problem that this backend supports."""
 
-    def test_cases(self, problem: GemmProblem) -> dict[str, SelfTestCase]:
+    def plan_fp8(self, problem: GemmProblem) -> Plan | None:
+        """Returns a plan for "fp8" or "auto" activations on the FP8 tensor cores, if they are faster."""
+        return None
+
+    def test_cases(self, problem: GemmProblem, rounds_weight: bool) -> dict[str, SelfTestCase]:
         """Returns the self-tests of the problem's plan, by the field of `Plan` that each tests."""
         return {}
 

@@ -80,15 +80,10 @@ class CpuBackend(Backend):
         vector_kernel = self._launcher(chosen) if chosen else None
         is_fallback = self.device.type not in ("cpu", "meta")
         if problem.experts is not None:
-            explanation = Explanation(
-                self.name, f"grouped {chosen}" if chosen else "torch tiles for each expert", reason
-            )
-            return Plan(
-                explanation,
-                vector_kernel or torch_tiles.grouped_linear,
-                torch_tiles.grouped_gradient,
-                is_fallback,
-            )
+            kernel = f"grouped {chosen}" if chosen else "torch tiles for each expert"
+            explanation = Explanation(self.name, x_prefix(problem) + kernel, reason)
+            run = quantizing_first(vector_kernel or torch_tiles.grouped_linear, problem, torch_tiles)
+            return Plan(explanation, run, torch_tiles.grouped_gradient, is_fallback)
         explanation = Explanation(self.name, f"{x_prefix(problem)}{chosen or 'torch tiles'}", reason)
         run = quantizing_first(vector_kernel or torch_tiles.linear, problem, torch_tiles)
         return Plan(explanation, run, is_fallback=is_fallback, takes_any_rank=run is vector_kernel)

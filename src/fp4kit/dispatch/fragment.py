@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from fp4kit.core.activations import NO_ACT_QUANT
 from fp4kit.core.layouts import FRAGMENT, Layout
 from fp4kit.core.packed import ExactDtype, exact_dtype_for, inexact_reason
 from fp4kit.dispatch import tuning
@@ -16,7 +17,7 @@ from fp4kit.dispatch.backend import Plan, quantizing_first, x_prefix
 from fp4kit.dispatch.general import GeneralBackend
 from fp4kit.kernels import act_quant
 from fp4kit.kernels.fragment import heuristics
-from fp4kit.kernels.fragment.config import Config, MmaConfig
+from fp4kit.kernels.fragment.config import Config, GroupedTile, MmaConfig
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 
 if TYPE_CHECKING:
@@ -35,6 +36,11 @@ def make_launcher(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> Laun
     return WgmmaLauncher(config, problem, gpu)
 
 
+def _as_w4a16(problem: GemmProblem) -> GemmProblem:
+    """Returns the GEMM that the 16-bit tensor cores run once x has been converted."""
+    return problem._replace(dtype=problem.operand_dtype, act_quant=NO_ACT_QUANT)
+
+
 @dataclass(frozen=True, eq=False)
 class FragmentBackend(GeneralBackend):
     name = "fragment"
@@ -48,38 +54,57 @@ class FragmentBackend(GeneralBackend):
 
     def plan(self, problem: GemmProblem) -> Plan:
         if problem.experts is not None:
-            return self._plan_grouped(problem)
-        tuned = tuning.tuned_config(problem, self.gpu) if problem.layout is FRAGMENT else None
+            return self._plan_grouped(heuristics.choose_grouped_tile(problem, self.gpu), problem)
+        tuned = tuning.tuned_config(_as_w4a16(problem), self.gpu) if problem.layout is FRAGMENT else None
         if (config := heuristics.choose_config(problem, self.gpu, tuned)) is None:
-            return self.plan_fp8(problem)
+            return self.plan_upconvert(problem)
         return self.plan_with(config, problem)._replace(is_tuned=config == tuned)
 
+    def plan_fp8(self, problem: GemmProblem) -> Plan | None:
+        if not heuristics.supports_fp8(problem, self.gpu) or not self._is_faster_in_fp8(problem):
+            return None
+        problem = problem.as_w4a8()
+        if problem.experts is not None:
+            tile = heuristics.grouped_fp8_tile(problem, self.gpu)
+            return None if tile is None else self._plan_grouped(tile, problem)
+        tuned = tuning.tuned_config(problem, self.gpu)
+        config = tuned or heuristics.best_fp8_config(problem, self.gpu)
+        return self.plan_with(config, problem)._replace(is_tuned=tuned is not None)
+
+    def _is_faster_in_fp8(self, problem: GemmProblem) -> bool:
+        """Compares the tuning file's times if it has both, and else the cost model's."""
+        other = problem._replace(act_quant=problem.act_quant.without_auto())
+        fp8, sixteen = (tuning.tuned_time(each, self.gpu) for each in (problem.as_w4a8(), _as_w4a16(other)))
+        if fp8 is None or sixteen is None or problem.experts is not None:
+            fp8, sixteen = heuristics.estimated_times(problem, self.gpu)
+        return heuristics.is_faster_in_fp8(problem, fp8, sixteen)
+
     def plan_with(self, config: Config, problem: GemmProblem) -> Plan:
-        """Returns the plan for a dense GEMM on the 16-bit tensor cores, with this config."""
+        """Returns the plan for a dense GEMM with this config."""
+        plan = self._plan_around(make_launcher(config, problem, self.gpu), str(config), problem)
+        return plan._replace(takes_any_rank=config.tile.quantizes_x or not problem.act_quant.changes_x)
+
+    def plan_upconvert(self, problem: GemmProblem) -> Plan:
+        from fp4kit.kernels.fragment.gemm_upconvert import UpconvertLauncher
+
+        explanation = self._explain(f"{x_prefix(problem)}FP8 tensor cores")
+        return Plan(explanation, UpconvertLauncher(problem, self.gpu), exact_dtype=ExactDtype.FP8)
+
+    def _plan_grouped(self, tile: GroupedTile, problem: GemmProblem) -> Plan:
+        from fp4kit.kernels.fragment.gemm_grouped import grouped_launcher
+
+        plan = self._plan_around(grouped_launcher(tile, problem, self.gpu), f"grouped {tile}", problem)
+        return plan._replace(run_backward=self._grouped_backward(problem))
+
+    def _plan_around(self, gemm: Launcher, kernel: str, problem: GemmProblem) -> Plan:
+        """Returns the plan that runs this GEMM, after any launch that converts x for it."""
         from fp4kit.kernels.fragment.launch import ActQuantThenGemm
 
-        gemm = make_launcher(config, problem, self.gpu)
-        plan = Plan(self._explain(str(config)), gemm, exact_dtype=exact_dtype_for(problem.operand_dtype))
-        if config.tile.quantizes_x or not problem.act_quant.changes_x:
-            return plan._replace(takes_any_rank=True)
-        plan = plan.described(kernel=f"{x_prefix(problem)}{config}")
+        exact_dtype, rounds_weight = exact_dtype_for(problem.operand_dtype), gemm.tile.is_fp8
+        plan = Plan(self._explain(kernel), gemm, exact_dtype=exact_dtype, rounds_weight=rounds_weight)
+        if gemm.tile.quantizes_x or not problem.act_quant.changes_x:
+            return plan
+        plan = plan.described(kernel=x_prefix(problem) + kernel)
         if problem.x_is_packed:
             return plan._replace(run=quantizing_first(gemm, problem, act_quant))
         return plan._replace(run=ActQuantThenGemm(gemm, problem, self.gpu))
-
-    def plan_fp8(self, problem: GemmProblem) -> Plan:
-        from fp4kit.kernels.fragment.gemm_fp8 import Fp8Launcher
-
-        explanation = self._explain(f"{x_prefix(problem)}FP8 tensor cores")
-        return Plan(explanation, Fp8Launcher(problem, self.gpu), exact_dtype=ExactDtype.FP8)
-
-    def _plan_grouped(self, problem: GemmProblem) -> Plan:
-        from fp4kit.kernels.fragment.gemm_grouped import grouped_launcher
-
-        tile = heuristics.choose_grouped_tile(problem, self.gpu)
-        return Plan(
-            self._explain(f"grouped {tile}"),
-            grouped_launcher(tile, problem, self.gpu),
-            self._grouped_backward(problem),
-            exact_dtype=exact_dtype_for(problem.operand_dtype),
-        )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.core.activations import NO_ACT_QUANT, ActQuant
+from fp4kit.core.activations import AUTO, NO_ACT_QUANT, ActQuant
 from fp4kit.core.environment import warn_once
 from fp4kit.core.packed import Packed
 from fp4kit.dispatch import cuda_graphs
@@ -27,15 +27,22 @@ from fp4kit.reference.experts import expert_ids
 def plan(backend: Backend, *fields: Any) -> Plan:
     """Returns the plan for a `GemmProblem`, given as its fields because a plain tuple is quicker to build.
 
-    It walks down from the device's backend, past each that lacks support or has failed a self-test.
+    The FP8 tensor cores come first if the activations allow them. It then walks down from the device's
+    backend, past each that lacks support or has failed a self-test.
     """
-    problem, candidate, reason = GemmProblem(*fields), backend, None
+    asked, candidate, reason = GemmProblem(*fields), backend, None
+    if asked.act_quant.format in ("fp8", AUTO) and not (status := status_of(backend, "FP8 GEMM")).failure:
+        with status.catching():
+            if found := backend.plan_fp8(asked):
+                return _with_reason(_with_self_tests(found, asked.as_w4a8(), asked, status), None)
+
+    problem = asked._replace(act_quant=asked.act_quant.without_auto())
     while candidate.fallback is not None:
         status = status_of(backend, "grouped " * (problem.experts is not None) + f"{candidate.name} GEMM")
         unsupported = candidate.unsupported_reason(problem)
         if not (unsupported or status.failure):
             with status.catching():
-                return _with_reason(_with_self_tests(candidate.plan(problem), problem, status), reason)
+                return _with_reason(_with_self_tests(candidate.plan(problem), problem, asked, status), reason)
         candidate, reason = candidate.fallback, unsupported or status.failure
     return _with_reason(candidate.plan(problem), reason)
 
@@ -46,15 +53,17 @@ def _with_reason(found: Plan, fallback_reason: str | None) -> Plan:
     return found.described(reason=fallback_reason) if fallback_reason else found
 
 
-def _with_self_tests(found: Plan, problem: GemmProblem, status: KernelStatus) -> Plan:
+def _with_self_tests(found: Plan, problem: GemmProblem, asked: GemmProblem, status: KernelStatus) -> Plan:
+    """Wraps the plan for `problem`, which is `asked` with "auto" decided."""
+
     def plan_again(
         x: Any, scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor, *offsets: Tensor
     ) -> None:
         plan.cache_clear()
         rows = x if isinstance(x, Packed) else x.reshape(problem.m, problem.k)
-        plan(status.backend, *problem).run(rows, scales, w, bias, out.view(problem.m, problem.n), *offsets)
+        plan(status.backend, *asked).run(rows, scales, w, bias, out.view(problem.m, problem.n), *offsets)
 
-    cases, shape = status.backend.test_cases(problem), (problem.n, problem.k)
+    cases, shape = status.backend.test_cases(problem, found.rounds_weight), (problem.n, problem.k)
     found = found._replace(run=self_tested(status, found.run, cases["run"], plan_again, shape))
     if found.run_backward is None:
         return found
@@ -66,10 +75,6 @@ def _with_self_tests(found: Plan, problem: GemmProblem, status: KernelStatus) ->
 
 def _warn_of_fallback(explanation: Explanation) -> None:
     warn_once(f"using the slower {explanation.backend} kernel, because {explanation.reason}")
-
-
-def _explain_empty(w: Packed) -> Explanation:
-    return Explanation(get_backend(w.device).name, "none", "the GEMM is empty")
 
 
 # --- Dense
@@ -87,13 +92,14 @@ def _describe_x(
     return leading, x.dtype, act_quant, None
 
 
-def explain(x: Tensor | Packed, w: Packed, activations: str | None, out_dtype: torch.dtype) -> Explanation:
-    """Returns what `linear` would run. Only x's shape and dtype matter."""
+def plan_for(x: Tensor | Packed, w: Packed, activations: str | None, out_dtype: torch.dtype) -> Plan:
+    """Returns what `linear` would run, or `grouped_linear` for a stack. Only x's shape and dtype matter."""
     leading, dtype, act_quant, x_exact_dtype = _describe_x(x, w, activations, False)
+    backend, (experts, n, k) = get_backend(w.device), (None, *w.shape)[-3:]
     if (m := math.prod(leading)) == 0 or 0 in w.shape:
-        return _explain_empty(w)
-    fields = w.format, dtype, m, *w.shape, None, w.layout, w.exact_dtype, out_dtype, None
-    return plan(get_backend(w.device), *fields, act_quant, x_exact_dtype).explanation
+        return Plan(Explanation(backend.name, "none", "the GEMM is empty"), lambda *_: None)
+    fields = w.format, dtype, m, n, k, experts, w.layout, w.exact_dtype, out_dtype, None
+    return plan(backend, *fields, act_quant, x_exact_dtype)
 
 
 def linear(
@@ -156,21 +162,10 @@ def linear(
 # --- Grouped
 
 
-def _grouped_plan(m: int, dtype: torch.dtype, w: Packed) -> Plan:
-    """Returns the plan for m rows of this dtype, after any rotation and quantisation."""
+def _grouped_plan(x: Tensor, w: Packed, out_dtype: torch.dtype, act_quant: ActQuant = NO_ACT_QUANT) -> Plan:
     experts, n, k = w.shape
-    return plan(get_backend(w.device), w.format, dtype, m, n, k, experts, w.layout, w.exact_dtype)
-
-
-def explain_grouped(x: Tensor, w: Packed, activations: str | None) -> Explanation:
-    """Returns what `grouped_linear` would run. Only x's shape and dtype matter."""
-    if len(x) == 0 or 0 in w.shape:
-        return _explain_empty(w)
-    act_quant = ActQuant(activations, w.rotation)
-    found = _grouped_plan(len(x), act_quant.result_dtype(x.dtype), w)
-    return found.described(
-        kernel=f"{act_quant}, then " * act_quant.changes_x + found.explanation.kernel
-    ).explanation
+    fields = w.format, x.dtype, len(x), n, k, experts, w.layout, w.exact_dtype, out_dtype, None, act_quant
+    return plan(get_backend(w.device), *fields)
 
 
 def grouped_linear(
@@ -194,18 +189,17 @@ def grouped_linear(
             return out.zero_()
         return out.copy_(torch.cat((bias, bias.new_zeros(1, n)))[expert_ids(offsets, m)])
 
-    x_scales = None
-    if activations is not None or w.rotation is not None:
-        if input_scale is not None and input_scale.dim():
-            input_scale = input_scale[expert_ids(offsets, m).clamp_(max=experts - 1)]
-        act_quant = ActQuant(activations, w.rotation, input_scale is not None)
-        x, x_scales = backend.quantize_activations(x, act_quant, input_scale)
-    found = _grouped_plan(m, x.dtype, w)
+    act_quant = ActQuant(activations, w.rotation, input_scale is not None)
+    if input_scale is not None and input_scale.dim():
+        # One scale per row, which only the converter takes.
+        input_scale = input_scale[expert_ids(offsets, m).clamp_(max=experts - 1)]
+        (x, input_scale), act_quant = backend.quantize_activations(x, act_quant, input_scale), NO_ACT_QUANT
+    found = _grouped_plan(x, w, out.dtype, act_quant)
     if found.is_fallback:
         _warn_of_fallback(found.explanation)
     if x.is_cuda and cuda_graphs.is_capturing(x.get_device()):
         cuda_graphs.record_capture(w, found.exact_dtype)
-    found.run(x, x_scales, w, None if bias is None else bias.contiguous(), out, offsets.contiguous())
+    found.run(x, input_scale, w, None if bias is None else bias.contiguous(), out, offsets.contiguous())
     return out
 
 
@@ -215,5 +209,5 @@ def grouped_input_gradient(dy: Tensor, w: Packed, offsets: Tensor) -> Tensor:
     if len(dy) == 0 or 0 in w.shape:
         return dx.zero_().to(dy.dtype)
     with get_backend(dy.device).current():
-        _grouped_plan(len(dy), dy.dtype, w).run_backward(dy.contiguous(), w, dx, offsets.contiguous())
+        _grouped_plan(dy, w, dy.dtype).run_backward(dy.contiguous(), w, dx, offsets.contiguous())
     return reference.rotate(dx, w.rotation).to(dy.dtype)

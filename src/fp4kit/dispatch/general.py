@@ -29,13 +29,14 @@ class GeneralBackend(Backend):
     def plan(self, problem: GemmProblem) -> Plan:
         config, is_fallback = self._general_config(problem), self.device.type != "cpu"
         if problem.experts is not None:
-            run = functools.partial(gemm_general.grouped_linear, config)
-            return Plan(self._explain(f"grouped {config}"), run, self._grouped_backward(problem), is_fallback)
+            run = quantizing_first(functools.partial(gemm_general.grouped_linear, config), problem, act_quant)
+            explanation = self._explain(f"{x_prefix(problem)}grouped {config}")
+            return Plan(explanation, run, self._grouped_backward(problem), is_fallback)
         gemm = quantizing_first(functools.partial(gemm_general.linear, config), problem, act_quant)
         return Plan(self._explain(f"{x_prefix(problem)}{config}"), gemm, is_fallback=is_fallback)
 
-    def test_cases(self, problem: GemmProblem) -> dict[str, SelfTestCase]:
-        return test_cases.gemm_cases(self, problem)
+    def test_cases(self, problem: GemmProblem, rounds_weight: bool) -> dict[str, SelfTestCase]:
+        return test_cases.gemm_cases(self, problem, rounds_weight)
 
     def _general_config(self, problem: GemmProblem) -> gemm_general.GeneralConfig:
         return gemm_general.choose_config(problem.m // problem.num_matrices, problem.operand_dtype, self.gpu)

@@ -206,7 +206,7 @@ def _compare(
         count += max(1, expected[0].numel()) if is_random else MIN_VALUES
     for pairs in zip(*rounds, strict=True):
         result, wanted = map(torch.cat, zip(*pairs, strict=True))
-        if finding := _difference(result, wanted, case.ties(*arguments)):
+        if finding := _difference(result, wanted, case.ties(*arguments), case.own_error):
             return finding, launched
     return None, launched
 
@@ -219,14 +219,14 @@ def _results(
     return list(_tensors_in((function(*own), *(own[at] for at in outputs))))
 
 
-def _difference(result: Tensor, expected: Tensor, ties: float) -> str | None:
+def _difference(result: Tensor, expected: Tensor, ties: float, own_error: float) -> str | None:
     if not expected.numel():
         return None
     if ties or not expected.is_floating_point():
         share = float((result != expected).float().mean())
         return f"{share:.1%} of its results differed" if share > ties else None
     # A weight may hold NaNs, and a KV cache may hold anything past its length.
-    tolerance, is_finite = TOLERANCES[expected.dtype], expected.isfinite()
+    tolerance, is_finite = TOLERANCES[expected.dtype] + own_error, expected.isfinite()
     result, expected = (each.where(is_finite, 0).double() for each in (result, expected))
     worst = float((result - expected).abs().max() / expected.abs().max().clamp(min=1e-300))
     error = max(relative_error(result, expected), worst / OUTLIER)

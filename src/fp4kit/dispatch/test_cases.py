@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fp4kit import reference
 from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import Format
 from fp4kit.core.packed import BAND_ROWS, Packed, as_matrices
@@ -16,6 +18,7 @@ from fp4kit.dispatch.backend import Backend, SelfTestCase, quantizing_first
 from fp4kit.dispatch.self_test import SAMPLED_ROWS, RandomTensors, empty_like
 from fp4kit.kernels.cpu import torch_tiles
 from fp4kit.kernels.problem import GemmProblem
+from fp4kit.reference.gemm import FP8_SUMMING_ERROR
 
 Inputs = tuple[Any, ...]
 
@@ -158,6 +161,14 @@ def _reference_gemm(x: Tensor, scales: Tensor | None, w: Packed, bias: Tensor | 
     torch_tiles.linear(x[: len(out)], None if scales is None else scales[: len(out)], w, bias, out)
 
 
+def _reference_fp8_gemm(x: Tensor, scales: Tensor, w: Packed, bias: Tensor | None, out: Tensor) -> None:
+    n, rows = w.shape[0], x.double() * scales[:, None]
+    for first in range(0, n, BAND_ROWS):
+        band = torch_tiles.as_portable(w.band(0, first, stop := min(first + BAND_ROWS, n)))
+        y = rows @ reference.round_weight_to_fp8(band.codes, band.scales, w.format, band.global_scale).T
+        out[:, first:stop] = y if bias is None else y + bias[first:stop]
+
+
 def _test_offsets(random: RandomTensors, offsets: Tensor, rows: int) -> Tensor:
     """Gives the sampled rows to the first and last experts and a tail, so the reference reads only two."""
     rows, ends = min(rows, SAMPLED_ROWS), random.integers(offsets, 1)
@@ -165,19 +176,9 @@ def _test_offsets(random: RandomTensors, offsets: Tensor, rows: int) -> Tensor:
     return ends
 
 
-def _grouped_inputs(
-    backend: Backend,
-    random: RandomTensors,
-    x: Tensor,
-    scales: Tensor | None,
-    w: Packed,
-    bias: Tensor | None,
-    out: Tensor,
-    offsets: Tensor,
-) -> Inputs:
-    w, size = _test_weight(backend, random, w, x.shape[1])
-    x, scales = random.normal(x, size), random.normal(scales, 1 / 16, 1)
-    return x, scales, w, random.normal(bias), random.normal(out), _test_offsets(random, offsets, len(x))
+def _grouped_inputs(backend: Backend, problem: GemmProblem, random: RandomTensors, *arguments: Any) -> Inputs:
+    *dense, offsets = arguments
+    return *_gemm_inputs(backend, problem, random, *dense), _test_offsets(random, offsets, problem.m)
 
 
 def _gradient_inputs(
@@ -187,16 +188,20 @@ def _gradient_inputs(
     return random.normal(dy, size), w, random.normal(dx), _test_offsets(random, offsets, len(dy))
 
 
-def gemm_cases(backend: Backend, problem: GemmProblem) -> dict[str, SelfTestCase]:
-    if problem.experts is None:
-        reference = quantizing_first(_reference_gemm, problem, torch_tiles)
-        inputs = functools.partial(_gemm_inputs, backend, problem)
-        return {"run": SelfTestCase(reference, inputs, outputs=(4,), sampled=(0, 1, 4))}
-    forward, backward = (
-        functools.partial(_grouped_inputs, backend),
-        functools.partial(_gradient_inputs, backend),
+def gemm_cases(backend: Backend, problem: GemmProblem, rounds_weight: bool) -> dict[str, SelfTestCase]:
+    gemm: Callable[..., None] = _reference_fp8_gemm if rounds_weight else _reference_gemm
+    inputs: Callable[..., Inputs] = _gemm_inputs
+    if problem.experts is not None:
+        gemm, inputs = functools.partial(torch_tiles.grouped_linear, gemm=gemm), _grouped_inputs
+    forward = SelfTestCase(
+        quantizing_first(gemm, problem, torch_tiles),
+        functools.partial(inputs, backend, problem),
+        outputs=(4,),
+        sampled=(0, 1, 4),
+        own_error=FP8_SUMMING_ERROR * rounds_weight,
     )
+    backward = functools.partial(_gradient_inputs, backend)
     return {
-        "run": SelfTestCase(torch_tiles.grouped_linear, forward, outputs=(4,), sampled=(0, 1, 4)),
+        "run": forward,
         "run_backward": SelfTestCase(torch_tiles.grouped_gradient, backward, outputs=(2,), sampled=(0, 2)),
     }

@@ -21,6 +21,7 @@ from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 VERSION = 1
 MAX_BYTES = 16 << 20
 LOCK_SECONDS = 60
+MAX_MICROSECONDS = 1e12
 
 # A section has an entry for each problem. The file has a section for each GPU and set of versions.
 Section = dict[str, dict[str, Any]]
@@ -44,12 +45,12 @@ def section_name(gpu: DeviceInfo) -> str:
 
 
 def entry_name(problem: GemmProblem) -> str:
-    dtype = str(problem.operand_dtype).removeprefix("torch.")
+    dtype = "float8_e4m3fn" if problem.is_w4a8 else str(problem.operand_dtype).removeprefix("torch.")
     return f"{problem.format} {dtype} {problem.m},{problem.n},{problem.k}"
 
 
 def serialize_config(config: Config) -> dict[str, Any]:
-    """Returns a config under the keys of version 1 of the file. Only the plain tiles are ever tuned."""
+    """Returns a config under the keys of version 1 of the file. The entry's name says if it is for FP8."""
     sides = {"block_m": config.tile.block_m, "block_n": config.tile.block_n}
     if isinstance(config, MmaConfig):
         tile = config.tile
@@ -133,12 +134,18 @@ def entries(gpu: DeviceInfo) -> Section:
         return {}
 
 
+def tuned_time(problem: GemmProblem, gpu: DeviceInfo) -> float | None:
+    """Returns the microseconds that the problem's tuned config took."""
+    time = entries(gpu).get(entry_name(problem), {}).get("microseconds")
+    return time if isinstance(time, (int, float)) and 0 < time < MAX_MICROSECONDS else None
+
+
 def tuned_config(problem: GemmProblem, gpu: DeviceInfo) -> Config | None:
     """Returns the problem's tuned config. The file only picks among legal configs, so it cannot fault."""
     name = entry_name(problem)
     if (entry := entries(gpu).get(name)) is None:
         return None
-    for config in heuristics.estimates(heuristics.tiles_for(gpu), problem, gpu):
+    for config in heuristics.tunable_configs(problem, gpu):
         if serialize_config(config) == entry.get("settings"):
             return config
     warn_once(f"ignoring the entry {name!r} of the tuning file {path()}: no kernel has that config")

@@ -50,24 +50,24 @@ def _reciprocal_of_binade(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+def _divide(x: tl.tensor, divisor: tl.tensor, CLAMPS: tl.constexpr = True) -> tl.tensor:
     """Computes `div_rn` for quotients up to 448, in half the instructions when many share the divisor.
 
     One Newton step from a correctly rounded reciprocal rounds correctly (Markstein) if nothing underflows, so
-    the divisor is first scaled to near 1.
+    the divisor is first scaled to near 1. Without CLAMPS, no quotient may be larger.
     """
     power = _reciprocal_of_binade(divisor)
-    x, divisor = tl.clamp(x * power, -2048.0, 2048.0), divisor * power
+    x, divisor = tl.clamp(x * power, -2048.0, 2048.0) if CLAMPS else x * power, divisor * power
     reciprocal = tl.div_rn(1.0, divisor)
     quotient = x * reciprocal
     return tl.fma(tl.fma(quotient, -divisor, x), reciprocal, quotient)
 
 
 @triton.jit
-def _divide_by_row_scales(x: tl.tensor, row_scales: tl.tensor) -> tl.tensor:
+def _divide_by_row_scales(x: tl.tensor, row_scales: tl.tensor, CLAMPS: tl.constexpr = True) -> tl.tensor:
     """Divides x by its row scales. Keeping the amax's block shape avoids a trip through shared memory."""
     blocks = x.reshape(x.shape[0], x.shape[1] // 16, 16)
-    return _divide(blocks, row_scales[:, None, None]).reshape(x.shape)
+    return _divide(blocks, row_scales[:, None, None], CLAMPS).reshape(x.shape)
 
 
 @triton.jit
@@ -127,6 +127,13 @@ def _shuffle_for_aiter(values: tl.tensor) -> tl.tensor:
     """Reorders columns for aiter's layout, where lane c has 8c to 8c + 7, each paired with the fourth on."""
     digits = values.reshape(values.shape[0], values.shape[1] // 32, 4, 2, 4)
     return digits.permute(0, 1, 4, 2, 3).reshape(values.shape)
+
+
+@triton.jit
+def _shuffle_for_fp8(values: tl.tensor) -> tl.tensor:
+    """Reorders each chunk of 64 columns as `fragment/dequant_fp8.py` does the weight's."""
+    digits = values.reshape(values.shape[0], values.shape[1] // 64, 4, 2, 4, 2)
+    return digits.permute(0, 1, 4, 2, 5, 3).reshape(values.shape)
 
 
 @triton.jit
@@ -251,18 +258,16 @@ def _quantize_and_store(
         elif OUT_FORMAT.kind == "values":
             values = _truncate_to_bf16(quantize_to_values(x, row_scales, QUANT))
         elif QUANT == "fp8":
-            values = _divide_by_row_scales(x, row_scales).to(DTYPE)
+            # The FP8 tensor cores never get a static scale.
+            values = _divide_by_row_scales(x, row_scales, CLAMPS=False).to(DTYPE)
         else:
             x, overflow_rows = _quantize_to_e5m2(x, row_scales)
             values = x.to(DTYPE)
-        layouts.store_rows(
-            out.elements,
-            _shuffle_for_aiter(values) if OUT_FORMAT.is_shuffled else values,
-            rows,
-            row_mask,
-            first,
-            k,
-        )
+        if OUT_FORMAT.is_shuffled and OUT_FORMAT.kind == "fp8":
+            values, k = _shuffle_for_fp8(values), tl.cdiv(k, 64) * 64
+        elif OUT_FORMAT.is_shuffled:
+            values = _shuffle_for_aiter(values)
+        layouts.store_rows(out.elements, values, rows, row_mask, first, k)
     return overflow_rows
 
 

@@ -105,6 +105,10 @@ class GemmProblem(NamedTuple):
         return self.x_exact_dtype is not None
 
     @property
+    def is_w4a8(self) -> bool:
+        return self.act_quant.format == "fp8"
+
+    @property
     def operand_dtype(self) -> torch.dtype:
         """x's dtype after any rotation and quantisation."""
         return self.act_quant.result_dtype(self.dtype)
@@ -112,6 +116,9 @@ class GemmProblem(NamedTuple):
     @property
     def num_matrices(self) -> int:
         return self.experts or 1
+
+    def as_w4a8(self) -> GemmProblem:
+        return self._replace(act_quant=self.act_quant._replace(format="fp8"))
 
 
 # Runs a GEMM, given x [M, K] as a tensor or packed, x's scales, the weight, the bias and the output [M, N].
@@ -146,7 +153,8 @@ class ActFormat:
 
     # "values" of 16 or 32 bits, "fp8" values, or FP4 "codes" with block scales.
     kind: str = "values"
-    # Whether each block's columns are in the order to which aiter's weight layout dequantises.
+    # Whether the columns are in the order to which the weight dequantises: aiter's layout for "values", and
+    # the fragment layout for "fp8", whose rows are then padded with zeros to a multiple of 64.
     is_shuffled: bool = False
     # Whose FP4 `cvt` instructions make the codes. None converts in software.
     fp4_cvt: str | None = None
@@ -156,6 +164,9 @@ class ActFormat:
             # E5M2 has the one mantissa bit that MXFP4 needs, and twice the range of E4M3.
             return torch.float8_e5m2 if act_quant.format == "mxfp4" else torch.float8_e4m3fn
         return torch.uint8 if self.kind == "codes" else act_quant.result_dtype(x_dtype)
+
+    def row_length(self, k: int) -> int:
+        return ceil_div(k, 64) * 64 if self.kind == "fp8" and self.is_shuffled else k
 
     def has_row_scales(self, act_quant: ActQuant) -> bool:
         return act_quant.has_row_scales or self.kind == "fp8"
@@ -167,12 +178,14 @@ class ActFormat:
 
 VALUES = ActFormat()
 FP8 = ActFormat("fp8")
+SHUFFLED_FP8 = ActFormat("fp8", is_shuffled=True)
 AITER_VALUES = ActFormat(is_shuffled=True)
 
 # Up to this many elements the kernel is latency-bound, and each thread takes one vector.
 FEW_ELEMENTS = 1 << 21
 # With one CTA per row, this few rows leave most SMs idle, so a cluster shares each row.
 FEW_ROWS = 64
+ONE_WAVE_ROWS = 384
 MAX_CLUSTER_SIZE = 8
 # A thread holds at most 32 elements. AMD's workgroups have at most 16 warps.
 COLUMNS_PER_WARP = 1024
@@ -204,6 +217,10 @@ class ActQuantConfig:
         max_warps = MAX_HOPPER_WARPS if has_clusters else MAX_WARPS
         if width > max_warps * COLUMNS_PER_WARP:
             return cls(1, LOOP_COLUMNS, MAX_WARPS, loops=True)
+        if act_format == SHUFFLED_FP8 and has_clusters and FEW_ROWS < m <= ONE_WAVE_ROWS:
+            # Every row is resident at once, so the time is that of issuing one CTA's instructions.
+            columns = width if width <= 2 * LOOP_COLUMNS else width // MAX_CLUSTER_SIZE
+            return cls(1, columns, columns // COLUMNS_PER_WARP, in_cluster=columns < width)
         if width > LOOP_COLUMNS and not is_small and act_quant.rotation is None:
             # Small CTAs that read twice, from L2, get more bandwidth than large ones at low occupancy.
             return cls(1, LOOP_COLUMNS, LOOP_COLUMNS // COLUMNS_PER_WARP, loops=True)

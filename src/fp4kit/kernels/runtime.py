@@ -337,6 +337,7 @@ class Launch:
             config.attrs, config.numAttrs = attributes, len(attributes)
         # Each kind of split-K runs different code in one binary. A string caches its hash.
         self._variant = f"{id(self._function)}, {grid[1] > 1}, {cluster_size > 1}, {cooperative}"
+        self.names = frozenset(spec.params)
         self._buffer = buffer = ArgBuffer(spec.params, fixed)
         self._pick, self._fill, self._table = buffer.pick, buffer.fill, ctypes.addressof(buffer.table)
         # The driver copies the buffer with the GIL released.
@@ -371,12 +372,12 @@ def free(address: int) -> None:
 
 
 class TmaMatrix(NamedTuple):
-    """A row-major matrix as TMA sees it."""
+    """A row-major matrix, or a contiguous stack of them, as TMA sees it."""
 
     element_bytes: int
-    # Rows and columns: of the whole matrix, and of the box that one copy moves.
-    shape: tuple[int, int]
-    box: tuple[int, int]
+    # Of the whole, and of the box that one copy moves.
+    shape: tuple[int, ...]
+    box: tuple[int, ...]
     # Whether boxes get the 128-byte swizzle in shared memory.
     is_swizzled: bool
 
@@ -397,19 +398,18 @@ def make_tma_desc(address: int, matrix: TmaMatrix, stride: int | None = None) ->
     """
     bind_context()
     element_bytes, shape, box, swizzled = matrix
-    stride = stride or shape[1]
-    types, swizzles = cuda.CUtensorMapDataType, cuda.CUtensorMapSwizzle
-    dtype = {2: types.CU_TENSOR_MAP_DATA_TYPE_UINT16, 8: types.CU_TENSOR_MAP_DATA_TYPE_UINT64}[element_bytes]
+    rank, stride, swizzles = len(shape), stride or shape[-1], cuda.CUtensorMapSwizzle
+    dtype = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
     tensor_map = _aligned_buffer(TENSOR_MAP_BYTES)
     status = _tensor_map_encoder()(
         tensor_map,
         int(dtype),
-        2,
+        rank,
         address,
-        struct.pack("2Q", *reversed(shape)),
-        struct.pack("Q", stride * element_bytes),
-        struct.pack("2I", *reversed(box)),
-        struct.pack("2I", 1, 1),
+        struct.pack(f"{rank}Q", *reversed(shape)),
+        struct.pack("2Q", stride * element_bytes, shape[-2] * stride * element_bytes),
+        struct.pack(f"{rank}I", *reversed(box)),
+        struct.pack("3I", 1, 1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
         int(swizzles.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE),
         int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
@@ -417,7 +417,7 @@ def make_tma_desc(address: int, matrix: TmaMatrix, stride: int | None = None) ->
     )
     if status:
         raise RuntimeError(
-            f"TMA cannot read a {shape[0]} x {shape[1]} matrix with row stride {stride}: "
+            f"TMA cannot read a {' x '.join(map(str, shape))} matrix with row stride {stride}: "
             f"{cuda.CUresult(status).name}"
         )
     return tensor_map.raw

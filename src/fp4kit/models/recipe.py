@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fp4kit import dispatch, reference
 from fp4kit.core import checks
-from fp4kit.core.activations import ACTIVATIONS, ActQuant
+from fp4kit.core.activations import ACTIVATIONS, AUTO, ActQuant
 from fp4kit.core.formats import FORMATS, format_named
 from fp4kit.ops.quantize import quantize
 from fp4kit.tensor import FP4Tensor
@@ -34,7 +34,8 @@ class Recipe:
 
     @property
     def act_quant(self) -> ActQuant:
-        return ActQuant(self.activations, self.rotation)
+        """What calibration assumes and a checkpoint states. "auto" is decided only as a layer runs."""
+        return ActQuant(self.activations, self.rotation).without_auto()
 
     @property
     def has_global_scale(self) -> bool:
@@ -59,6 +60,6 @@ class Recipe:
 
 
 def check_activations(activations: object) -> None:
-    if activations not in (None, AS_STORED, *ACTIVATIONS):
-        names = ", ".join(map(repr, (AS_STORED, *ACTIVATIONS)))
+    if activations not in (None, AS_STORED, AUTO, *ACTIVATIONS):
+        names = ", ".join(map(repr, (AS_STORED, AUTO, *ACTIVATIONS)))
         raise ValueError(f"activations, if given, must be one of {names}, got {activations!r}")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks, formats
+from fp4kit.core.activations import AUTO
 from fp4kit.ops.library import materialize
 from fp4kit.tensor import FP4Tensor, PackedTensor
 
@@ -59,7 +60,7 @@ def _check_quantised(x: PackedTensor, w: PackedTensor, activations: str | None) 
         raise TypeError(
             f"x is {x._format}, which cannot be multiplied by a weight in {w._format}; .dequantize() it first"
         )
-    if activations not in (None, x.format):
+    if activations not in (None, AUTO, x.format):
         raise ValueError(f"x is already {x.format}, got activations={activations!r}")
     if x.rotation != w.rotation:
         raise ValueError(f"x must be quantised with w's rotation={w.rotation}, got rotation={x.rotation}")

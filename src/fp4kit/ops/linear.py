@@ -31,6 +31,8 @@ def linear(
         w: [N, K], on x's device.
         bias: [N], in any of x's possible dtypes.
         activations: None leaves x as it is (W4A16). "fp8" (W4A8), "mxfp4" or "nvfp4" (W4A4) quantises x.
+            "auto" is "fp8" where that is faster, and None elsewhere. On the FP8 tensor cores, W4A8 also
+            rounds the weight to E4M3 and accumulates more coarsely.
         input_scale: a static global scale for "nvfp4" activations, in place of one for each row.
         out_dtype: the result's dtype. By default it is x's, or autocast's where that is on.
 
@@ -91,14 +93,14 @@ def explain(
     if w.dim() == 3 and out_dtype is None:
         arguments.check_grouped_operands(x, w, activations)
         rows = torch.empty(x.shape, dtype=compute_dtype(x), device="meta")
-        return dispatch.explain_grouped(rows, w._packed, activations)
+        return dispatch.plan_for(rows, w._packed, activations, rows.dtype).explanation
     _, k = arguments.check_operands(x, w, activations)
     dtype = compute_dtype(x)
     checks.float_dtype(out_dtype := dtype if out_dtype is None else out_dtype, "out_dtype")
     if isinstance(x, FP4Tensor):
-        return dispatch.explain(x._packed, w._packed, None, out_dtype)
+        return dispatch.plan_for(x._packed, w._packed, None, out_dtype).explanation
     rows = torch.empty(math.prod(x.shape[:-1]), k, dtype=dtype, device="meta")
-    return dispatch.explain(rows, w._packed, activations, out_dtype)
+    return dispatch.plan_for(rows, w._packed, activations, out_dtype).explanation
 
 
 def grouped_linear(

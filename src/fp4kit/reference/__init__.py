@@ -1,6 +1,6 @@
 """The specification: quantisation and GEMM in plain torch, on the portable layout."""
 
-from fp4kit.reference.gemm import linear, quantize_activations, relative_error
+from fp4kit.reference.gemm import linear, quantize_activations, relative_error, round_weight_to_fp8
 from fp4kit.reference.quantization import (
     corrections,
     dequantize,
@@ -21,5 +21,6 @@ __all__ = [
     "quantize_activations",
     "relative_error",
     "rotate",
+    "round_weight_to_fp8",
     "scaled_values",
 ]

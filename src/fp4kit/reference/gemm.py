@@ -6,8 +6,12 @@ import torch
 from torch import Tensor
 
 from fp4kit.core.activations import NO_ACT_QUANT, ActQuant
-from fp4kit.core.formats import E4M3_MAX, FORMATS, Format
+from fp4kit.core.formats import E2M1_MAX, E4M3_MAX, E4M3_MAX_BYTE, FORMATS, Format
+from fp4kit.core.packed import FP8_MAX_EXPONENT, FP8_SHIFT_BITS
 from fp4kit.reference.quantization import dequantize, finite_amax, global_scale_for, quantize, rotate
+
+# On random data, the FP8 tensor cores' coarse accumulation adds less than this relative L2 error.
+FP8_SUMMING_ERROR = 1.5e-3
 
 
 def relative_error(result: Tensor, exact: Tensor) -> float:
@@ -47,6 +51,23 @@ def quantize_activations(
     elif act_quant.format is not None:
         values, row_scales = _quantize_to_fp4(values, FORMATS[act_quant.format], input_scale)
     return values.to(act_quant.result_dtype(x.dtype)), row_scales
+
+
+def round_weight_to_fp8(codes: Tensor, scales: Tensor, format: Format, global_scale: Tensor | None) -> Tensor:
+    """Returns a weight [..., N, K] as the FP8 tensor cores multiply by it, in fp64.
+
+    Each row is divided by a unit that takes its largest block near the top of E4M3's range, and is rounded.
+    NVFP4's unit has a factor of 6, so that the codes 6, 3 and 1.5 stay exact.
+    """
+    values = dequantize(codes, scales, format, None).double()
+    is_zero = values.unflatten(-1, (-1, format.block_size)).eq(0).all(-1)
+    largest = scales.masked_fill(is_zero, 0).amax(-1, keepdim=True).double()
+    if format.scale_type == "e8m0":
+        unit = torch.exp2(largest.clamp(min=FP8_MAX_EXPONENT + 1) - 127 - FP8_MAX_EXPONENT)
+    else:
+        unit = E2M1_MAX / 2 ** (FP8_SHIFT_BITS * ((E4M3_MAX_BYTE - largest) // (8 * FP8_SHIFT_BITS)))
+    rounded = (values / unit).float().to(torch.float8_e4m3fn).double() * unit
+    return rounded if global_scale is None else rounded * global_scale
 
 
 def linear(

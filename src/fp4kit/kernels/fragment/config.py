@@ -11,9 +11,19 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from fp4kit.core.formats import Format
-from fp4kit.kernels.problem import AITER_VALUES, VALUES, ActFormat, DeviceInfo, GemmProblem, ceil_div
+from fp4kit.kernels.problem import (
+    AITER_VALUES,
+    SHUFFLED_FP8,
+    VALUES,
+    ActFormat,
+    DeviceInfo,
+    GemmProblem,
+    ceil_div,
+)
 
 REGISTERS_PER_SM = 65536
+# The lookup tables of `dequant_fp8.py`.
+TABLE_BYTES = 4096
 
 
 class BaseTile(ABC):
@@ -25,6 +35,8 @@ class BaseTile(ABC):
     # The weight's layout: "fragment" or "aiter".
     layout: str
     has_corrections: bool
+    # Whether x is E4M3, and the weight is dequantised to that for the FP8 tensor cores.
+    is_fp8: bool
 
     @property
     @abstractmethod
@@ -35,8 +47,13 @@ class BaseTile(ABC):
         return self.block_n // 16
 
     @property
+    def fragments_per_chunk(self) -> int:
+        """The MMAs along a chunk. Each takes 32 bytes from a row of x."""
+        return 2 if self.is_fp8 else 4
+
+    @property
     def x_bytes(self) -> int:
-        return self.chunks_per_step * self.block_m * 128
+        return self.chunks_per_step * self.block_m * self.fragments_per_chunk * 32
 
     @property
     def code_bytes(self) -> int:
@@ -52,7 +69,7 @@ class BaseTile(ABC):
 
     @property
     def _kind(self) -> str:
-        return "residual " * self.has_corrections + "aiter " * (self.layout == "aiter")
+        return "residual " * self.has_corrections + "aiter " * (self.layout == "aiter") + "FP8 " * self.is_fp8
 
     def num_tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
@@ -77,13 +94,16 @@ class MmaTile(BaseTile):
     # Whether x is bf16, and the kernel quantises it to MXFP4 in registers.
     quantizes_x: bool = False
     has_corrections: bool = False
-
-    act_format = VALUES
+    is_fp8: bool = False
 
     def __str__(self) -> str:
         kind = "fused-quant " * self.quantizes_x + self._kind
         warps = f"{self.warps} warps" + " along K" * (self.warps_k > 1)
         return f"{kind}mma {self.block_m}x{self.block_n}, {warps}, {self.stages} stages"
+
+    @property
+    def act_format(self) -> ActFormat:
+        return SHUFFLED_FP8 if self.is_fp8 else VALUES
 
     @property
     def registers(self) -> int:
@@ -114,7 +134,7 @@ class MmaTile(BaseTile):
     def shared_memory(self, format: Format) -> int:
         # The epilogue reuses the stages, for the warps' fp32 partials or for the 16-bit output.
         epilogue = self.block_m * self.block_n * (2 if self.warps_k == 1 else 4 * self.warps_k)
-        return max(self.stages * self.stage_bytes(format), epilogue)
+        return max(self.stages * self.stage_bytes(format) + TABLE_BYTES * self.is_fp8, epilogue)
 
 
 @dataclass(frozen=True)
@@ -137,11 +157,18 @@ BAND = 16
 # CTAs cover this many tiles of x before the next tile of the weight, so both stay in L2.
 GROUP_M = 4
 PRODUCER_WARPS = 4
-PRODUCER_REGISTERS = 32
+# One CTA of four warps of the kernel that quantises x.
+ACT_QUANT_REGISTERS = 8192
 BARRIER_BYTES = 512
-MAX_STAGES = 16
+# That leaves half of the barriers' bytes to the grouped kernel, for a work tile beside each stage.
+MAX_STAGES = 15
+# A wider FP8 tile has no registers for a second accumulator in fp32. See `promotion.py`.
+MAX_ROWS_OF_FP32_TOTALS = 192
+TALL_BOX_ROWS = 64
 # TMA's swizzle repeats every eight rows of 128 bytes.
 STAGE_ALIGNMENT = 1024
+# One warpgroup's copy of x's row scales, for the widest tile.
+X_SCALE_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -156,6 +183,9 @@ class WgmmaTile(BaseTile):
     ctas_per_sm: int
     layout: str = "fragment"
     has_corrections: bool = False
+    is_fp8: bool = False
+    # The bands of output that wait in shared memory for TMA to store them. With none, the consumers store.
+    staged_bands: int = 0
 
     # wgmma reads x straight from shared memory, so it cannot be quantised on the way.
     quantizes_x = False
@@ -165,7 +195,7 @@ class WgmmaTile(BaseTile):
 
     @property
     def act_format(self) -> ActFormat:
-        return AITER_VALUES if self.layout == "aiter" else VALUES
+        return SHUFFLED_FP8 if self.is_fp8 else AITER_VALUES if self.layout == "aiter" else VALUES
 
     @property
     def chunks_per_step(self) -> int:
@@ -186,8 +216,13 @@ class WgmmaTile(BaseTile):
         return self.block_m // BAND
 
     @property
+    def x_boxes(self) -> int:
+        """The TMA boxes along K in one step. Each is 128 bytes wide, and feeds four wgmmas."""
+        return self.chunks * self.fragments_per_chunk // 4
+
+    @property
     def wgmmas_per_group(self) -> int:
-        """The wgmmas in one commit group. Three groups' A fragments are in registers at once."""
+        """The wgmmas in one commit group. Registers hold three groups' A fragments, or two in FP8."""
         return min(self.chunks, 2)
 
     @property
@@ -201,12 +236,41 @@ class WgmmaTile(BaseTile):
     @property
     def registers(self) -> int:
         """Registers per thread at launch, before `setmaxnreg` moves the producers' to the consumers."""
-        return min(248, REGISTERS_PER_SM // (self.ctas_per_sm * 32 * (self.warps + PRODUCER_WARPS)) // 8 * 8)
+        available = REGISTERS_PER_SM // self.ctas_per_sm
+        if self.leaves_room_for_act_quant and self.ctas_per_sm == 1:
+            available -= ACT_QUANT_REGISTERS
+        return min(248, available // (32 * (self.warps + PRODUCER_WARPS)) // 8 * 8)
+
+    @property
+    def leaves_room_for_act_quant(self) -> bool:
+        """Whether the kernel that quantises x fits on an SM beside this one, so that PDL can overlap them."""
+        return self.is_fp8 and self.block_m <= 128
+
+    @property
+    def producer_registers(self) -> int:
+        """Per thread. With 24, the consumers get the 240 that the widest FP8 tiles need."""
+        return 24 if self.is_fp8 and self.block_m >= MAX_ROWS_OF_FP32_TOTALS else 32
+
+    @property
+    def barriers_offset(self) -> int:
+        """Where Triton's scratch ends. It holds the producers' arguments and one 16-bit band."""
+        return STAGE_ALIGNMENT - BARRIER_BYTES + self.band_bytes // 2
+
+    @property
+    def staging_offset(self) -> int:
+        return self.barriers_offset + BARRIER_BYTES
+
+    @property
+    def tables_offset(self) -> int:
+        return self.staging_offset + self.staged_bands * self.band_bytes // 2
+
+    @property
+    def x_scales_offset(self) -> int:
+        return self.tables_offset + TABLE_BYTES * self.is_fp8
 
     @property
     def stages_offset(self) -> int:
-        """Where the stages start: after the barriers and Triton's scratch, with one 16-bit band."""
-        return STAGE_ALIGNMENT + self.band_bytes // 2
+        return self.x_scales_offset + X_SCALE_BYTES * (self.warps // 4) * self.is_fp8
 
     def steps(self, k: int) -> int:
         return ceil_div(k, 64 * self.chunks)
@@ -255,7 +319,7 @@ class GroupedWgmmaTile(WgmmaTile):
     narrower: tuple[int, ...] = ()
 
     def __str__(self) -> str:
-        return f"wgmma {'/'.join(map(str, self.widths))}x{self.block_n}x{64 * self.chunks}"
+        return f"{self._kind}wgmma {'/'.join(map(str, self.widths))}x{self.block_n}x{64 * self.chunks}"
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -265,6 +329,11 @@ class GroupedWgmmaTile(WgmmaTile):
     def box_rows(self) -> int:
         """The rows of x in one TMA copy. An expert's rows are divided among its tiles in such units."""
         return math.gcd(*self.widths)
+
+    @property
+    def has_tall_boxes(self) -> bool:
+        """Whether x also comes in boxes of `TALL_BOX_ROWS`, as one thread issues small ones too slowly."""
+        return self.block_m > TALL_BOX_ROWS
 
     @property
     def wgmmas_per_group(self) -> int:

@@ -1,6 +1,6 @@
 """Estimates a config's time in microseconds, from three fitted costs per tile and a few shared constants.
 
-All were fitted on an H200, over 28 weights (9 for the residual tiles) at M from 1 to 4096.
+All but Ada's FP8 tile were fitted on an H200, over 28 weights (9 for the residual tiles) at M from 1 to 4096.
 `benchmarks/fit_cost_model.py` measures and fits them again. The tables also list every tile there is.
 """
 
@@ -27,9 +27,13 @@ def _overlapped(first: float, second: float) -> float:
 
 
 def estimate(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> float:
-    if isinstance(config, MmaConfig):
-        return _mma_time(config, problem, gpu)
-    return _wgmma_time(config, problem, gpu)
+    """Returns the GEMM's time. For an FP8 tile, that includes quantising x."""
+    gemm = (
+        _mma_time(config, problem, gpu)
+        if isinstance(config, MmaConfig)
+        else _wgmma_time(config, problem, gpu)
+    )
+    return gemm + act_quant_time(problem) if config.tile.is_fp8 else gemm
 
 
 # --- The mma.sync kernel
@@ -57,6 +61,9 @@ MMA_WIDE_TILES = {
     MmaTile(32, 128, warps=4, warps_k=1, stages=4, ctas_per_sm=3): MmaCost(0.00, 0.085, 0.179),
     MmaTile(64, 128, warps=4, warps_k=1, stages=4, ctas_per_sm=2): MmaCost(0.00, 0.123, 0.288),
 }
+# For the FP8 tensor cores of Ada. It is not fitted, because Hopper only emulates this MMA. Beside the same
+# tile in 16 bits, a step has half the MMAs and a sixth fewer instructions, and its work lies between the two.
+MMA_FP8_TILES = {MmaTile(64, 128, 4, 1, 4, 2, is_fp8=True): MmaCost(0.10, 0.123, 0.190)}
 # The tiles that quantise x, read aiter's layout, or both.
 MMA_SPECIAL_TILES = {
     MmaTile(8, 32, 8, 8, 4, 3, quantizes_x=True): MmaCost(0.37, 0.054, 0.315),
@@ -82,6 +89,7 @@ MMA_RESIDUAL_WIDE_TILES = {
 MMA_COSTS = (
     MMA_DECODE_TILES
     | MMA_WIDE_TILES
+    | MMA_FP8_TILES
     | MMA_SPECIAL_TILES
     | MMA_RESIDUAL_DECODE_TILES
     | MMA_RESIDUAL_WIDE_TILES
@@ -145,7 +153,17 @@ WGMMA_PLAIN_TILES = {
     WgmmaTile(128, 128, chunks=2, ctas_per_sm=1): WgmmaCost(0.318, 0.318, 1.52),
     WgmmaTile(160, 128, chunks=2, ctas_per_sm=1): WgmmaCost(0.394, 0.394, 1.76),
     WgmmaTile(192, 128, chunks=2, ctas_per_sm=1): WgmmaCost(0.470, 0.470, 2.00),
-    WgmmaTile(256, 128, chunks=1, ctas_per_sm=1): WgmmaCost(0.622, 0.622, 2.48),
+    WgmmaTile(256, 128, chunks=1, ctas_per_sm=1, staged_bands=8): WgmmaCost(0.622, 0.622, 2.48),
+}
+WGMMA_FP8_TILES = {
+    WgmmaTile(64, 64, chunks=4, ctas_per_sm=2, is_fp8=True): WgmmaCost(0.111, 0.097, 1.14),
+    WgmmaTile(96, 64, chunks=2, ctas_per_sm=2, is_fp8=True): WgmmaCost(0.133, 0.119, 1.21),
+    WgmmaTile(96, 128, chunks=4, ctas_per_sm=1, is_fp8=True, staged_bands=3): WgmmaCost(0.212, 0.212, 1.52),
+    WgmmaTile(128, 64, chunks=2, ctas_per_sm=2, is_fp8=True): WgmmaCost(0.146, 0.134, 1.29),
+    WgmmaTile(128, 128, chunks=4, ctas_per_sm=1, is_fp8=True): WgmmaCost(0.244, 0.244, 1.58),
+    WgmmaTile(160, 128, chunks=2, ctas_per_sm=1, is_fp8=True, staged_bands=10): WgmmaCost(0.278, 0.278, 1.80),
+    WgmmaTile(192, 128, chunks=2, ctas_per_sm=1, is_fp8=True, staged_bands=12): WgmmaCost(0.308, 0.308, 2.01),
+    WgmmaTile(256, 128, chunks=2, ctas_per_sm=1, is_fp8=True, staged_bands=8): WgmmaCost(0.390, 0.390, 2.51),
 }
 WGMMA_AITER_TILES = {
     WgmmaTile(64, 64, 2, 2, "aiter"): WgmmaCost(0.185, 0.155, 0.76),
@@ -161,11 +179,13 @@ WGMMA_RESIDUAL_TILES = {
     WgmmaTile(192, 128, 1, 1, has_corrections=True): WgmmaCost(0.622, 0.622, 1.13),
     WgmmaTile(256, 128, 1, 1, has_corrections=True): WgmmaCost(0.747, 0.747, 1.24),
 }
-WGMMA_COSTS = WGMMA_PLAIN_TILES | WGMMA_AITER_TILES | WGMMA_RESIDUAL_TILES
+WGMMA_COSTS = WGMMA_PLAIN_TILES | WGMMA_FP8_TILES | WGMMA_AITER_TILES | WGMMA_RESIDUAL_TILES
 
 WGMMA_LAUNCH = 1.2
 # Paid if the CTAs leave no room on their SMs, so that the next launch cannot prefetch under PDL.
 WGMMA_NO_PREFETCH = 0.48
+# Stream-K's launch is cooperative, so behind the launch that quantises x, less of a prologue is hidden.
+FP8_STREAM_K_WORK_TILES = 0.8
 # From the release of a stage until TMA has filled it again.
 REFILL_LATENCY = 0.39
 # Reducing partials: once, for each CTA that shares a tile, and for each megabyte of accumulator.
@@ -202,7 +222,7 @@ def _wgmma_main_loop(config: WgmmaConfig, problem: GemmProblem, gpu: DeviceInfo)
     slowdown = 1 - IDLE_SM_REFUND * (1 - utilisation)
     if config.cluster_size > 2 and _leaves_room(config, gpu):
         slowdown *= 1 + CLUSTER_CROWDING * utilisation**2
-    x_bytes = min(problem.m, GROUP_M * tile.block_m) * problem.k * 2
+    x_bytes = min(problem.m, GROUP_M * tile.block_m) * problem.k * (1 if tile.is_fp8 else 2)
     l2_misses = STREAM_K_L2_MISSES * x_bytes / L2_BYTES if config.is_stream_k else 0
     return (whole_steps + split_steps * (1 + l2_misses)) * step * slowdown
 
@@ -217,6 +237,7 @@ def _wgmma_reduction(config: WgmmaConfig, gpu: DeviceInfo) -> float:
 
 def _wgmma_time(config: WgmmaConfig, problem: GemmProblem, gpu: DeviceInfo) -> float:
     work_tiles = max(1.0, config.tile.num_tiles(problem.m, problem.n) / config.num_ctas)
+    work_tiles += FP8_STREAM_K_WORK_TILES * (config.tile.is_fp8 and config.is_stream_k)
     return (
         WGMMA_LAUNCH
         + (0.0 if _leaves_room(config, gpu) else WGMMA_NO_PREFETCH)
@@ -230,14 +251,21 @@ def _wgmma_time(config: WgmmaConfig, problem: GemmProblem, gpu: DeviceInfo) -> f
 
 # A separate launch that quantises a few rows of x, overlapped by PDL.
 ACT_QUANT_LAUNCH = 0.9
-# The FP8 GEMM's launches, and one column of K for a 128 x 128 tile on one SM.
-FP8_LAUNCHES = 8.0
-FP8_COLUMN = 3.4e-3
+# Quantising x to FP8, which needs each row's amax: the launch, and each element.
+FP8_QUANT_LAUNCH = 0.67
+FP8_QUANT_PER_ELEMENT = 7.3e-7
+# The upconverting GEMM's launches, and one column of K for a 128 x 128 tile on one SM.
+UPCONVERT_LAUNCHES = 8.0
+UPCONVERT_COLUMN = 3.4e-3
 
 
-def fp8_time(problem: GemmProblem, gpu: DeviceInfo) -> float:
-    """Returns the FP8 GEMM's time, less that of quantising x to bf16, which a 16-bit GEMM would need."""
+def act_quant_time(problem: GemmProblem) -> float:
+    return FP8_QUANT_LAUNCH + FP8_QUANT_PER_ELEMENT * problem.m * problem.k
+
+
+def upconvert_time(problem: GemmProblem, gpu: DeviceInfo) -> float:
+    """Returns `gemm_upconvert`'s time, less that of quantising x to bf16, which a 16-bit GEMM needs."""
     waves = ceil_div(ceil_div(problem.m, 128) * ceil_div(problem.n, 128), gpu.num_sms)
     # Upconverting moves 1.6 bytes per weight, and writing x as FP8 saves one byte per element.
     memory = (1.6 * problem.n - problem.m) * problem.k / BYTES_PER_MICROSECOND
-    return FP8_LAUNCHES + memory + waves * problem.k * FP8_COLUMN
+    return UPCONVERT_LAUNCHES + memory + waves * problem.k * UPCONVERT_COLUMN

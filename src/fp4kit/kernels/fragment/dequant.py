@@ -65,8 +65,8 @@ def max_exponent(row_exponent: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 def load_row_max_exp(
     weight: Weight, first_n: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
 ) -> gl.tensor:
-    """Loads `row_max_exp` for a tile's rows, paired as factors are. Only MXFP4 uses it."""
-    if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
+    """Loads `row_max_exp` for a tile's rows, paired as factors are. NVFP4 needs it only for FP8."""
+    if (FORMAT.scale_type == "e8m0" or TILE.is_fp8) and TILE.layout == "fragment":
         rows = first_n + indices(TILE.strips, 1, word_layout(TILE)) * 16 + indices(8, 2, word_layout(TILE))
         upper = max_exponent(gl.load(weight.row_exponents + gl.minimum(rows, weight.rows - 1)), DTYPE)
         lower = max_exponent(gl.load(weight.row_exponents + gl.minimum(rows + 8, weight.rows - 1)), DTYPE)
@@ -170,13 +170,12 @@ def aiter_code_pairs(word: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _as_tensor(pairs: gl.tuple, DTYPE: gl.constexpr) -> gl.tensor:
-    """Views each lane's four pairs as the tensor [warps_k, rows, 16] that they form. No data moves."""
-    left = gl.join(ptx.unpack_x2(pairs[0], DTYPE), ptx.unpack_x2(pairs[1], DTYPE))
-    right = gl.join(ptx.unpack_x2(pairs[2], DTYPE), ptx.unpack_x2(pairs[3], DTYPE))
+def as_tensor(pairs: gl.tuple) -> gl.tensor:
+    """Views each lane's four registers, unpacked, as the tensor [warps_k, rows, columns] that they form."""
+    left, right = gl.join(pairs[0], pairs[1]), gl.join(pairs[2], pairs[3])
     # warp_k, strip, r, c, 1, element, row half, column half  ->  warp_k | row | column
     weights = gl.join(left, right).permute(0, 1, 6, 2, 4, 7, 3, 5)
-    return weights.reshape(weights.shape[0], weights.shape[1] * 16, 16)
+    return weights.reshape(weights.shape[0], weights.shape[1] * 16, 8 * weights.shape[7])
 
 
 @gluon.jit
@@ -186,7 +185,7 @@ def fragment(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr, LAYOUT: 
     pairs: gl.tuple = ()
     for pair in gl.static_range(4):
         pairs += (ptx.mul_x2_by_half(codes[pair], factors, pair % 2, DTYPE),)
-    return _as_tensor(pairs, DTYPE)
+    return as_tensor([ptx.unpack_x2(each, DTYPE) for each in pairs])
 
 
 @gluon.jit
@@ -207,7 +206,7 @@ def corrected_fragment(words: gl.tuple, factors: gl.tensor, DTYPE: gl.constexpr)
         coarse = ptx.mul_x2_by_half(codes[pair], factors, pair % 2, DTYPE)
         fine = _correction_pair(words[1 + pair % 2], pair // 2, DTYPE)
         pairs += (ptx.fma_x2_by_half(fine, fine_factors, pair % 2, coarse, DTYPE),)
-    return _as_tensor(pairs, DTYPE)
+    return as_tensor([ptx.unpack_x2(each, DTYPE) for each in pairs])
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from fp4kit.kernels.fragment import dequant
+from fp4kit.kernels.fragment import dequant, dequant_fp8
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.indexing import indices_along
 
@@ -21,12 +21,19 @@ class Activations(NamedTuple):
 
 @gluon.jit
 def load_scale_and_bias(
-    weight: Weight, bias_ptr: gl.tensor, rows: gl.tensor, adds_bias: gl.tensor, FORMAT: gl.constexpr
+    weight: Weight,
+    bias_ptr: gl.tensor,
+    rows: gl.tensor,
+    adds_bias: gl.tensor,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
 ) -> gl.tuple:
     """Loads each weight row's scale and bias as stored. Issued before the main loop, it costs no latency."""
     rows = gl.minimum(rows, weight.rows - 1)
     if FORMAT.has_global_scale:
         scale = gl.load(weight.global_scale + rows * weight.global_scale_stride)
+        if DTYPE.is_fp8():
+            scale *= dequant_fp8.row_scale(gl.load(weight.row_exponents + rows), FORMAT)
     elif weight.row_exponents is None:
         scale = rows * 0 + dequant.BF16_UNSHIFTED_BYTE
     else:
@@ -38,6 +45,35 @@ def load_scale_and_bias(
 
 
 @gluon.jit
+def add_bias(y: gl.tensor, scale_and_bias: gl.tuple) -> gl.tensor:
+    if len(scale_and_bias) > 1:
+        y += scale_and_bias[1].to(gl.float32)
+    return y
+
+
+@gluon.jit
+def _load_x_scales(x: Activations, first_m: gl.tensor, acc: gl.tensor) -> gl.tensor:
+    return gl.load(x.row_scales + gl.minimum(first_m + indices_along(acc, 1), x.rows - 1))
+
+
+@gluon.jit
+def _scale_16bit(acc: gl.tensor, scale: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    if FORMAT.has_global_scale:
+        return acc * 2.0**8 * scale
+    else:
+        # 2^(row_max_exp - 128), which is subnormal for the two lowest bytes.
+        exponent = dequant.max_exponent(scale, DTYPE)
+        bits = gl.where(exponent > 1, (exponent - 1) << 23, (exponent + 1) << 21)
+        return acc * bits.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def scale_fp8(acc: gl.tensor, scale: gl.tensor, x_scales: gl.tensor, FORMAT: gl.constexpr) -> gl.tensor:
+    """Applies x's scales first, which keeps the product in the range that a 16-bit accumulator has."""
+    return acc * x_scales * (scale if FORMAT.has_global_scale else dequant_fp8.row_scale(scale, FORMAT))
+
+
+@gluon.jit
 def scale_and_add_bias(
     acc: gl.tensor,
     scale_and_bias: gl.tuple,
@@ -46,20 +82,14 @@ def scale_and_add_bias(
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
 ) -> gl.tensor:
-    """Applies the scale that `dequant.py` left out of the fragments, then x's row scales and the bias."""
-    if FORMAT.has_global_scale:
-        y = acc * 2.0**8 * scale_and_bias[0]
+    """Applies the scale that was left out of the fragments, x's row scales and the bias."""
+    if DTYPE.is_fp8():
+        y = scale_fp8(acc, scale_and_bias[0], _load_x_scales(x, first_m, acc), FORMAT)
     else:
-        # 2^(row_max_exp - 128), which is subnormal for the two lowest bytes.
-        exponent = dequant.max_exponent(scale_and_bias[0], DTYPE)
-        y = acc * gl.where(exponent > 1, (exponent - 1) << 23, (exponent + 1) << 21).to(
-            gl.float32, bitcast=True
-        )
-    if x.row_scales is not None:
-        y *= gl.load(x.row_scales + gl.minimum(first_m + indices_along(acc, 1), x.rows - 1))
-    if len(scale_and_bias) > 1:
-        y += scale_and_bias[1].to(gl.float32)
-    return y
+        y = _scale_16bit(acc, scale_and_bias[0], FORMAT, DTYPE)
+        if x.row_scales is not None:
+            y *= _load_x_scales(x, first_m, acc)
+    return add_bias(y, scale_and_bias)
 
 
 @gluon.constexpr_function

@@ -1,4 +1,4 @@
-"""The grouped W4A16 GEMM for mixtures of experts, on the main loops of `gemm_mma` and `gemm_wgmma`.
+"""The grouped GEMM for mixtures of experts, on the main loops of `gemm_mma` and `gemm_wgmma`.
 
     out [rows of expert e, N] = x [rows of expert e, K] @ dequantize(weight [e, N, K]).T + bias [e]
 
@@ -8,8 +8,8 @@ never split. Weights are not prefetched before the PDL wait, because the offsets
     mma.sync    The grid has as many tiles as any offsets could need. Each warp scans the offsets in
                 registers, and spare CTAs exit.
     wgmma       A persistent CTA scans the offsets once, into a table after its stages in shared memory,
-                and bisects that for each tile. The main loop is compiled at several widths of M, and each
-                tile runs the narrowest that holds its rows.
+                and its producers bisect that for each tile. The main loop is compiled at several widths of
+                M, and each tile runs the narrowest that holds its rows.
 """
 
 from __future__ import annotations
@@ -23,16 +23,29 @@ from triton.experimental.gluon import language as gl
 from fp4kit.core.packed import Packed, global_scale_strides
 from fp4kit.kernels import expert_offsets
 from fp4kit.kernels.expert_offsets import SCAN_WIDTH, Cumulative, ExpertOffsets
-from fp4kit.kernels.fragment import dequant, epilogue, gemm_mma, gemm_wgmma, ptx, tile_scheduler
+from fp4kit.kernels.fragment import (
+    config,
+    dequant,
+    epilogue,
+    epilogue_wgmma,
+    gemm_mma,
+    gemm_wgmma,
+    ptx,
+    tile_scheduler,
+)
 from fp4kit.kernels.fragment.config import GroupedTile, GroupedWgmmaTile, MmaTile
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
-from fp4kit.kernels.fragment.gemm_wgmma import BAND, PRODUCER_REGISTERS, PRODUCER_WARPS, PipelineState
+from fp4kit.kernels.fragment.epilogue_wgmma import Output, OutputTile
+from fp4kit.kernels.fragment.gemm_wgmma import BAND, PRODUCER_WARPS, PipelineState
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.launch import Launcher, Variant
 from fp4kit.kernels.fragment.tile_scheduler import FastDivmod
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div, max_m_tiles
-from fp4kit.kernels.runtime import I32, KernelSpec, Launch, TmaMatrix, make_tma_desc, pointer
+from fp4kit.kernels.runtime import I32, TENSOR_MAP, KernelSpec, Launch, make_tma_desc, pointer
+
+TALL_BOX_ROWS = gl.constexpr(config.TALL_BOX_ROWS)
+SLOT_OFFSET = gl.constexpr(config.BARRIER_BYTES // 2)
 
 # --- One expert's data
 
@@ -68,17 +81,17 @@ def _load_row_max_exp(
 
 @gluon.jit
 def _load_scale_and_bias(
-    weights: ExpertWeights, expert: gl.tensor, rows: gl.tensor, FORMAT: gl.constexpr
+    weights: ExpertWeights, expert: gl.tensor, rows: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr
 ) -> gl.tuple:
     row_exponents, global_scale, bias = weights.row_exponents, weights.global_scale, weights.bias
     if FORMAT.has_global_scale:
         global_scale += expert * weights.expert_stride
-    else:
+    if row_exponents is not None:
         row_exponents += expert * weights.rows
     if bias is not None:
         bias += expert * weights.rows
     weight = Weight(row_exponents, global_scale, weights.row_stride, weights.rows)
-    return epilogue.load_scale_and_bias(weight, bias, rows, True, FORMAT)
+    return epilogue.load_scale_and_bias(weight, bias, rows, True, FORMAT, DTYPE)
 
 
 @gluon.jit
@@ -98,12 +111,12 @@ def _clear_tail(out_ptr: gl.tensor, first_row: gl.tensor, m: gl.tensor, n: gl.te
 
 @gluon.jit
 def grouped_mma_kernel(
-    x_ptr: gl.tensor,  # [M, K] bf16 or fp16
+    x_ptr: gl.tensor,  # [M, K] bf16, fp16 or E4M3
     x_stride: gl.tensor,
     codes_ptr: gl.tensor,
     scales_ptr: gl.tensor,
     x_scales_ptr: gl.tensor,  # [M] fp32, or None
-    row_exponents_ptr: gl.tensor,  # [experts, N] uint8, for MXFP4
+    row_exponents_ptr: gl.tensor,  # [experts, N] uint8, for MXFP4 or FP8
     global_scale_ptr: gl.tensor,  # broadcasts to [experts, N] fp32, for NVFP4
     expert_stride: gl.tensor,
     global_scale_stride: gl.tensor,
@@ -140,7 +153,7 @@ def grouped_mma_kernel(
             gemm_mma.load_weights(copies, stage, FORMAT, TILE)
         row_max_exp = _load_row_max_exp(weights, tile.expert, first_n, FORMAT, DTYPE, TILE)
         rows = first_n + indices(TILE.block_n, 0, gemm_mma.result_layout(TILE))
-        scale_and_bias = _load_scale_and_bias(weights, tile.expert, rows, FORMAT)
+        scale_and_bias = _load_scale_and_bias(weights, tile.expert, rows, FORMAT, DTYPE)
 
         x_copy = gemm_mma.x_copy(x_ptr, x_stride, tile.end_m, work, TILE)
         acc = gemm_mma.main_loop(copies, x_copy, row_max_exp, work, FORMAT, DTYPE, TILE)
@@ -173,8 +186,6 @@ class GroupedWorkTile(NamedTuple):
     expert: gl.tensor
     first_m: gl.tensor
     end_m: gl.tensor
-    # The tile's rows, in TMA boxes of `TILE.box_rows`.
-    boxes: gl.tensor
     first_n: gl.tensor
 
 
@@ -212,7 +223,13 @@ def _work_tile(scheduler: GroupedScheduler, tile: gl.tensor, TILE: gl.constexpr)
     first_m = first_row + (index * each + gl.minimum(index, extra)) * TILE.box_rows
     own = each + (index < extra).to(gl.int32)
     first_n = (tile - tile_m * scheduler.tiles_n.value) * TILE.block_n
-    return GroupedWorkTile(expert, first_m, gl.minimum(first_m + own * TILE.box_rows, end_row), own, first_n)
+    return GroupedWorkTile(expert, first_m, gl.minimum(first_m + own * TILE.box_rows, end_row), first_n)
+
+
+@gluon.jit
+def _work_tile_slot(state: PipelineState) -> gl.tensor:
+    """Returns where the producer leaves a work tile for the consumers, beside the tile's first stage."""
+    return state.full_barrier + SLOT_OFFSET
 
 
 # --- The wgmma kernel
@@ -235,6 +252,10 @@ def _produce_weights(
         first_row = work.expert * weights.rows + work.first_n
         gemm_wgmma.prefetch_row_exponents(weights.row_exponents, first_row, FORMAT, TILE)
         strip = work.expert * gl.cdiv(weights.rows, 16) + work.first_n // 16
+        gemm_wgmma.wait_until_empty(state)
+        # With the index of the weight's tile, the consumers' compiler knows that their stores are aligned.
+        fields = work.expert, work.first_m, work.end_m, work.first_n // TILE.block_n
+        ptx.st_shared_v4(_work_tile_slot(state), fields)
         for step in range(steps):
             state = gemm_wgmma.load_weights(maps, strip, step, state, FORMAT, TILE)
 
@@ -248,17 +269,19 @@ def _produce_x(
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
 ) -> None:
-    """Loads x in several small boxes, because a box's size is fixed on the host and a tile's is not."""
+    """Loads x in several boxes, because a box's size is fixed on the host and a tile's is not."""
     x_map = ptx.prefetch_tensormap(SYMBOLS, "x_map")
+    tall_x_map = ptx.prefetch_tensormap(SYMBOLS, "tall_x_map") if TILE.has_tall_boxes else x_map
     for tile in range(gl.program_id(0), scheduler.tiles, gl.num_programs(0)):
         work = _work_tile(scheduler, tile, TILE)
+        rows = gl.cdiv(work.end_m - work.first_m, TILE.box_rows) * TILE.box_rows
+        tall_rows = rows // TALL_BOX_ROWS * TALL_BOX_ROWS if TILE.has_tall_boxes else 0
         for step in range(steps):
-            gemm_wgmma.producer_acquire(state, work.boxes * (TILE.box_rows * TILE.chunks * 128))
-            for row in range(0, work.boxes * TILE.box_rows, TILE.box_rows):
-                for chunk in gl.static_range(gl.constexpr(TILE.chunks)):
-                    target = state.stage + (chunk * TILE.block_m + row) * 128
-                    column = (step * TILE.chunks + chunk) * 64
-                    ptx.tma_load_2d(target, x_map, work.first_m + row, column, state.full_barrier)
+            gemm_wgmma.producer_acquire(state, rows * (TILE.x_boxes * 128))
+            for row in range(0, tall_rows, TALL_BOX_ROWS):
+                gemm_wgmma.load_x(tall_x_map, work.first_m, row, step, state, TILE)
+            for row in range(tall_rows, rows, TILE.box_rows):
+                gemm_wgmma.load_x(x_map, work.first_m, row, step, state, TILE)
             state = gemm_wgmma.advance(state, FORMAT, TILE)
 
 
@@ -315,7 +338,7 @@ def _consumer(
     weights: ExpertWeights,
     scheduler: GroupedScheduler,
     x_scales_ptr: gl.tensor,
-    out_ptr: gl.tensor,
+    out: Output,
     steps: gl.tensor,
     num_stages: gl.tensor,
     FORMAT: gl.constexpr,
@@ -323,30 +346,33 @@ def _consumer(
     TILE: gl.constexpr,
 ) -> None:
     state = gemm_wgmma.initial_state(num_stages, TILE)
-    for tile in range(gl.program_id(0), scheduler.tiles, gl.num_programs(0)):
-        work = _work_tile(scheduler, tile, TILE)
+    for _tile in range(gl.program_id(0), scheduler.tiles, gl.num_programs(0)):
+        # Finding a tile takes half a microsecond, which only the producer can hide.
+        ptx.mbarrier_wait(state.full_barrier, state.phase)
+        expert, first_m, end_m, tile_n = ptx.ld_shared_v4(_work_tile_slot(state))
+        work = GroupedWorkTile(expert, first_m, end_m, tile_n * TILE.block_n)
         row_max_exp = _load_row_max_exp(weights, work.expert, work.first_n, FORMAT, DTYPE, TILE)
         rows = work.first_n + indices(TILE.block_n, 0, gemm_wgmma.band_layout(TILE))
-        scale_and_bias = _load_scale_and_bias(weights, work.expert, rows, FORMAT)
+        scale_and_bias = _load_scale_and_bias(weights, work.expert, rows, FORMAT, DTYPE)
+        x, own = Activations(work.end_m, x_scales_ptr), OutputTile(work.first_m, work.end_m, work.first_n)
+        epilogue_wgmma.start_loading_x_scales(x, own, TILE)
 
         height = ptx.warp_uniform(work.end_m - work.first_m)
         acc, state = _narrowest_main_loop(height, state, steps, row_max_exp, 0, FORMAT, DTYPE, TILE)
 
-        x = Activations(work.end_m, x_scales_ptr)
-        for band in gl.static_range(len(acc)):
-            first_m = work.first_m + band * BAND
-            if first_m < work.end_m:
-                y = epilogue.scale_and_add_bias(acc[band], scale_and_bias, x, first_m, FORMAT, DTYPE)
-                y = epilogue.vectorize(y.to(out_ptr.dtype.element_ty))
-                epilogue.store(out_ptr, y, first_m, work.first_n, work.end_m, weights.rows)
+        epilogue_wgmma.wait_for_x_scales(TILE)
+        epilogue_wgmma.store_tile(acc, scale_and_bias, x, out, own, FORMAT, DTYPE, TILE)
+    epilogue_wgmma.finish_stores(out)
 
 
 @gluon.jit
 def grouped_wgmma_kernel(
     # The producers reach the tensor maps through SYMBOLS. The other arguments are as above.
     x_map: gl.tensor,
+    tall_x_map: gl.tensor,
     codes_map: gl.tensor,
     scales_map: gl.tensor,
+    out_map: gl.tensor,
     x_scales_ptr: gl.tensor,
     row_exponents_ptr: gl.tensor,
     global_scale_ptr: gl.tensor,
@@ -369,19 +395,20 @@ def grouped_wgmma_kernel(
     weights = ExpertWeights(
         row_exponents_ptr, global_scale_ptr, expert_stride, global_scale_stride, bias_ptr, n
     )
-    gemm_wgmma.init_barriers(num_stages, TILE)
+    gemm_wgmma.init_shared_memory(num_stages, FORMAT, TILE)
     ptx.griddepcontrol_wait()
     ptx.griddepcontrol_launch_dependents()
     table = gemm_wgmma.first_stage(TILE) + num_stages * gemm_wgmma.stage_bytes(TILE, FORMAT)
     scheduler, tail = _make_scheduler(table, ExpertOffsets(offsets_ptr, experts, m), tiles_n, TILE)
     _clear_tail(out_ptr, tail, m, n)
+    out = Output(out_ptr, n, None if out_map is None else ptx.prefetch_tensormap(SYMBOLS, "out_map"))
     gl.warp_specialize(
         [
-            (_consumer, (weights, scheduler, x_scales_ptr, out_ptr, steps, num_stages, FORMAT, DTYPE, TILE)),
+            (_consumer, (weights, scheduler, x_scales_ptr, out, steps, num_stages, FORMAT, DTYPE, TILE)),
             (_producer, (weights, scheduler, steps, num_stages, SYMBOLS, FORMAT, TILE)),
         ],
         [PRODUCER_WARPS],
-        [PRODUCER_REGISTERS],
+        [TILE.producer_registers],
     )
 
 
@@ -390,8 +417,11 @@ def grouped_wgmma_kernel(
 
 class _GroupedLauncher(Launcher):
     def _common_params(self, variant: Variant) -> dict[str, Any]:
-        unused = "row_exponents_ptr" if self._problem.format.has_global_scale else "global_scale_ptr"
-        grouped = {unused: None, "expert_stride": I32, "offsets_ptr": pointer(torch.int32), "experts": I32}
+        grouped = {"expert_stride": I32, "offsets_ptr": pointer(torch.int32), "experts": I32}
+        if not self._problem.format.has_global_scale:
+            grouped["global_scale_ptr"] = None
+        elif not self.tile.is_fp8:
+            grouped["row_exponents_ptr"] = None
         return super()._common_params(variant) | grouped
 
     @property
@@ -420,7 +450,8 @@ class GroupedMmaLauncher(_GroupedLauncher):
         share = ceil_div(ctas, gpu.num_sms)
         cap = gpu.shared_memory_to_cap_ctas(share) if gpu.has_pdl and share < tile.ctas_per_sm else 0
         shared_memory = max(cap, tile.shared_memory(self._problem.format))
-        return [Launch(spec, device_index, (ctas, 1), {**self._sizes, "k": self._problem.k}, shared_memory)]
+        k = tile.act_format.row_length(self._problem.k)
+        return [Launch(spec, device_index, (ctas, 1), {**self._sizes, "k": k}, shared_memory)]
 
 
 class GroupedWgmmaLauncher(_GroupedLauncher):
@@ -428,13 +459,17 @@ class GroupedWgmmaLauncher(_GroupedLauncher):
 
     def __init__(self, tile: GroupedWgmmaTile, problem: GemmProblem, gpu: DeviceInfo) -> None:
         super().__init__(tile, problem, gpu)
-        strips, k = problem.num_matrices * ceil_div(problem.n, 16), problem.k
-        self._x = TmaMatrix(2, (problem.m, k), (tile.box_rows, 64), is_swizzled=True)
-        self._codes = gemm_wgmma.strip_matrix(512, strips, k, tile)
-        self._scales = gemm_wgmma.strip_matrix(1024 // problem.format.block_size, strips, k, tile)
+        self._matrices = gemm_wgmma.TmaMatrices.of(tile, problem, tile.box_rows)
+        self._tall_x = gemm_wgmma.TmaMatrices.of(tile, problem, config.TALL_BOX_ROWS).x
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
-        params = {**self._common_params(variant), "steps": I32, "tiles_n": tile_scheduler.FAST_DIVMOD_TYPE}
+        params = {
+            **self._common_params(variant),
+            "out_map": gemm_wgmma.out_map_param(self.tile, self._problem, variant),
+            "tall_x_map": TENSOR_MAP if self.tile.has_tall_boxes else None,
+            "steps": I32,
+            "tiles_n": tile_scheduler.FAST_DIVMOD_TYPE,
+        }
         return [gemm_wgmma.wgmma_spec(grouped_wgmma_kernel, params, self.tile, self._problem, self._gpu)]
 
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
@@ -449,9 +484,9 @@ class GroupedWgmmaLauncher(_GroupedLauncher):
         return [Launch(spec, device_index, (ctas, 1), fixed, gpu.shared_memory_per_cta(tile.ctas_per_sm))]
 
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
-        args["x_map"] = make_tma_desc(args["x_ptr"], self._x, args["x_stride"])
-        args["codes_map"] = make_tma_desc(args["codes_ptr"], self._codes)
-        args["scales_map"] = make_tma_desc(args["scales_ptr"], self._scales)
+        self._matrices.add_maps(args, "out_map" in launches[0].names)
+        if self.tile.has_tall_boxes:
+            args["tall_x_map"] = make_tma_desc(args["x_ptr"], self._tall_x, args["x_stride"])
         super()._launch(launches, stream, args, w)
 
 

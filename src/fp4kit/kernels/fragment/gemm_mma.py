@@ -1,4 +1,4 @@
-"""The W4A16 GEMM on `mma.sync`: for small M on Hopper, and for every M on Ada and Ampere.
+"""The GEMM on `mma.sync`: W4A16 for small M on Hopper and every M on Ada and Ampere, and W4A8 on Ada.
 
     out [M, N] = x [M, K] @ dequantize(weight [N, K]).T + bias
 
@@ -17,6 +17,8 @@ One step covers one chunk of 64 columns for each warp along K. Shared memory is 
     corrections_offset    corrections  [warps_k, strips, 1024 bytes], if the weight has them
     scales_offset         scales       [warps_k, strips, 32 bytes for MXFP4 or 64 for NVFP4]
 
+For FP8 the codes are swizzled too, and `dequant_fp8`'s tables follow the last stage.
+
 Each warp copies the weights that it will dequantise. Gluon's own copies would put a CTA-wide barrier in every
 step, so that all warps would load at once and then all dequantise at once.
 
@@ -34,7 +36,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from fp4kit.core.formats import Format
 from fp4kit.core.packed import Packed
-from fp4kit.kernels.fragment import config, dequant, epilogue, ptx
+from fp4kit.kernels.fragment import config, dequant, dequant_fp8, epilogue, promotion, ptx
 from fp4kit.kernels.fragment.config import MmaConfig, MmaTile
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
@@ -120,11 +122,13 @@ def _weight_copy(
         chunks = ((stored // 2).to(gl.int64) * gl.cdiv(k, 256) + warp_k // 4) * 2 + warp_k % 2
     else:
         chunks = stored.to(gl.int64) * gl.cdiv(k, 64) + (work.first_chunk + warp_k)
-    target = OFFSET + ((warp_k * TILE.strips + strips) * VECTORS + vectors) * 16
+    target = ((warp_k * TILE.strips + strips) * VECTORS + vectors) * 16
+    if TILE.is_fp8 and OFFSET == TILE.x_bytes:
+        target = dequant_fp8.swizzle(target)
     source = base.to(gl.int64) + (chunks * VECTORS + vectors) * 16
     steps = gl.cdiv(work.num_chunks - warp_k, TILE.warps_k)
     stride = gl.to_tensor(TILE.warps_k * VECTORS * (8 if IS_AITER_SCALES else 16))
-    return CopyState(source, ptx.smem_base() + target, own < COUNT, steps, stride)
+    return CopyState(source, ptx.smem_base() + (OFFSET + target), own < COUNT, steps, stride)
 
 
 @gluon.jit
@@ -154,19 +158,24 @@ def weight_copies(
 @gluon.jit
 def _x_offset(warp_k: gl.tensor, rows: gl.tensor, vectors: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
     """Returns a vector's offset in a stage. The swizzle spreads eight rows of one vector over the banks."""
-    return (warp_k * TILE.block_m + rows) * 128 + (vectors ^ rows % 8) * 16
+    if TILE.is_fp8:
+        return (warp_k * TILE.block_m + rows) * 64 + (vectors ^ rows // 2 % 4) * 16
+    else:
+        return (warp_k * TILE.block_m + rows) * 128 + (vectors ^ rows % 8) * 16
 
 
 @gluon.jit
 def x_copy(base: gl.tensor, stride: gl.tensor, m: gl.tensor, work: WorkTile, TILE: gl.constexpr) -> CopyState:
-    LAYOUT: gl.constexpr = _copy_layout(TILE, 8)
-    warp_k, vectors = indices(TILE.warps_k, 0, LAYOUT), indices(8, 2, LAYOUT)
-    rows, columns = indices(TILE.block_m, 1, LAYOUT), warp_k * 64 + vectors * 8
+    ELEMENT_BYTES: gl.constexpr = 1 if TILE.is_fp8 else 2
+    LAYOUT: gl.constexpr = _copy_layout(TILE, 4 * ELEMENT_BYTES)
+    warp_k, vectors = indices(TILE.warps_k, 0, LAYOUT), indices(4 * ELEMENT_BYTES, 2, LAYOUT)
+    rows, columns = indices(TILE.block_m, 1, LAYOUT), warp_k * 64 + vectors * (16 // ELEMENT_BYTES)
     elements = (work.first_m + rows).to(gl.int64) * stride + (work.first_chunk * 64 + columns)
     target = ptx.smem_base() + _x_offset(warp_k, rows, vectors, TILE)
     # Rows past the end keep stale data. Their results are never stored.
     mask, steps = work.first_m + rows < m, gl.cdiv(work.num_columns - columns, TILE.warps_k * 64)
-    return CopyState(base.to(gl.int64) + elements * 2, target, mask, steps, gl.to_tensor(TILE.warps_k * 128))
+    source, step_bytes = base.to(gl.int64) + elements * ELEMENT_BYTES, TILE.warps_k * 64 * ELEMENT_BYTES
+    return CopyState(source, target, mask, steps, gl.to_tensor(step_bytes))
 
 
 @gluon.jit
@@ -203,7 +212,7 @@ def _x_register_layout(tile: MmaTile) -> gl.BlockedLayout:
 
 @gluon.jit
 def _read_x(stage: gl.tensor, HALF: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
-    """Reads 32 columns of x, which are half of a chunk, as four pairs in each lane."""
+    """Reads 64 bytes of each row as four words in each lane. That is half of a chunk, or all of it in FP8."""
     LAYOUT: gl.constexpr = _x_register_layout(TILE)
     warp_k, first_rows = indices(TILE.warps_k, 0, LAYOUT), indices(TILE.block_m // 8, 2, LAYOUT) * 8
     row, c = indices(8, 3, LAYOUT), indices(4, 4, LAYOUT)
@@ -230,6 +239,13 @@ def _x_fragment(first: gl.tensor, second: gl.tensor, DTYPE: gl.constexpr, TILE: 
     both = gl.join(ptx.unpack_x2(first, DTYPE), ptx.unpack_x2(second, DTYPE))
     # warp_k, 1, group, row, c, element, half  ->  warp_k | column | row
     return both.permute(0, 1, 6, 4, 5, 2, 3).reshape(TILE.warps_k, 16, TILE.block_m)
+
+
+@gluon.jit
+def _fp8_x_fragment(first: gl.tensor, second: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """Views each lane's two words as the tensor [warps_k, 32, m] that they form."""
+    both = gl.join(ptx.unpack_e4m3x4(first), ptx.unpack_e4m3x4(second))
+    return both.permute(0, 1, 6, 4, 5, 2, 3).reshape(TILE.warps_k, 32, TILE.block_m)
 
 
 # Pairs of bf16 constants, for quantising x.
@@ -309,6 +325,11 @@ def result_layout(tile: MmaTile) -> gl.SliceLayout:
 
 
 @gluon.jit
+def _tables(FORMAT: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    return ptx.smem_base() + _stage_offset(TILE.stages, FORMAT, TILE)
+
+
+@gluon.jit
 def _read_weights(
     stage: gl.tensor,
     step: gl.tensor,
@@ -318,7 +339,7 @@ def _read_weights(
     DTYPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tuple:
-    """Reads a stage's weights into registers: four code words and their scale factors."""
+    """Reads a stage's weights into registers: four code words, and their scale factors or tables."""
     LAYOUT: gl.constexpr = dequant.word_layout(TILE)
     warp_k, strips = indices(TILE.warps_k, 0, LAYOUT), indices(TILE.strips, 1, LAYOUT)
     chunks = warp_k * TILE.strips + strips
@@ -329,6 +350,9 @@ def _read_weights(
         return dequant.read_aiter_chunks(
             codes + chunks * 512, scales + chunks * 128, strip, warp_k, is_within_k
         )
+    elif TILE.is_fp8:
+        tables = dequant_fp8.row_tables(_tables(FORMAT, TILE), row_max_exp, FORMAT)
+        return dequant_fp8.read_chunks(codes, scales, chunks, 0, tables, FORMAT)
     elif TILE.has_corrections:
         corrections = stage + TILE.corrections_offset
         return dequant.read_corrected_chunks(codes, corrections, scales, chunks, FORMAT, DTYPE)
@@ -346,6 +370,26 @@ def _sync_x_sharers(TILE: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _multiply_chunk(
+    acc: gl.tensor, chunk: gl.tuple, x_words: gl.tuple, DTYPE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tensor:
+    """Dequantises a chunk's fragments, and adds their products with x to the accumulator."""
+    MMA: gl.constexpr = _mma_layout(TILE)
+    PER_WORD: gl.constexpr = 32 // DTYPE.primitive_bitwidth
+    for index in gl.static_range(gl.constexpr(TILE.fragments_per_chunk)):
+        if TILE.is_fp8:
+            a = dequant.as_tensor([ptx.unpack_e4m3x4(each) for each in dequant_fp8.fragment(chunk, index)])
+            b = _fp8_x_fragment(x_words[2 * index], x_words[2 * index + 1], TILE)
+        else:
+            a = dequant.tile_fragment(chunk[0][index], chunk[1][index], DTYPE, TILE)
+            b = _x_fragment(x_words[2 * index], x_words[2 * index + 1], DTYPE, TILE)
+        a = gl.convert_layout(a, gl.DotOperandLayout(0, MMA, PER_WORD), assert_trivial=True)
+        b = gl.convert_layout(b, gl.DotOperandLayout(1, MMA, PER_WORD), assert_trivial=True)
+        acc = mma_v2(a, b, acc)
+    return acc
+
+
+@gluon.jit
 def main_loop(
     weights: gl.tuple,
     x: CopyState,
@@ -356,12 +400,17 @@ def main_loop(
     TILE: gl.constexpr,
 ) -> gl.tensor:
     """Returns this CTA's accumulator [n, m]. The caller has started loading the first lap of weights."""
-    MMA: gl.constexpr = _mma_layout(TILE)
     STAGES: gl.constexpr = TILE.stages
     for stage in gl.static_range(STAGES):
         _load_x(x, stage, FORMAT, TILE)
 
-    acc = gl.full([TILE.warps_k, TILE.block_n, TILE.block_m], 0, gl.float32, MMA)
+    if TILE.is_fp8:
+        # The first step's barrier makes them valid.
+        gl.static_assert(TILE.warps_k == 1)
+        dequant_fp8.fill_tables(_tables(FORMAT, TILE), FORMAT)
+
+    acc = gl.full([TILE.warps_k, TILE.block_n, TILE.block_m], 0, gl.float32, _mma_layout(TILE))
+    totals = acc
     smem, steps = ptx.smem_base(), gl.cdiv(work.num_chunks, TILE.warps_k)
     for lap_start in range(0, steps, STAGES):
         weights = [_next_lap(copy, TILE) for copy in weights]
@@ -372,23 +421,22 @@ def main_loop(
                 ptx.cp_async_wait_group(STAGES - 1)
                 _sync_x_sharers(TILE)
                 address = smem + _stage_offset(stage, FORMAT, TILE)
-                words, factors = _read_weights(
-                    address, lap_start + stage, work, row_max_exp, FORMAT, DTYPE, TILE
-                )
-                x_pairs = _read_x(address, 0, TILE) + _read_x(address, 1, TILE)
+                chunk = _read_weights(address, lap_start + stage, work, row_max_exp, FORMAT, DTYPE, TILE)
+                x_words = _read_x(address, 0, TILE)
+                if not TILE.is_fp8:
+                    x_words += _read_x(address, 1, TILE)
                 # The stage is in registers now, so it can refill during the dequantisation.
                 _sync_x_sharers(TILE)
                 load_weights(weights, stage, FORMAT, TILE)
                 _load_x(x, stage, FORMAT, TILE)
 
                 if TILE.quantizes_x:
-                    x_pairs = quantize_x_to_mxfp4(x_pairs[:4], x_pairs[4:])
-                for index in gl.static_range(4):
-                    a = dequant.tile_fragment(words[index], factors[index], DTYPE, TILE)
-                    b = _x_fragment(x_pairs[2 * index], x_pairs[2 * index + 1], DTYPE, TILE)
-                    a = gl.convert_layout(a, gl.DotOperandLayout(0, MMA, 2), assert_trivial=True)
-                    b = gl.convert_layout(b, gl.DotOperandLayout(1, MMA, 2), assert_trivial=True)
-                    acc = mma_v2(a, b, acc)
+                    x_words = quantize_x_to_mxfp4(x_words[:4], x_words[4:])
+                acc = _multiply_chunk(acc, chunk, x_words, DTYPE, TILE)
+        if TILE.is_fp8 and (lap_start + STAGES) % (promotion.COLUMNS // 64 // STAGES * STAGES) == 0:
+            totals, acc = totals + acc, gl.zeros_like(acc)
+    if TILE.is_fp8:
+        acc += totals
 
     # The last copies write zeros into memory that the reduction over warps is about to reuse.
     ptx.cp_async_wait_group(0)
@@ -417,13 +465,13 @@ def _work_tile(
 
 @gluon.jit
 def mma_gemm_kernel(
-    x_ptr: gl.tensor,  # [M, K] bf16 or fp16
+    x_ptr: gl.tensor,  # [M, K] bf16, fp16 or E4M3
     x_stride: gl.tensor,
     codes_ptr: gl.tensor,
     scales_ptr: gl.tensor,
     corrections_ptr: gl.tensor,
     x_scales_ptr: gl.tensor,  # [M] fp32, or None
-    row_exponents_ptr: gl.tensor,  # [N] uint8, for MXFP4
+    row_exponents_ptr: gl.tensor,  # [N] uint8
     global_scale_ptr: gl.tensor,  # [1] or [N] fp32, for NVFP4
     global_scale_stride: gl.tensor,
     bias_ptr: gl.tensor,  # [N], or None
@@ -457,7 +505,9 @@ def mma_gemm_kernel(
         ptx.griddepcontrol_launch_dependents()
 
     rows = work.first_n + indices(TILE.block_n, 0, result_layout(TILE))
-    scale_and_bias = epilogue.load_scale_and_bias(weight, bias_ptr, rows, gl.program_id(1) == 0, FORMAT)
+    scale_and_bias = epilogue.load_scale_and_bias(
+        weight, bias_ptr, rows, gl.program_id(1) == 0, FORMAT, DTYPE
+    )
     acc = main_loop(weights, x_copy(x_ptr, x_stride, m, work, TILE), row_max_exp, work, FORMAT, DTYPE, TILE)
 
     y = epilogue.scale_and_add_bias(acc, scale_and_bias, x, work.first_m, FORMAT, DTYPE)
@@ -495,7 +545,8 @@ def mma_spec(
     kernel: Any, params: dict[str, Any], tile: MmaTile, problem: GemmProblem, gpu: DeviceInfo
 ) -> KernelSpec:
     """Returns the spec of a kernel on this main loop, given the arguments that are its own."""
-    x = {"x_ptr": pointer(problem.operand_dtype, aligned=True), "x_stride": I64_X16}
+    x_dtype = torch.float8_e4m3fn if tile.is_fp8 else problem.operand_dtype
+    x = {"x_ptr": pointer(x_dtype, aligned=True), "x_stride": I64_X16}
     params = {**x, "codes_ptr": WORDS, "scales_ptr": WORDS, "k": I32_X16, "PDL": gpu.has_pdl, **params}
     return KernelSpec(kernel, params, gpu.capability, tile.warps, gpu.has_pdl, tile.registers)
 
@@ -534,8 +585,9 @@ class MmaLauncher(Launcher):
         problem, tile, cap = self._problem, self._config.tile, self._config.max_ctas_per_sm
         gemm, *reduce = self.kernel_specs(variant)
         grid, size = (tile.num_tiles(problem.m, problem.n), self._splits), self._partial_size
+        k = tile.act_format.row_length(problem.k)
         fixed = dict(
-            m=problem.m, n=problem.n, k=problem.k, partial_size=size, chunks_per_split=self._chunks_per_split
+            m=problem.m, n=problem.n, k=k, partial_size=size, chunks_per_split=self._chunks_per_split
         )
         shared_memory = max(
             tile.shared_memory(problem.format), self._gpu.shared_memory_to_cap_ctas(cap) if cap else 0

@@ -1,4 +1,4 @@
-"""The Hopper W4A16 GEMM: persistent and warp-specialised, with TMA loads and wgmma.
+"""The Hopper GEMM for W4A16 and W4A8: persistent and warp-specialised, with TMA loads and wgmma.
 
     out [M, N] = x [M, K] @ dequantize(weight [N, K]).T + bias
 
@@ -13,12 +13,14 @@ K is covered in steps of `TILE.chunks` chunks of 64 columns. Each step passes th
 
     shared memory
     0                           Triton's scratch: the producers' arguments, one band of 16-bit output
-    stages_offset - 512         mbarriers: partials received, partial stored, then (full, empty) per stage
+    barriers_offset             mbarriers: partials received, partial stored, then (full, empty) per stage
+    staging_offset              output that waits for TMA, if the tile has `staged_bands`
+    tables_offset               FP8 only: `dequant_fp8`'s tables, then x's row scales for each warpgroup
     stages_offset               stage 0, stage 1, ...
 
     one stage
-    0                           x            [chunks, block_m, 64], 128-byte swizzle
-    x_bytes                     codes        [strips, chunks, 512 bytes], in fragment order
+    0                           x            [x_boxes, block_m, 128 bytes], 128-byte swizzle
+    x_bytes                     codes        [strips, chunks, 512 bytes], in fragment order; swizzled for FP8
     corrections_offset          corrections  [strips, chunks, 1024 bytes], if the weight has them
     scales_offset               scales       [strips, chunks, 32 bytes for MXFP4 or 64 for NVFP4]
 
@@ -26,8 +28,9 @@ M, N, K and the number of stages are run-time values. K is not split, or is spli
 in distributed shared memory, or is split by stream-K and reduced through a workspace. Partials are always
 added in the same order, so results are deterministic.
 
-The file runs in this order: pipeline state, producer, main loop, reduction, consumer, kernel, launcher.
-`config.WgmmaTile` computes the sizes above, and `tile_scheduler` assigns the work.
+The file runs in this order: pipeline state, producer, the 16-bit and FP8 main loops, reduction, consumer,
+kernel, launcher. `config.WgmmaTile` computes the sizes above, `tile_scheduler` assigns the work, and
+`epilogue_wgmma` stores it.
 """
 
 from __future__ import annotations
@@ -43,20 +46,29 @@ from triton.experimental.gluon import language as gl
 from fp4kit.core.formats import Format
 from fp4kit.core.packed import Packed
 from fp4kit.kernels.cuda_driver import GridTooLarge
-from fp4kit.kernels.fragment import config, dequant, epilogue, ptx, tile_scheduler
+from fp4kit.kernels.fragment import (
+    config,
+    dequant,
+    dequant_fp8,
+    epilogue,
+    epilogue_wgmma,
+    promotion,
+    ptx,
+    tile_scheduler,
+)
 from fp4kit.kernels.fragment.config import WgmmaConfig, WgmmaTile
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
+from fp4kit.kernels.fragment.epilogue_wgmma import Output, OutputTile
 from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.launch import Launcher, Variant
-from fp4kit.kernels.fragment.tile_scheduler import CtaRange, Schedule, WorkTile
+from fp4kit.kernels.fragment.tile_scheduler import CtaRange, Schedule
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
-from fp4kit.kernels.runtime import I32, I64, TENSOR_MAP, KernelSpec, Launch, TmaMatrix, make_tma_desc
+from fp4kit.kernels.runtime import I32, I64, TENSOR_MAP, KernelSpec, Launch, Param, TmaMatrix, make_tma_desc
 
 BAND = gl.constexpr(config.BAND)
-BARRIER_BYTES = gl.constexpr(config.BARRIER_BYTES)
 PRODUCER_WARPS = gl.constexpr(config.PRODUCER_WARPS)
-PRODUCER_REGISTERS = gl.constexpr(config.PRODUCER_REGISTERS)
+MAX_ROWS_OF_FP32_TOTALS = gl.constexpr(config.MAX_ROWS_OF_FP32_TOTALS)
 
 
 # --- Pipeline state
@@ -86,7 +98,7 @@ def first_stage(TILE: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _barrier(index: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
-    return first_stage(TILE) - BARRIER_BYTES + index * 8
+    return ptx.smem_base() + TILE.barriers_offset + index * 8
 
 
 @gluon.jit
@@ -105,14 +117,21 @@ def _empty_barrier(state: PipelineState) -> gl.tensor:
 
 
 @gluon.jit
-def init_barriers(num_stages: gl.tensor, TILE: gl.constexpr) -> None:
-    """Initialises one barrier per thread. Consumer warps arrive at odd ones, and producers at even."""
+def _tables(TILE: gl.constexpr) -> gl.tensor:
+    return ptx.smem_base() + TILE.tables_offset
+
+
+@gluon.jit
+def init_shared_memory(num_stages: gl.tensor, FORMAT: gl.constexpr, TILE: gl.constexpr) -> None:
+    """Initialises one barrier per thread, and any tables. Consumer warps arrive at the odd barriers."""
     index = ptx.tid()
     if index < 2 + 2 * num_stages:
         arrivals = gl.where(index % 2 == 1, TILE.warps, gl.where(index == 0, 1, 2))
         ptx.mbarrier_init(_barrier(index, TILE), arrivals)
         ptx.fence_mbarrier_init()
     ptx.bar_warp_sync()
+    if TILE.is_fp8:
+        dequant_fp8.fill_tables(_tables(TILE), FORMAT)
 
 
 @gluon.jit
@@ -135,10 +154,15 @@ def advance(state: PipelineState, FORMAT: gl.constexpr, TILE: gl.constexpr) -> P
 
 
 @gluon.jit
-def producer_acquire(state: PipelineState, size: gl.tensor) -> None:
-    """Waits until the stage is empty, and tells its full barrier to expect `size` more bytes."""
+def wait_until_empty(state: PipelineState) -> None:
     # A new barrier counts as having completed the phase before its first, so the first lap never waits.
     ptx.mbarrier_wait(_empty_barrier(state), state.phase ^ 1)
+
+
+@gluon.jit
+def producer_acquire(state: PipelineState, size: gl.tensor) -> None:
+    """Waits until the stage is empty, and tells its full barrier to expect `size` more bytes."""
+    wait_until_empty(state)
     ptx.mbarrier_arrive_expect_tx(state.full_barrier, size)
 
 
@@ -160,7 +184,7 @@ def prefetch_row_exponents(
     row_exponents: gl.tensor, first_n: gl.tensor, FORMAT: gl.constexpr, TILE: gl.constexpr
 ) -> None:
     """Prefetches a tile's row exponents into L1, because the consumers cannot start without them."""
-    if FORMAT.scale_type == "e8m0" and TILE.layout == "fragment":
+    if (FORMAT.scale_type == "e8m0" or TILE.is_fp8) and TILE.layout == "fragment":
         ptx.execute("prefetch.global.L1 [$1]", ((row_exponents + first_n).to(gl.int64),))
 
 
@@ -180,7 +204,10 @@ def load_weights(
     SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
     codes, scales = state.stage + TILE.x_bytes, state.stage + TILE.scales_offset
     producer_acquire(state, TILE.strips * (CODES + CORRECTIONS + SCALES) * 8)
-    ptx.tma_load_2d(codes, maps[0], strip, step * CODES, state.full_barrier)
+    if TILE.is_fp8:
+        ptx.tma_load_3d(codes, maps[0], strip, step * TILE.chunks * 4, state.full_barrier)
+    else:
+        ptx.tma_load_2d(codes, maps[0], strip, step * CODES, state.full_barrier)
     if TILE.has_corrections:
         corrections = state.stage + TILE.corrections_offset
         ptx.tma_load_2d(corrections, maps[2], strip, step * CORRECTIONS, state.full_barrier)
@@ -190,6 +217,22 @@ def load_weights(
         row, column = strip, step * SCALES
     ptx.tma_load_2d(scales, maps[1], row, column, state.full_barrier)
     return advance(state, FORMAT, TILE)
+
+
+@gluon.jit
+def load_x(
+    x_map: gl.tensor,
+    first_m: gl.tensor,
+    row: gl.tensor,
+    step: gl.tensor,
+    state: PipelineState,
+    TILE: gl.constexpr,
+) -> None:
+    """Loads one step of the boxes that start at this row of the tile."""
+    for box in gl.static_range(gl.constexpr(TILE.x_boxes)):
+        column = (step * TILE.x_boxes + box) * (64 * TILE.chunks // TILE.x_boxes)
+        target = state.stage + (box * TILE.block_m + row) * 128
+        ptx.tma_load_2d(target, x_map, first_m + row, column, state.full_barrier)
 
 
 @gluon.jit
@@ -229,11 +272,8 @@ def _produce_x(
         work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
         ptx.griddepcontrol_wait()
         for step in range(work.first_step, work.end_step):
-            producer_acquire(state, schedule.rows * (TILE.chunks * 128))
-            for chunk in gl.static_range(gl.constexpr(TILE.chunks)):
-                column = (step * TILE.chunks + chunk) * 64
-                target = state.stage + chunk * TILE.block_m * 128
-                ptx.tma_load_2d(target, x_map, work.first_m, column, state.full_barrier)
+            producer_acquire(state, schedule.rows * (TILE.x_boxes * 128))
+            load_x(x_map, work.first_m, 0, step, state, TILE)
             state = advance(state, FORMAT, TILE)
 
 
@@ -267,7 +307,7 @@ def _producer(
         ptx.cluster_wait()
 
 
-# --- Main loop
+# --- Main loops
 
 
 @gluon.constexpr_function
@@ -282,6 +322,17 @@ def zero_bands(BANDS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
     for _band in gl.static_range(BANDS):
         acc += (gl.full([TILE.block_n, 16], 0, gl.float32, band_layout(TILE)),)
     return acc
+
+
+@gluon.jit
+def _as_operand(weights: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(weights.reshape(TILE.block_n, 16), band_layout(TILE), assert_trivial=True)
+
+
+@gluon.jit
+def _x_descriptor(state: PipelineState, FRAGMENT: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
+    """Returns the descriptor of the 32 bytes in each row of x that one of a step's fragments multiplies."""
+    return ptx.wgmma_descriptor(state.stage) + (FRAGMENT // 4 * TILE.block_m * 128 + FRAGMENT % 4 * 32) // 16
 
 
 @gluon.jit
@@ -316,11 +367,128 @@ def _read_stage(
 
 
 @gluon.jit
-def _dequantize(chunks: gl.tuple, INDEX: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr) -> gl.tensor:
-    """Returns one of a step's A fragments [block_n, 16]."""
-    words, factors = chunks[INDEX // 4]
-    weights = dequant.tile_fragment(words[INDEX % 4], factors[INDEX % 4], DTYPE, TILE)
-    return gl.convert_layout(weights.reshape(TILE.block_n, 16), band_layout(TILE), assert_trivial=True)
+def _main_loop_16bit(
+    state: PipelineState,
+    steps: gl.tuple,
+    k_chunks: gl.tensor,
+    row_max_exp: gl.tensor,
+    BANDS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Keeps two groups of wgmmas in flight while it dequantises the next, which hides the dequantisation."""
+    GROUP: gl.constexpr = TILE.wgmmas_per_group
+    acc, to_release = zero_bands(BANDS, TILE), gl.to_tensor(0)
+    # With a branch around the loop or between its wgmmas, ptxas would wait for each as it is issued.
+    gl.assume(steps[0] < steps[1])
+    for step in range(steps[0], steps[1]):
+        ptx.mbarrier_wait(state.full_barrier, state.phase)
+        chunks = _read_stage(state, step, k_chunks, row_max_exp, FORMAT, DTYPE, TILE)
+        for first in gl.static_range(0, 4 * TILE.chunks, GROUP):
+            fragments: gl.tuple = ()
+            for index in gl.static_range(first, first + GROUP):
+                words, factors = chunks[index // 4]
+                weights = dequant.tile_fragment(words[index % 4], factors[index % 4], DTYPE, TILE)
+                fragments += (_as_operand(weights, TILE),)
+            acc = ptx.wgmma_group(acc, fragments, _x_descriptor(state, first, TILE), True, DTYPE, PENDING=2)
+            if first == GROUP:
+                # Only this step's two groups are in flight now, so the previous stage can be released.
+                ptx.mbarrier_arrive_warp_if_nonzero(to_release)
+        to_release, state = _empty_barrier(state), advance(state, FORMAT, TILE)
+    acc = ptx.wgmma_wait_all(acc)
+    ptx.mbarrier_arrive_warp(to_release)
+    return acc, state
+
+
+@gluon.jit
+def _read_fp8_chunk(
+    stage: gl.tensor, INDEX: gl.constexpr, tables: gl.tuple, FORMAT: gl.constexpr, TILE: gl.constexpr
+) -> gl.tuple:
+    codes, scales = stage + TILE.x_bytes, stage + TILE.scales_offset
+    first_chunks = indices(TILE.strips, 1, dequant.word_layout(TILE)) * TILE.chunks
+    return dequant_fp8.read_chunks(codes, scales, first_chunks, INDEX, tables, FORMAT)
+
+
+@gluon.jit
+def _accumulate_fp8(
+    acc: gl.tuple,
+    state: PipelineState,
+    steps: gl.tensor,
+    tables: gl.tuple,
+    OVERWRITES: gl.constexpr,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Adds this many steps to the accumulator, or overwrites it with their sum.
+
+    A barrier, a scale and then a table are three trips to shared memory before a step's first wgmma. So
+    each step reads the next one's first chunk ahead, if its stage has landed.
+    """
+    GROUP: gl.constexpr = TILE.wgmmas_per_group
+    to_release, has_landed = gl.to_tensor(0), gl.to_tensor(True)
+    ptx.mbarrier_wait(state.full_barrier, state.phase)
+    ahead = _read_fp8_chunk(state.stage, 0, tables, FORMAT, TILE)
+    gl.assume(steps > 0)
+    for _step in range(steps):
+        if not has_landed:
+            ptx.mbarrier_wait(state.full_barrier, state.phase)
+            ahead = _read_fp8_chunk(state.stage, 0, tables, FORMAT, TILE)
+        following = advance(state, FORMAT, TILE)
+        chunks: gl.tuple = (ahead,)
+        for index in gl.static_range(1, gl.constexpr(TILE.chunks)):
+            chunks += (_read_fp8_chunk(state.stage, index, tables, FORMAT, TILE),)
+
+        for first in gl.static_range(0, 2 * TILE.chunks, GROUP):
+            if first == 2 * (TILE.chunks - 2):
+                has_landed = ptx.mbarrier_test_wait(following.full_barrier, following.phase)
+            if first == 2 * (TILE.chunks - 1):
+                # The address must depend on the test, or the loads could overtake it.
+                landed = gl.where(has_landed, following.stage, state.stage)
+                ahead = _read_fp8_chunk(landed, 0, tables, FORMAT, TILE)
+            fragments: gl.tuple = ()
+            for index in gl.static_range(first, first + GROUP):
+                registers = dequant_fp8.fragment(chunks[index // 2], index % 2)
+                # Each register appears twice, so that the fragment has the shape of a band.
+                fragments += (_as_operand(dequant.as_tensor([gl.join(r, r) for r in registers]), TILE),)
+            x, is_first_step = _x_descriptor(state, first, TILE), to_release == 0
+            accumulates = not OVERWRITES or first > 0 or not is_first_step
+            acc = ptx.wgmma_group(acc, fragments, x, accumulates, gl.float8e4nv, PENDING=1)
+            if first == 0:
+                ptx.mbarrier_arrive_warp_if_nonzero(to_release)
+        to_release, state = _empty_barrier(state), following
+    acc = ptx.wgmma_wait_all(acc)
+    ptx.mbarrier_arrive_warp(to_release)
+    return acc, state
+
+
+@gluon.jit
+def _main_loop_fp8(
+    state: PipelineState,
+    steps: gl.tensor,
+    row_max_exp: gl.tensor,
+    BANDS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Accumulates for as many columns as the tensor cores' precision allows, promotes, and goes on."""
+    INTERVAL: gl.constexpr = promotion.COLUMNS // (64 * TILE.chunks)
+    IN_FP32: gl.constexpr = TILE.block_m <= MAX_ROWS_OF_FP32_TOTALS
+    acc, tables = zero_bands(BANDS, TILE), dequant_fp8.row_tables(_tables(TILE), row_max_exp, FORMAT)
+    totals = acc if IN_FP32 else promotion.zero_halves(acc)
+    gl.assume(steps > 0)
+    for done in range(0, steps, INTERVAL):
+        # LLVM would lose sight of the loop's assumption if it could see the minimum.
+        some = ptx.opaque(gl.minimum(steps - done, INTERVAL))
+        acc, state = _accumulate_fp8(acc, state, some, tables, IN_FP32, FORMAT, TILE)
+        if IN_FP32:
+            totals = promotion.add(totals, acc)
+        else:
+            if done > 0:
+                acc = promotion.add_halves(acc, totals)
+            if done + INTERVAL < steps:
+                acc, totals = promotion.split_off_halves(acc)
+    return totals if IN_FP32 else acc, state
 
 
 @gluon.jit
@@ -334,31 +502,11 @@ def main_loop(
     DTYPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tuple:
-    """Accumulates the range `steps`, and returns the accumulator and the next state.
-
-    Two groups of wgmmas stay in flight while the next group is dequantised, which hides the dequantisation.
-    """
-    CHUNKS: gl.constexpr = TILE.chunks
-    GROUP: gl.constexpr = TILE.wgmmas_per_group
-    acc, to_release = zero_bands(BANDS, TILE), gl.to_tensor(0)
-    # With a branch around the loop or inside it, ptxas would wait for every wgmma as it is issued.
-    gl.assume(steps[0] < steps[1])
-    for step in range(steps[0], steps[1]):
-        ptx.mbarrier_wait(state.full_barrier, state.phase)
-        chunks = _read_stage(state, step, k_chunks, row_max_exp, FORMAT, DTYPE, TILE)
-        for first in gl.static_range(0, 4 * CHUNKS, GROUP):
-            fragments: gl.tuple = ()
-            for index in gl.static_range(first, first + GROUP):
-                fragments += (_dequantize(chunks, index, DTYPE, TILE),)
-            x_offset = first // 4 * TILE.block_m * 128 + first % 4 * 32
-            acc = ptx.wgmma_group(acc, fragments, ptx.wgmma_descriptor(state.stage) + x_offset // 16)
-            if first == GROUP:
-                # Only this step's two groups are in flight now, so the previous stage can be released.
-                ptx.mbarrier_arrive_warp_if_nonzero(to_release)
-        to_release, state = _empty_barrier(state), advance(state, FORMAT, TILE)
-    acc = ptx.wgmma_wait_all(acc)
-    ptx.mbarrier_arrive_warp(to_release)
-    return acc, state
+    """Accumulates the range `steps`, and returns the sums and the next state."""
+    if TILE.is_fp8:
+        return _main_loop_fp8(state, steps[1] - steps[0], row_max_exp, BANDS, FORMAT, TILE)
+    else:
+        return _main_loop_16bit(state, steps, k_chunks, row_max_exp, BANDS, FORMAT, DTYPE, TILE)
 
 
 # --- Split-K reduction over a cluster
@@ -493,27 +641,8 @@ class Gemm(NamedTuple):
     x: Activations
     weight: Weight
     bias: gl.tensor
-    out: gl.tensor
+    out: Output
     k_chunks: gl.tensor
-
-
-@gluon.jit
-def _store_band(
-    acc: gl.tensor,
-    band: gl.tensor,
-    scale_and_bias: gl.tuple,
-    gemm: Gemm,
-    schedule: Schedule,
-    work: WorkTile,
-    FORMAT: gl.constexpr,
-    DTYPE: gl.constexpr,
-) -> None:
-    """Runs the epilogue on one band of 16 rows of the output, unless the band is past x's end."""
-    first_m, end_m = work.first_m + band * BAND, gl.minimum(work.first_m + schedule.rows, gemm.x.rows)
-    if first_m < end_m:
-        y = epilogue.scale_and_add_bias(acc, scale_and_bias, gemm.x, first_m, FORMAT, DTYPE)
-        y = epilogue.vectorize(y.to(gemm.out.dtype.element_ty))
-        epilogue.store(gemm.out, y, first_m, work.first_n, end_m, gemm.weight.rows)
 
 
 @gluon.jit
@@ -528,6 +657,7 @@ def _consumer(
 ) -> None:
     """Runs the main loop on each of this CTA's work tiles, then reduces any partials and stores."""
     own, state = tile_scheduler.cta_range(schedule), initial_state(num_stages, TILE)
+    x, out = gemm.x, gemm.out
     for index in range(own.work_tiles):
         work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
         row_max_exp = dequant.load_row_max_exp(gemm.weight, work.first_n, FORMAT, DTYPE, TILE)
@@ -535,23 +665,26 @@ def _consumer(
         # Any sooner, and a whole queue of launches would start at once and crowd onto a few SMs.
         ptx.griddepcontrol_launch_dependents()
         rows = work.first_n + indices(TILE.block_n, 0, band_layout(TILE))
-        scale_and_bias = epilogue.load_scale_and_bias(gemm.weight, gemm.bias, rows, True, FORMAT)
+        scale_and_bias = epilogue.load_scale_and_bias(gemm.weight, gemm.bias, rows, True, FORMAT, DTYPE)
+        tile = OutputTile(work.first_m, gl.minimum(work.first_m + schedule.rows, x.rows), work.first_n)
+        epilogue_wgmma.start_loading_x_scales(x, tile, TILE)
 
         steps = work.first_step, work.end_step
         acc, state = main_loop(state, steps, gemm.k_chunks, row_max_exp, TILE.bands, FORMAT, DTYPE, TILE)
 
+        epilogue_wgmma.wait_for_x_scales(TILE)
         if ptx.cluster_size() > 1:
             _cluster_scatter(acc, TILE)
             for mine in range(ptx.cluster_rank(), TILE.bands, ptx.cluster_size()):
                 total = _cluster_reduce(mine, TILE)
-                _store_band(total, mine, scale_and_bias, gemm, schedule, work, FORMAT, DTYPE)
+                epilogue_wgmma.store_band(total, mine, scale_and_bias, x, out, tile, FORMAT, DTYPE, TILE)
         elif work.end_step < schedule.steps.value:
             _store_partial(acc, workspace, TILE)
         else:
             if work.first_step > 0:
                 acc = _add_peer_partials(acc, workspace, schedule, own, TILE)
-            for band in gl.static_range(len(acc)):
-                _store_band(acc[band], band, scale_and_bias, gemm, schedule, work, FORMAT, DTYPE)
+            epilogue_wgmma.store_tile(acc, scale_and_bias, x, out, tile, FORMAT, DTYPE, TILE)
+    epilogue_wgmma.finish_stores(out)
 
 
 @gluon.jit
@@ -561,8 +694,9 @@ def wgmma_gemm_kernel(
     codes_map: gl.tensor,
     scales_map: gl.tensor,
     corrections_map: gl.tensor,
+    out_map: gl.tensor,
     x_scales_ptr: gl.tensor,  # [M] fp32, or None
-    row_exponents_ptr: gl.tensor,  # [N] uint8, for MXFP4
+    row_exponents_ptr: gl.tensor,  # [N] uint8
     global_scale_ptr: gl.tensor,  # [1] or [N] fp32, for NVFP4
     global_scale_stride: gl.tensor,
     bias_ptr: gl.tensor,  # [N], or None
@@ -580,16 +714,17 @@ def wgmma_gemm_kernel(
     TILE: gl.constexpr,
 ) -> None:
     weight = Weight(row_exponents_ptr, global_scale_ptr, global_scale_stride, n)
-    gemm = Gemm(Activations(m, x_scales_ptr), weight, bias_ptr, out_ptr, k_chunks)
+    out = Output(out_ptr, n, None if out_map is None else ptx.prefetch_tensormap(SYMBOLS, "out_map"))
+    gemm = Gemm(Activations(m, x_scales_ptr), weight, bias_ptr, out, k_chunks)
     workspace = Workspace(workspace_ptr, token)
-    init_barriers(num_stages, TILE)
+    init_shared_memory(num_stages, FORMAT, TILE)
     gl.warp_specialize(
         [
             (_consumer, (gemm, schedule, num_stages, workspace, FORMAT, DTYPE, TILE)),
             (_producer, (weight, schedule, num_stages, workspace, SYMBOLS, FORMAT, TILE)),
         ],
         [PRODUCER_WARPS],
-        [PRODUCER_REGISTERS],
+        [TILE.producer_registers],
     )
 
 
@@ -608,19 +743,53 @@ def strip_matrix(chunk_bytes: int, strips: int, k: int, tile: WgmmaTile) -> TmaM
     )
 
 
+class TmaMatrices(NamedTuple):
+    """What TMA reads and writes, for the fragment layout."""
+
+    x: TmaMatrix
+    codes: TmaMatrix
+    scales: TmaMatrix
+    out: TmaMatrix
+
+    @classmethod
+    def of(cls, tile: WgmmaTile, problem: GemmProblem, box_rows: int) -> TmaMatrices:
+        m, k, strips = problem.m, problem.k, problem.num_matrices * ceil_div(problem.n, 16)
+        x, codes = TmaMatrix(2, (m, k), (box_rows, 64), is_swizzled=True), strip_matrix(512, strips, k, tile)
+        if tile.is_fp8:
+            x = TmaMatrix(1, (m, tile.act_format.row_length(k)), (box_rows, 128), is_swizzled=True)
+            # A swizzled box is at most 128 bytes wide, so a chunk is four rows.
+            shape, box = (strips, 4 * ceil_div(k, 64), 16), (tile.strips, 4 * tile.chunks, 16)
+            codes = TmaMatrix(8, shape, box, is_swizzled=True)
+        scales = strip_matrix(1024 // problem.format.block_size, strips, k, tile)
+        return cls(x, codes, scales, TmaMatrix(2, (m, problem.n), (config.BAND, 64), is_swizzled=True))
+
+    def add_maps(self, args: dict[str, Any], stores: bool) -> None:
+        args["x_map"] = make_tma_desc(args["x_ptr"], self.x, args["x_stride"])
+        args["codes_map"] = make_tma_desc(args["codes_ptr"], self.codes)
+        args["scales_map"] = make_tma_desc(args["scales_ptr"], self.scales)
+        if stores:
+            args["out_map"] = make_tma_desc(args["out_ptr"], self.out)
+
+
+def out_map_param(tile: WgmmaTile, problem: GemmProblem, variant: Variant) -> Param | None:
+    """Returns the type of `out_map`, or None if the consumers store the output themselves."""
+    return TENSOR_MAP if tile.staged_bands and variant[0].itemsize == 2 and problem.n % 16 == 0 else None
+
+
 def wgmma_spec(
     kernel: Any, params: dict[str, Any], tile: WgmmaTile, problem: GemmProblem, gpu: DeviceInfo
 ) -> KernelSpec:
     """Returns the spec of a kernel on this pipeline, given the arguments that are its own."""
     maps = dict.fromkeys(("x_map", "codes_map", "scales_map"), TENSOR_MAP)
+    dtype = gl.float8e4nv if tile.is_fp8 else GLUON_DTYPES[problem.operand_dtype]
     return KernelSpec(
         kernel,
-        {**maps, "num_stages": I32, "DTYPE": GLUON_DTYPES[problem.operand_dtype], **params},
+        {**maps, "num_stages": I32, "DTYPE": dtype, **params},
         gpu.capability,
         tile.warps,
         pdl=True,
         max_registers=tile.registers,
-        triton_shared_memory=tile.stages_offset - config.BARRIER_BYTES,
+        triton_shared_memory=tile.barriers_offset,
     )
 
 
@@ -633,19 +802,17 @@ class WgmmaLauncher(Launcher):
         self._config, self.schedule = chosen, tile_scheduler.make_schedule(chosen, problem)
         self._unsplit: WgmmaLauncher | None = None
 
-        strips = ceil_div(n, 16)
-        self._x = TmaMatrix(2, (problem.m, k), (self.schedule.rows, 64), is_swizzled=True)
-        self._codes, self._corrections = (strip_matrix(size, strips, k, tile) for size in (512, 1024))
+        self._matrices = TmaMatrices.of(tile, problem, self.schedule.rows)
+        self._corrections = strip_matrix(1024, ceil_div(n, 16), k, tile)
         if tile.layout == "aiter":
-            shape = ceil_div(n, 32), ceil_div(k, 256) * 32
-            self._scales = TmaMatrix(8, shape, (tile.strips // 2, 32), is_swizzled=False)
-        else:
-            self._scales = strip_matrix(1024 // problem.format.block_size, strips, k, tile)
+            shape, box = (ceil_div(n, 32), ceil_div(k, 256) * 32), (tile.strips // 2, 32)
+            self._matrices = self._matrices._replace(scales=TmaMatrix(8, shape, box, is_swizzled=False))
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
         params = {
             **self._common_params(variant),
             "corrections_map": TENSOR_MAP if self.tile.has_corrections else None,
+            "out_map": out_map_param(self._config.tile, self._problem, variant),
             "workspace_ptr": I64,
             "token": I64,
             "k_chunks": I32,
@@ -671,9 +838,7 @@ class WgmmaLauncher(Launcher):
         ]
 
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
-        args["x_map"] = make_tma_desc(args["x_ptr"], self._x, args["x_stride"])
-        args["codes_map"] = make_tma_desc(args["codes_ptr"], self._codes)
-        args["scales_map"] = make_tma_desc(args["scales_ptr"], self._scales)
+        self._matrices.add_maps(args, "out_map" in launches[0].names)
         if w.corrections is not None:
             args["corrections_map"] = make_tma_desc(args["corrections_ptr"], self._corrections)
         launches[0](stream, args)

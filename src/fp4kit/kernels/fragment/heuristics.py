@@ -19,6 +19,7 @@ from fp4kit.core.layouts import FRAGMENT
 from fp4kit.core.packed import ExactDtype
 from fp4kit.kernels.fragment import cost_model
 from fp4kit.kernels.fragment.config import (
+    MAX_ROWS_OF_FP32_TOTALS,
     MAX_SPLIT_K,
     Config,
     GroupedTile,
@@ -33,14 +34,26 @@ from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
 
 # --- The legal configs
 
+FP8_CAPABILITIES = (89, 90)
 CLUSTER_SIZES = (2, 3, 4, 6, 8)
 SMS_PER_GPC = 16
+# Enough for a few CTAs of the kernel that quantises x.
+ACT_QUANT_SHARED_MEMORY = 16 << 10
+# What a total of 16 bits leaves in the accumulator grows with K. Past this, it would cost accuracy.
+MAX_K_OF_HALF_TOTALS = 1 << 16
 
 
 def tiles_for(gpu: DeviceInfo) -> list[Tile]:
     """Returns the tiles for the fragment layout and 16-bit x."""
     large = cost_model.WGMMA_PLAIN_TILES if gpu.has_wgmma else cost_model.MMA_WIDE_TILES
     return [*cost_model.MMA_DECODE_TILES, *large]
+
+
+def fp8_tiles_for(gpu: DeviceInfo) -> list[Tile]:
+    """Returns the tiles for the fragment layout and FP8 x. Ampere has none."""
+    if gpu.capability not in FP8_CAPABILITIES:
+        return []
+    return [*(cost_model.WGMMA_FP8_TILES if gpu.has_wgmma else cost_model.MMA_FP8_TILES)]
 
 
 def special_tiles_for(gpu: DeviceInfo) -> list[Tile]:
@@ -85,9 +98,14 @@ def _can_split(ctas: int, steps: int) -> bool:
 
 def wgmma_candidates(tile: WgmmaTile, problem: GemmProblem, gpu: DeviceInfo) -> Iterator[WgmmaConfig]:
     tiles, steps = tile.num_tiles(problem.m, problem.n), tile.steps(problem.k)
+    if tile.is_fp8 and tile.block_m > MAX_ROWS_OF_FP32_TOTALS and problem.k > MAX_K_OF_HALF_TOTALS:
+        return
     for max_ctas_per_sm in range(1, tile.ctas_per_sm + 1):
         smem = gpu.shared_memory_per_cta(max_ctas_per_sm)
-        for ctas_per_sm in range(1, max_ctas_per_sm + 1):
+        if tile.leaves_room_for_act_quant and max_ctas_per_sm == 1:
+            smem -= ACT_QUANT_SHARED_MEMORY
+        # Behind the launch that quantises x, spare room does harm. `_without_room_for_next` says why.
+        for ctas_per_sm in range(max_ctas_per_sm if tile.is_fp8 else 1, max_ctas_per_sm + 1):
             most, fewest = ctas_per_sm * gpu.num_sms, (ctas_per_sm - 1) * gpu.num_sms + 1
             if tiles >= fewest:
                 yield WgmmaConfig(tile, min(tiles, most), smem)
@@ -116,7 +134,7 @@ def estimates(tiles: Iterable[Tile], problem: GemmProblem, gpu: DeviceInfo) -> d
     return {config: cost_model.estimate(config, problem, gpu) for config in configs}
 
 
-# --- 16-bit activations
+# --- Dense GEMMs in the fragment layout
 
 # The most kernels that are compiled for one weight, whatever batch sizes it meets.
 MAX_COMPILES = 10
@@ -154,16 +172,31 @@ def best_config(problem: GemmProblem, gpu: DeviceInfo) -> Config:
     return min(times, key=times.__getitem__)
 
 
+def best_fp8_config(problem: GemmProblem, gpu: DeviceInfo) -> Config:
+    """Returns the fastest config on the FP8 tensor cores."""
+    times = estimates(fp8_tiles_for(gpu), problem, gpu)
+    return min(times, key=times.__getitem__)
+
+
+def tunable_configs(problem: GemmProblem, gpu: DeviceInfo) -> dict[Config, float]:
+    """Returns the estimates of all configs: on the FP8 tensor cores if x is FP8, and else on the others."""
+    return estimates(fp8_tiles_for(gpu) if problem.is_w4a8 else tiles_for(gpu), problem, gpu)
+
+
 def tuning_candidates(problem: GemmProblem, gpu: DeviceInfo) -> list[Config]:
-    """Returns the default config, followed by the others that are worth timing, from all tiles."""
-    default, times = best_config(problem, gpu), estimates(tiles_for(gpu), problem, gpu)
+    """Returns the default config, followed by the others that are worth timing."""
+    default = best_fp8_config(problem, gpu) if problem.is_w4a8 else best_config(problem, gpu)
+    times = tunable_configs(problem, gpu)
     limit = WORTH_TIMING * min(times.values())
     return [default, *(each for each, time in times.items() if time <= limit and each != default)]
 
 
 # --- Any activations
 
-FP8_CAPABILITIES = (89, 90)
+# For "auto", the FP8 tensor cores must seem this much faster, so that a tie goes to the exact GEMM. A grouped
+# GEMM's estimate is rougher. Its margin is from crossovers on an H200, with 32 and 128 experts.
+AUTO_MARGIN = 1.02
+GROUPED_AUTO_MARGIN = 1.12
 
 
 def _best_special(problem: GemmProblem, gpu: DeviceInfo, quantizes_x: bool) -> tuple[Config, float]:
@@ -187,25 +220,60 @@ def _without_room_for_next(config: Config, problem: GemmProblem, gpu: DeviceInfo
     return config
 
 
-def supports_fp8(problem: GemmProblem, gpu: DeviceInfo) -> bool:
-    """Whether `gemm_fp8` can run the problem.
+def _may_use_fp8_cores(problem: GemmProblem, gpu: DeviceInfo) -> bool:
+    """They accumulate too coarsely for fp32 output."""
+    return gpu.capability in FP8_CAPABILITIES and problem.out_dtype != torch.float32
 
-    FP8 tensor cores accumulate too coarsely for fp32 output, and cuBLAS takes a bias only in the output's
-    dtype.
-    """
+
+def supports_fp8(problem: GemmProblem, gpu: DeviceInfo) -> bool:
+    """Whether the FP8 tiles can multiply this weight."""
     return (
-        gpu.capability in FP8_CAPABILITIES
+        _may_use_fp8_cores(problem, gpu)
+        and problem.layout is FRAGMENT
+        and problem.exact_dtype >= ExactDtype.BF16
+        and not problem.format.has_corrections
+    )
+
+
+def estimated_times(problem: GemmProblem, gpu: DeviceInfo) -> tuple[float, float]:
+    """Returns the times on the FP8 tensor cores, with quantising x, and on the others, without.
+
+    A grouped GEMM counts as a dense one that is as tall as a busy expert and as wide as all of them.
+    """
+    dense = problem
+    if problem.experts is not None:
+        mean = problem.m / problem.experts
+        rows = min(problem.m, math.ceil(mean + math.sqrt(mean)))
+        dense = problem._replace(m=rows, n=problem.n * min(problem.experts, problem.m), experts=None)
+    fp8 = cost_model.estimate(best_fp8_config(dense, gpu), dense, gpu)
+    fp8 += cost_model.act_quant_time(problem) - cost_model.act_quant_time(dense)
+    return fp8, cost_model.estimate(best_config(dense, gpu), dense, gpu)
+
+
+def is_faster_in_fp8(problem: GemmProblem, fp8: float, sixteen: float) -> bool:
+    """Decides for "fp8" or "auto" activations, given times as `estimated_times` returns them."""
+    if problem.act_quant.without_auto().changes_x:
+        # The other tensor cores need a launch too. It moves four bytes for each element, and not three.
+        sixteen += 4 / 3 * cost_model.act_quant_time(problem)
+    if problem.is_w4a8:
+        return fp8 < sixteen
+    return fp8 * (AUTO_MARGIN if problem.experts is None else GROUPED_AUTO_MARGIN) < sixteen
+
+
+def supports_upconvert(problem: GemmProblem, gpu: DeviceInfo) -> bool:
+    """Whether `gemm_upconvert` can run the problem. cuBLAS takes a bias only in the output's dtype."""
+    return (
+        _may_use_fp8_cores(problem, gpu)
         and problem.format is MXFP4
         and problem.exact_dtype == ExactDtype.FP8
-        and problem.act_quant.format in ("mxfp4", "fp8")
+        and problem.act_quant.format == "mxfp4"
         and problem.x_exact_dtype in (None, ExactDtype.FP8)
-        and problem.out_dtype != torch.float32
         and problem.bias_dtype in (None, problem.out_dtype)
     )
 
 
 def choose_config(problem: GemmProblem, gpu: DeviceInfo, tuned: Config | None = None) -> Config | None:
-    """Returns the config for a dense GEMM with any activations, or None if `gemm_fp8` is faster.
+    """Returns a dense GEMM's config on the 16-bit tensor cores, or None if `gemm_upconvert` is faster.
 
     The tile says whether the GEMM quantises x itself. `tuned` takes the place of `best_config`.
     """
@@ -216,7 +284,7 @@ def choose_config(problem: GemmProblem, gpu: DeviceInfo, tuned: Config | None = 
     else:
         config, time = _best_special(problem, gpu, quantizes_x=False)
 
-    if supports_fp8(problem, gpu) and cost_model.fp8_time(problem, gpu) < time:
+    if supports_upconvert(problem, gpu) and cost_model.upconvert_time(problem, gpu) < time:
         return None
     if act_quant == ActQuant("mxfp4") and problem.dtype == torch.bfloat16 and not problem.x_is_packed:
         fused, fused_time = _best_special(problem, gpu, quantizes_x=True)
@@ -246,6 +314,10 @@ GROUPED_MMA_TILES = {
     MmaTile(32, 128, warps=4, warps_k=1, stages=4, ctas_per_sm=3): 24,
     MmaTile(64, 128, warps=4, warps_k=1, stages=4, ctas_per_sm=2): math.inf,
 }
+# For the FP8 tensor cores.
+GROUPED_FP8_TILE = GroupedWgmmaTile(
+    256, 128, 2, 1, is_fp8=True, staged_bands=8, narrower=(80, 128, 144, 176, 208)
+)
 # A decode CTA searches for its expert before its first load. Below this K, that latency shows once there
 # are several waves, and the persistent kernel is faster.
 SHORT_K = 1536
@@ -254,6 +326,14 @@ MIN_STAGES = 3
 
 def grouped_tiles_for(gpu: DeviceInfo) -> list[GroupedTile]:
     return [GROUPED_DECODE_TILE, *(GROUPED_WGMMA_TILES if gpu.has_wgmma else GROUPED_MMA_TILES)]
+
+
+def grouped_fp8_tile(problem: GemmProblem, gpu: DeviceInfo) -> GroupedTile | None:
+    """Returns the one tile for the FP8 tensor cores, unless there are too many experts or columns for it."""
+    if not gpu.has_wgmma:
+        return next(iter(cost_model.MMA_FP8_TILES))
+    fits = GROUPED_FP8_TILE.stages_for(problem, gpu) >= MIN_STAGES
+    return GROUPED_FP8_TILE if fits and problem.k <= MAX_K_OF_HALF_TOTALS else None
 
 
 def _expected_tiles(tile: GroupedTile, problem: GemmProblem) -> int:

@@ -209,16 +209,27 @@ class ActQuantLauncher:
 
 
 class ActQuantThenGemm:
-    """Rotates and quantises x into a workspace, then launches the GEMM on it."""
+    """Rotates and quantises x into a workspace, then launches the dense or grouped GEMM on it."""
 
     def __init__(self, gemm: Launcher, problem: GemmProblem, gpu: DeviceInfo) -> None:
-        self._act_quant, self._gemm = ActQuantLauncher(problem, gemm.tile.act_format, gpu), gemm
+        act_format, act_quant = gemm.tile.act_format, problem.act_quant
+        self._act_quant, self._gemm = ActQuantLauncher(problem, act_format, gpu), gemm
         # The workspace holds the values, then any row scales.
-        self._value_bytes = problem.m * problem.k * problem.operand_dtype.itemsize
-        self._scale_bytes = 4 * problem.m * problem.act_quant.has_row_scales
+        self._stride = act_format.row_length(problem.k)
+        self._value_bytes = problem.m * self._stride * act_format.dtype(act_quant, problem.dtype).itemsize
+        self._scale_bytes = 4 * problem.m * act_quant.has_row_scales
+
+    def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
+        return [self._act_quant.spec, *self._gemm.kernel_specs(variant)]
 
     def __call__(
-        self, x: Tensor, input_scale: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
+        self,
+        x: Tensor,
+        input_scale: Tensor | None,
+        w: Packed,
+        bias: Tensor | None,
+        out: Tensor,
+        offsets: Tensor | None = None,
     ) -> None:
         x, device_index = aligned(x), x.get_device()
         stream = torch._C._cuda_getCurrentRawStream(device_index)
@@ -226,6 +237,6 @@ class ActQuantThenGemm:
         row_scales = self._scale_bytes and values + self._value_bytes
         try:
             self._act_quant(stream, x, input_scale, values, row_scales, 0)
-            self._gemm.run(device_index, stream, values, x.shape[1], row_scales, w, bias, out)
+            self._gemm.run(device_index, stream, values, self._stride, row_scales, w, bias, out, offsets)
         finally:
             free(values)

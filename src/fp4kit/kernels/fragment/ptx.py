@@ -12,12 +12,12 @@ from triton.experimental.gluon import language as gl
 
 @gluon.constexpr_function
 def _constraints(types: gl.tuple_type) -> str:
-    return ",".join(["=r", *("l" if type == gl.int64 else "r" for type in types.types)])
+    return ",".join(["=r", *({gl.int64: "l", gl.int1: "b"}.get(type, "r") for type in types.types)])
 
 
 @gluon.jit
 def execute(TEXT: gl.constexpr, operands: gl.tuple) -> None:
-    """Runs instructions in every thread. The operands are integers, numbered from $1."""
+    """Runs instructions in every thread. The operands are integers or predicates, numbered from $1."""
     gl.inline_asm_elementwise("{ " + TEXT + "; }", _constraints(operands.type), operands, gl.int32, False, 1)
 
 
@@ -78,6 +78,17 @@ def bar_sync() -> None:
 
 
 @gluon.jit
+def warpgroup() -> gl.tensor:
+    return warp_uniform(tid() >> 7)
+
+
+@gluon.jit
+def bar_sync_warpgroup() -> None:
+    """Synchronises a consumer warpgroup, on a barrier above those that Triton uses."""
+    execute("bar.sync $1, 128", (8 + warpgroup(),))
+
+
+@gluon.jit
 def griddepcontrol_launch_dependents() -> None:
     """PDL: lets the next kernel start, and run up to its own wait, while this one runs."""
     evaluate("griddepcontrol.launch_dependents")
@@ -97,6 +108,12 @@ SIGNS = gl.constexpr(0x80008000 - (1 << 32))
 
 
 @gluon.jit
+def opaque(word: gl.tensor) -> gl.tensor:
+    """Returns the word, which LLVM then keeps whole instead of redoing part of its arithmetic in a loop."""
+    return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], gl.int32, True, 1)
+
+
+@gluon.jit
 def rotate_right(word: gl.tensor, bits: gl.tensor) -> gl.tensor:
     TEXT: gl.constexpr = "shf.r.wrap.b32 $0, $1, $1, $2;"
     return gl.inline_asm_elementwise(TEXT, "=r,r,r", [word, bits], gl.int32, True, 1)
@@ -110,10 +127,27 @@ def lop3_select(MASK: gl.constexpr, where_set: gl.tensor, elsewhere: gl.tensor) 
 
 
 @gluon.jit
-def prmt(low: gl.tensor, high: gl.tensor, SELECTOR: gl.constexpr) -> gl.tensor:
-    """Permutes bytes. Each hex digit of SELECTOR picks one of the eight, or with 8 added, its sign."""
+def prmt(low: gl.tensor, high: gl.tensor, selector: gl.tensor) -> gl.tensor:
+    """Permutes bytes. Each of the selector's low four nibbles picks one, or with 8 added, its sign."""
     TEXT: gl.constexpr = "prmt.b32 $0, $1, $2, $3;"
-    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [low, high, SELECTOR], gl.int32, True, 1)
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [low, high, selector], gl.int32, True, 1)
+
+
+@gluon.jit
+def dp2a(halves: gl.tensor, word: gl.tensor, addend: gl.tensor, WHICH: gl.constexpr) -> gl.tensor:
+    """Adds the dot product of two 16-bit integers and the word's "lo" or "hi" two bytes."""
+    TEXT: gl.constexpr = "dp2a." + WHICH + ".u32.u32 $0, $1, $2, $3;"
+    return gl.inline_asm_elementwise(TEXT, "=r,r,r,r", [halves, word, addend], gl.int32, True, 1)
+
+
+@gluon.jit
+def cvt_e4m3x4(values: gl.tuple) -> gl.tensor:
+    """Rounds four fp32 values to the bytes of a word, lowest first, and saturates."""
+    TEXT: gl.constexpr = (
+        "{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, $2, $1;"
+        "cvt.rn.satfinite.e4m3x2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+    )
+    return gl.inline_asm_elementwise(TEXT, "=r,f,f,f,f", values, gl.int32, True, 1)
 
 
 @gluon.jit
@@ -196,6 +230,14 @@ def unpack_x2(pair: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     return gl.join(even, odd).to(DTYPE, bitcast=True)
 
 
+@gluon.jit
+def unpack_e4m3x4(word: gl.tensor) -> gl.tensor:
+    """Splits a word's bytes along a new last axis, for free as `unpack_x2` does."""
+    even = gl.join(word.to(gl.int8), (word >> 16).to(gl.int8))
+    odd = gl.join((word >> 8).to(gl.int8), (word >> 24).to(gl.int8))
+    return gl.join(even, odd).reshape(*word.shape, 4).to(gl.float8e4nv, bitcast=True)
+
+
 # --- Loads and stores
 
 
@@ -215,9 +257,20 @@ def ld_shared_b32(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def ld_shared_v2(address: gl.tensor) -> gl.tuple:
+    TEXT: gl.constexpr = "ld.shared.v2.b32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(TEXT, "=r,=r,r", [address], (gl.int32, gl.int32), False, 1)
+
+
+@gluon.jit
 def st_shared_v2(address: gl.tensor, first: gl.tensor, second: gl.tensor, mask: gl.tensor) -> None:
     TEXT: gl.constexpr = "@$4 st.shared.v2.b32 [$1], {$2, $3};"
     gl.inline_asm_elementwise(TEXT, "=r,r,r,r,b", [address, first, second, mask], gl.int32, False, 1)
+
+
+@gluon.jit
+def st_shared_v4(address: gl.tensor, words: gl.tuple) -> None:
+    execute("st.shared.v4.b32 [$1], {$2, $3, $4, $5}", (address, words[0], words[1], words[2], words[3]))
 
 
 @gluon.jit
@@ -248,6 +301,19 @@ def ldmatrix_x4(address: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
+def stmatrix_x4_trans(address: gl.tensor, values: gl.tensor) -> None:
+    """Stores a warp's four 8x8 matrices of 16 bits, transposed. Each lane gives the address of a row."""
+    TEXT: gl.constexpr = "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$8], {$4, $5, $6, $7};"
+    gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r" + ",r" * 12, [values, address], gl.int16, False, 8)
+
+
+@gluon.jit
+def ld_shared_f32x2(addresses: gl.tensor) -> gl.tensor:
+    TEXT: gl.constexpr = "ld.shared.v2.f32 {$0, $1}, [$2];"
+    return gl.inline_asm_elementwise(TEXT, "=f,=f,r,r", [addresses], gl.float32, False, 2)
+
+
+@gluon.jit
 def ld_shared_f32x4(addresses: gl.tensor) -> gl.tensor:
     """Loads each four consecutive registers of an fp32 tensor from the first one's address."""
     TEXT: gl.constexpr = "ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];"
@@ -264,6 +330,22 @@ def ld_global_f32x4(addresses: gl.tensor) -> gl.tensor:
 def st_global_f32x4(addresses: gl.tensor, values: gl.tensor) -> None:
     TEXT: gl.constexpr = "st.global.cg.v4.f32 [$8], {$4, $5, $6, $7};"
     gl.inline_asm_elementwise(TEXT, "=r,=r,=r,=r,f,f,f,f,l,l,l,l", [values, addresses], gl.int32, False, 4)
+
+
+@gluon.jit
+def copy_shared_to_global_16(target: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
+    # Without the zeros, ptxas would keep these registers' old values alive through the whole kernel.
+    execute(
+        ".reg .b64 a, b; mov.b64 a, 0; mov.b64 b, 0; @$3 ld.shared.v2.b64 {a, b}, [$2];"
+        "@$3 st.global.v2.b64 [$1], {a, b}",
+        (target, source, mask),
+    )
+
+
+@gluon.jit
+def cp_async_4(target: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
+    TEXT: gl.constexpr = "@$3 cp.async.ca.shared.global [$1], [$2], 4;"
+    gl.inline_asm_elementwise(TEXT, "=r,r,l,b", [target, source, mask], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -335,6 +417,15 @@ def mbarrier_wait(barrier: gl.tensor, phase: gl.tensor) -> None:
     )
 
 
+@gluon.jit
+def mbarrier_test_wait(barrier: gl.tensor, phase: gl.tensor) -> gl.tensor:
+    """Returns whether this phase has completed, without waiting. The vote makes that warp-uniform."""
+    TEXT: gl.constexpr = (
+        "mbarrier.test_wait.parity.shared::cta.b64 $0, [$1], $2; vote.sync.all.pred $0, $0, -1;"
+    )
+    return gl.inline_asm_elementwise(TEXT, "=b,r,r", [barrier, phase], gl.int1, False, 1)
+
+
 @gluon.constexpr_function
 def _cvta_param_text(symbols: gl.constexpr, name: str) -> str:
     return f"cvta.param.u64 $0, {symbols.symbol(name)};"
@@ -358,6 +449,42 @@ def tma_load_2d(
         " [$1], [$2, {$3, $4}], [$5]",
         (target, tensor_map, column, row, barrier),
     )
+
+
+@gluon.jit
+def tma_load_3d(
+    target: gl.tensor, tensor_map: gl.tensor, matrix: gl.tensor, row: gl.tensor, barrier: gl.tensor
+) -> None:
+    """Copies one box of whole rows from a stack of matrices."""
+    execute(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [$1], [$2, {0, $3, $4}], [$5]",
+        (target, tensor_map, row, matrix, barrier),
+    )
+
+
+@gluon.jit
+def fence_proxy_async() -> None:
+    """Makes this thread's writes to shared memory visible to TMA."""
+    evaluate("fence.proxy.async.shared::cta")
+
+
+@gluon.jit
+def tma_store_2d(
+    tensor_map: gl.tensor, row: gl.tensor, column: gl.tensor, source: gl.tensor, mask: gl.tensor
+) -> None:
+    """Has one lane start copying a box from shared memory. Elements past the matrix's edges are dropped."""
+    execute(
+        ".reg .pred one; elect.sync _|one, -1; and.pred one, one, $5;"
+        "@one cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$4]",
+        (tensor_map, column, row, source, mask),
+    )
+
+
+@gluon.jit
+def tma_store_wait_read() -> None:
+    """Waits until TMA has read all that this thread told it to store."""
+    evaluate("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0")
 
 
 # --- Hopper: clusters
@@ -410,27 +537,34 @@ def st_async_f32x4(addresses: gl.tensor, values: gl.tensor, barrier: gl.tensor) 
 
 # A descriptor's high word: 128-byte swizzle, and 1024 bytes from one group of eight rows to the next.
 _DESCRIPTOR_HIGH = 1 << 30 | 1024 >> 4
+_WGMMA_TYPES = {"bf16": "k16.f32.bf16.bf16", "fp16": "k16.f32.f16.f16", "fp8e4nv": "k32.f32.e4m3.e4m3"}
 
 
 @gluon.constexpr_function
-def _wgmma_text(bands: int, fragments: int, dtype: gl.dtype) -> str:
+def _wgmma_text(bands: int, fragments: int, dtype: gl.dtype, pending: int) -> str:
     """Returns the PTX of one group of wgmmas.
 
     A thread has eight accumulator registers in each band, and four registers of each A fragment.
     """
-    name = "bf16" if dtype == gl.bfloat16 else "f16"
     acc = ", ".join(f"${index}" for index in range(8 * bands))
-    # The operands are the accumulator as output and as input, the fragments, and eight copies of B's word.
-    first_a, b = 16 * bands, 16 * bands + 4 * fragments
-    lines = ["{ .reg .b64 b;", "wgmma.fence.sync.aligned;"]
+    # The operands are the accumulator as output and as input, the fragments, and eight copies each of B's
+    # word and of `accumulates`.
+    # An FP8 fragment lists each register twice.
+    copies = 2 if dtype.is_fp8() else 1
+    first_a, b = 16 * bands, 16 * bands + 4 * copies * fragments
+    # Only 16-bit wgmmas say whether B is transposed.
+    modifiers = "1, 1" if dtype.is_fp8() else "1, 1, 0"
+    lines = [f"{{ .reg .b64 b; .reg .pred adds; setp.ne.b32 adds, ${b + 8}, 0;", "wgmma.fence.sync.aligned;"]
     for fragment in range(fragments):
-        a = ", ".join(f"${first_a + 4 * fragment + index}" for index in range(4))
+        a = ", ".join(f"${first_a + (4 * fragment + index) * copies}" for index in range(4))
         lines += [
             f"mov.b64 b, {{${b}, {_DESCRIPTOR_HIGH}}}; add.u64 b, b, {fragment * 32 >> 4};",
-            f"wgmma.mma_async.sync.aligned.m64n{16 * bands}k16.f32.{name}.{name}",
-            f"  {{{acc}}}, {{{a}}}, b, 1, 1, 1, 0;",
+            f"wgmma.mma_async.sync.aligned.m64n{16 * bands}{_WGMMA_TYPES[dtype.name]}",
+            f"  {{{acc}}}, {{{a}}}, b, {1 if fragment else 'adds'}, {modifiers};",
         ]
-    return "\n".join([*lines, "wgmma.commit_group.sync.aligned;", "wgmma.wait_group.sync.aligned 2; }"])
+    return "\n".join(
+        [*lines, "wgmma.commit_group.sync.aligned;", f"wgmma.wait_group.sync.aligned {pending}; }}"]
+    )
 
 
 @gluon.constexpr_function
@@ -446,15 +580,23 @@ def wgmma_descriptor(address: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def wgmma_group(acc: gl.tuple, fragments: gl.tuple, descriptor: gl.tensor) -> gl.tuple:
-    """Issues and commits one wgmma per A fragment, along K, and waits until at most two groups are pending.
+def wgmma_group(
+    acc: gl.tuple,
+    fragments: gl.tuple,
+    descriptor: gl.tensor,
+    accumulates: gl.tensor,
+    DTYPE: gl.constexpr,
+    PENDING: gl.constexpr,
+) -> gl.tuple:
+    """Issues and commits one wgmma per A fragment, along K, and waits until at most PENDING groups are left.
 
-    wgmma reads its A registers after it is issued, so the next group needs registers of its own.
+    wgmma reads its A registers after it is issued, so the next group needs registers of its own. Unless
+    `accumulates` is set, the group starts from zero.
     """
     return gl.inline_asm_elementwise(
-        _wgmma_text(len(acc), len(fragments), fragments[0].dtype),
-        _wgmma_constraints(len(acc), 4 * len(fragments) + 8),
-        acc + fragments + (descriptor,),
+        _wgmma_text(len(acc), len(fragments), DTYPE, PENDING),
+        _wgmma_constraints(len(acc), fragments[0].dtype.primitive_bitwidth // 4 * len(fragments) + 16),
+        acc + fragments + (descriptor, gl.to_tensor(accumulates).to(gl.int32)),
         [band.dtype for band in acc],
         False,
         8,

@@ -99,7 +99,7 @@ class Block:
         return self._run(self._original, call, dict.fromkeys(layers, note))
 
     def run_quantised(self, call: Call, hooks: Mapping[Module, InputHook] | None = None) -> Result:
-        rounding = dict.fromkeys(self._input_scales if self._recipe.activations else (), self._rounded)
+        rounding = dict.fromkeys(self._input_scales if self._act_quant.format else (), self._rounded)
         return self._run(self._quantised, call, {**rounding, **(hooks or {})})
 
     def _rounded(self, layer: Module, x: Tensor) -> Tensor:

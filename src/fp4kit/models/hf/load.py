@@ -156,7 +156,7 @@ def _act_quant(entry: Entry, asked: str | None) -> LayerActQuant:
     kind = entry.scheme.activations if asked == AS_STORED else asked
     if kind is None:
         return None, None
-    if kind not in ACTIVATIONS:
+    if asked == AS_STORED and kind not in ACTIVATIONS:
         raise entry.error(f"is meant for {kind} activations, which fp4kit does not have; leave them 16-bit")
     try:
         checks.activations(kind, entry.shape[-1])

@@ -14,6 +14,7 @@ from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, Scheme
 from fp4kit.checkpoints.experts import Style, is_stack, separated
 from fp4kit.checkpoints.write import Destination, write_checkpoint
 from fp4kit.core import checks
+from fp4kit.core.activations import without_auto
 from fp4kit.models import stacks
 from fp4kit.models.hf import architecture, readers
 from fp4kit.models.hf.weight_map import WeightMap, separate_experts, with_stacks
@@ -116,7 +117,7 @@ def _transposed(stack: Entry) -> Entry:
 
 def _entry_from_layer(entry: Entry, layer: Any, leaf: str) -> Entry:
     weight, scale = getattr(layer, leaf), getattr(layer, layer._input_scales[leaf])
-    scheme = Scheme(weight.format, layer.activations, weight.rotation)
+    scheme = Scheme(weight.format, without_auto(layer.activations), weight.rotation)
     # Layers may be tied, and safetensors refuses tensors that share memory.
     read = weight.detach().clone if leaf == "weight" else weight.detach
     return dataclasses.replace(
@@ -149,7 +150,7 @@ def _quantizing_entries(group: list[Entry], recipe: Recipe, device: torch.device
 
         return read
 
-    scheme = Scheme(recipe.format, recipe.activations, recipe.rotation)
+    scheme = Scheme(recipe.format, recipe.act_quant.format, recipe.rotation)
     return {
         entry.name: dataclasses.replace(entry, storage=recipe.format, scheme=scheme, read=reader(entry))
         for entry in group

@@ -35,6 +35,7 @@ from fp4kit.checkpoints.experts import SeparateExperts
 from fp4kit.checkpoints.read import open_checkpoint, without_quantisation
 from fp4kit.checkpoints.sources import Folder, Repository, locate
 from fp4kit.checkpoints.write import Destination, write_checkpoint
+from fp4kit.core.activations import without_auto
 from fp4kit.models.hf import architecture, readers
 from fp4kit.models.hf.weight_map import WeightMap
 from fp4kit.models.structure import owner_of, tensors_of, ties
@@ -118,7 +119,10 @@ def _entry(dialect: type[WritableDialect], name: str, tensor: Tensor, layer: Any
 
     leaf = name.rpartition(".")[2]
     scale_name = nn.Experts._input_scales.get(leaf, "input_scale")
-    activations, input_scale = getattr(layer, "activations", None), getattr(layer, scale_name, None)
+    activations, input_scale = (
+        without_auto(getattr(layer, "activations", None)),
+        getattr(layer, scale_name, None),
+    )
     kind, stored_scale = getattr(layer, "_stored_activations", {}).get(leaf, (None, None))
     if input_scale is None and activations in (None, kind) and dialect.can_express(tensor.format, kind):
         activations, input_scale = kind, stored_scale

@@ -1,4 +1,4 @@
-"""Large MXFP4 GEMMs on the FP8 tensor cores."""
+"""Large W4A4 GEMMs in MXFP4, on the FP8 tensor cores."""
 
 import math
 
@@ -7,14 +7,12 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor, reference
-from fp4kit.core.activations import ActQuant
 from fp4kit.dispatch import gemm, get_backend
 from fp4kit.kernels.fragment import cost_model, heuristics
 from tests.oracles import assert_gemm, assert_same, relative_error, rounded_activations, values_of
 from tests.samples import identity, rows, weight
 
 BF16, FP16 = torch.bfloat16, torch.float16
-each_rounding = pytest.mark.parametrize("activations", ["mxfp4", "fp8"])
 
 
 @pytest.fixture
@@ -27,7 +25,7 @@ def gpu(fragment_gpu):
 @pytest.fixture
 def linear(gpu, monkeypatch):
     """On the FP8 tensor cores, however small the GEMM."""
-    monkeypatch.setattr(cost_model, "fp8_time", lambda *_: 0)
+    monkeypatch.setattr(cost_model, "upconvert_time", lambda *_: 0)
     gemm.plan.cache_clear()
 
     def on_fp8_cores(x, w, bias=None, activations=None):
@@ -37,31 +35,27 @@ def linear(gpu, monkeypatch):
     return on_fp8_cores
 
 
-@each_rounding
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 32), (70, 199, 96), (131, 48, 2880), (300, 256, 33056)])
-def test_awkward_shapes(gpu, linear, activations, dtype, m, n, k):
+def test_awkward_shapes(gpu, linear, dtype, m, n, k):
     w, x = weight(n, k, "mxfp4", gpu), rows(m, k, dtype, gpu)
     bias = torch.randn(n + 1, dtype=dtype, device=gpu)[1:]
-    y = linear(x, w, bias, activations)
-    assert_gemm(y, rounded_activations(x, activations), values_of(w), bias, on_fp8_cores=True)
+    y = linear(x, w, bias, "mxfp4")
+    assert_gemm(y, rounded_activations(x, "mxfp4"), values_of(w), bias, on_fp8_cores=True)
 
 
-@each_rounding
-def test_dispatch_takes_them_for_a_large_gemm(gpu, activations):
+def test_dispatch_takes_them_for_a_large_gemm(gpu):
     w = fp4kit.quantize(torch.randn(4096, 7168, device=gpu), "mxfp4")
     x = torch.randn(2048, 7168, dtype=BF16, device=gpu)
-    assert "FP8 tensor cores" in fp4kit.explain(x, w, activations=activations).kernel
-    y, rounded = fp4kit.linear(x, w, activations=activations), rounded_activations(x[:256], activations)
+    assert "FP8 tensor cores" in fp4kit.explain(x, w, activations="mxfp4").kernel
+    y, rounded = fp4kit.linear(x, w, activations="mxfp4"), rounded_activations(x[:256], "mxfp4")
     assert_gemm(y[:256], rounded, values_of(w), on_fp8_cores=True)
-    if activations == "mxfp4":
-        torch.testing.assert_close(
-            y[:256].double(), rounded.double() @ values_of(w).double().T, rtol=0.01, atol=0.01
-        )
+    exact = rounded.double() @ values_of(w).double().T
+    torch.testing.assert_close(y[:256].double(), exact, rtol=0.01, atol=0.01)
 
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        again = fp4kit.linear(x, w, activations=activations)
+        again = fp4kit.linear(x, w, activations="mxfp4")
     graph.replay()
     assert torch.equal(again, y)
 
@@ -77,27 +71,6 @@ def test_weights_are_exact_up_to_the_spread_that_e4m3_holds(gpu, linear):
     too_wide = FP4Tensor.from_packed(w.codes, scales, "mxfp4")
     assert "FP8 tensor cores" not in fp4kit.explain(x, too_wide, activations="mxfp4").kernel
     assert_same(fp4kit.linear(x, too_wide, activations="mxfp4").float(), values_of(too_wide).T)
-
-
-@pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
-def test_fp8_values_are_the_references(gpu, dtype):
-    from fp4kit.kernels import problem
-    from fp4kit.kernels.fragment.launch import ActQuantLauncher
-    from tests.kernels.compiler import problem_for
-
-    act_quant = ActQuant("fp8")
-    x = torch.where(
-        torch.rand(4096, 2048) < 0.5, torch.randint(-56, 57, (4096, 2048)), 8 * torch.randn(4096, 2048)
-    )
-    x = (x * torch.exp2(torch.linspace(-135, 120, 4096))[:, None]).to(gpu, dtype)
-    values, scales = x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(4096, dtype=torch.float32)
-    launch = ActQuantLauncher(
-        problem_for("mxfp4", "fragment", *x.shape, act_quant, dtype), problem.FP8, get_backend(gpu).gpu
-    )
-    launch(torch.cuda.current_stream().cuda_stream, x, None, values.data_ptr(), scales.data_ptr(), 0)
-    expected = reference.quantize_activations(x.cpu(), act_quant, None)
-    assert_same(values.bfloat16(), expected[0])
-    assert_same(scales, expected[1])
 
 
 @pytest.mark.parametrize("outlier", [1e6, 1e8, 3e9, 1e20])
@@ -120,15 +93,14 @@ def test_outliers_that_meet_zero_weights_leave_the_rest_accurate(gpu, linear, ou
     assert relative_error(linear(x, w, bias, "mxfp4")[::3], exact[::3]) < 2e-3
 
 
-@each_rounding
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_non_finite_input_spoils_only_its_row(gpu, linear, activations, poison):
+def test_a_non_finite_input_spoils_only_its_row(gpu, linear, poison):
     w, x = weight(32, 4096, "mxfp4", gpu), rows(70, 4096, BF16, gpu)
     x[3] = 0
-    expected = linear(x, w, None, activations)
+    expected = linear(x, w, None, "mxfp4")
     assert not expected[3].any()
     x[2, 5], expected[2] = poison, math.nan
-    assert_same(linear(x, w, None, activations), expected)
+    assert_same(linear(x, w, None, "mxfp4"), expected)
 
 
 @pytest.mark.parametrize("batch", [(70,), (3, 32), (3, 41), (70, 1)], ids=str)
@@ -143,19 +115,19 @@ def test_x_that_is_quantised_already(gpu, linear, batch):
 def test_a_large_weight_goes_in_bands(gpu, linear, monkeypatch):
     w, x = weight(1000, 512, "mxfp4", gpu), rows(70, 512, BF16, gpu)
     bias = torch.randn(1000, dtype=BF16, device=gpu)
-    monkeypatch.setattr("fp4kit.kernels.fragment.gemm_fp8.BAND_BYTES", 96 * 512)
-    y = linear(x, w, bias, "fp8")
-    assert_gemm(y, rounded_activations(x, "fp8"), values_of(w), bias, on_fp8_cores=True)
+    monkeypatch.setattr("fp4kit.kernels.fragment.gemm_upconvert.BAND_BYTES", 96 * 512)
+    y = linear(x, w, bias, "mxfp4")
+    assert_gemm(y, rounded_activations(x, "mxfp4"), values_of(w), bias, on_fp8_cores=True)
 
 
 def test_gradients_and_autocast(gpu, linear):
     w, x = weight(48, 64, "mxfp4", gpu), rows(70, 64, torch.float32, gpu).requires_grad_()
     bias = torch.randn(48, dtype=BF16, device=gpu, requires_grad=True)
     with torch.autocast("cuda", BF16):
-        y = linear(x, w, bias, "fp8")
+        y = linear(x, w, bias, "mxfp4")
     y.sum().backward()
     assert_gemm(
-        y.detach(), rounded_activations(x.detach().to(BF16), "fp8"), values_of(w), bias, on_fp8_cores=True
+        y.detach(), rounded_activations(x.detach().to(BF16), "mxfp4"), values_of(w), bias, on_fp8_cores=True
     )
     assert (bias.grad == 70).all()
     assert relative_error(x.grad, values_of(w).double().sum(0).expand(70, 64)) < 4e-3
@@ -170,5 +142,5 @@ def test_fp16_is_right_where_torch_picks_the_output_type_by_the_bias(gpu, linear
 
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     w, x = weight(199, 96, "mxfp4", gpu), rows(70, 96, FP16, gpu)
-    y = linear(x, w, None, "fp8")
-    assert_gemm(y, rounded_activations(x, "fp8"), values_of(w), on_fp8_cores=True)
+    y = linear(x, w, None, "mxfp4")
+    assert_gemm(y, rounded_activations(x, "mxfp4"), values_of(w), on_fp8_cores=True)

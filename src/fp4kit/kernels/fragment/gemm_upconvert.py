@@ -1,12 +1,12 @@
-"""Large MXFP4 GEMMs with FP8 or MXFP4 activations, on the FP8 tensor cores of Hopper and Ada.
+"""Large W4A4 GEMMs in MXFP4, on the FP8 tensor cores of Hopper and Ada.
 
-    1. `act_quant_kernel` writes x as FP8, with a scale for each row.
+    1. `act_quant_kernel` writes x as E5M2, with a scale for each row.
     2. `upconvert_kernel` writes the weight as E4M3, with a scale for each row.
     3. `torch._scaled_mm` multiplies them, with fast accumulation off.
-    4. `fix_up_kernel` recomputes any rows of MXFP4 x whose scales span more than E5M2 holds.
+    4. `fix_up_kernel` recomputes any rows of x whose scales span more than E5M2 holds.
 
-Hopper's FP8 MMA accumulates at reduced precision. Promoting to fp32 while also dequantising FP4 takes longer
-than the wgmma that should hide it, so the weight is upconverted in a separate pass.
+W4A4 promises that sums are promoted to fp32 every 128 columns. Doing so while also dequantising FP4 takes
+longer than the wgmma that should hide it, so the weight is upconverted in a separate pass.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from fp4kit.core.formats import MXFP4
-from fp4kit.core.packed import Packed, as_matrices
+from fp4kit.core.packed import FP8_MAX_EXPONENT, Packed, as_matrices
 from fp4kit.kernels import act_quant, layouts, pdl
 from fp4kit.kernels.fragment import dequant, ptx
 from fp4kit.kernels.fragment.indexing import indices
@@ -38,7 +38,7 @@ FORMAT = gl.constexpr(MXFP4)
 STRIPS = gl.constexpr(2)
 CHUNKS = gl.constexpr(8)
 # A row's largest scale becomes 2^6. `dequant` leaves it at 2.
-MAX_EXPONENT = gl.constexpr(6)
+MAX_EXPONENT = gl.constexpr(FP8_MAX_EXPONENT)
 # [chunks, strips, 8 r, 4 c, 1] as the tile is loaded, and [rows, columns] as it is stored.
 LOAD_LAYOUT = gl.constexpr(
     gl.BlockedLayout([1] * 5, [1, 1, 8, 4, 1], [CHUNKS.value, 1, 1, 1, 1], [4, 3, 2, 1, 0])
@@ -232,7 +232,7 @@ def _upconvert(
     return values, scales
 
 
-class Fp8Launcher:
+class UpconvertLauncher:
     def __init__(self, problem: GemmProblem, gpu: DeviceInfo) -> None:
         self._problem, self._gpu = problem, gpu
         self._act_quant = ActQuantLauncher(problem, FP8, gpu)
@@ -250,11 +250,10 @@ class Fp8Launcher:
 
         x, values = aligned(x), out.new_empty((m, k), dtype=FP8.dtype(quant, x.dtype))
         x_scales = out.new_empty((m, 1), dtype=torch.float32)
-        flags = out.new_empty(ceil_div(m, 16) * 16, dtype=torch.uint8) if FP8.can_overflow(quant) else None
-        self._act_quant(stream, x, None, values.data_ptr(), x_scales.data_ptr(), address_of(flags))
+        flags = out.new_empty(ceil_div(m, 16) * 16, dtype=torch.uint8)
+        self._act_quant(stream, x, None, values.data_ptr(), x_scales.data_ptr(), flags.data_ptr())
         self._scaled_mm(stream, values, x_scales, w, bias, out)
-        if flags is not None:
-            self._fix_up(stream, x, flags, w, bias, out)
+        self._fix_up(stream, x, flags, w, bias, out)
 
     def _scaled_mm(
         self, stream: int, x: Tensor, x_scales: Tensor, w: Packed, bias: Tensor | None, out: Tensor
