@@ -1,4 +1,4 @@
-"""Times quantising x, W4A4, the rotation and the GPU MODE kernel, beside cuBLAS and W4A16.
+"""Times W4A4, the rotation and the GPU MODE kernel, beside cuBLAS and W4A16.
 
 python benchmarks/activations.py > activations.json
 """
@@ -30,12 +30,10 @@ ROTATION = 128
 MODES = (
     ("mxfp4", None, None),
     ("mxfp4", "mxfp4", None),
-    ("mxfp4", "fp8", None),
     ("nvfp4", None, None),
     ("nvfp4", "nvfp4", None),
     ("mxfp4", None, ROTATION),
     ("mxfp4", "mxfp4", ROTATION),
-    ("mxfp4", "fp8", ROTATION),
     ("nvfp4", "nvfp4", ROTATION),
 )
 # The contest fills 62.5 GiB. This too evicts L2, and lasts until the host has queued the call.
@@ -97,11 +95,9 @@ def cold_microseconds(call: Callable[[], object], device: torch.device) -> float
 def fp8_errors(device: torch.device) -> dict[str, float]:
     """Returns the relative L2 errors of the FP8 tensor cores, and of rounding the exact result to fp16."""
     x, dense = operands(cases.Case("", 4096, 4096, 14336), Options(device, torch.float16))
-    w, errors = fp4kit.quantize(dense, "mxfp4"), {}
-    for activations in ("mxfp4", "fp8"):
-        y = fp4kit.linear(x, w, activations=activations)
-        _, exact, errors[activations], _ = check(y, x, w, activations)
-    return {**errors, "rounding": float((exact.half() - exact).norm() / exact.norm())}
+    w = fp4kit.quantize(dense, "mxfp4")
+    _, exact, error, _ = check(fp4kit.linear(x, w, activations="mxfp4"), x, w, "mxfp4")
+    return {"mxfp4": error, "rounding": float((exact.half() - exact).norm() / exact.norm())}
 
 
 def main() -> None:

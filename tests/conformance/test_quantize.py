@@ -233,4 +233,5 @@ def test_bits_per_value(backend, format):
     w = fp4kit.quantize(
         torch.randn(n, k, device=backend.device), format, scale_rule=FORMATS[format].activation_rule
     )
-    assert 0 <= w.nbytes - n * k * {"mxfp4": 4.25, "nvfp4": 4.5}[format] / 8 <= n
+    blocks, global_scale = n * k * {"mxfp4": 4.25, "nvfp4": 4.5}[format] / 8, 4 * (format == "nvfp4")
+    assert w.nbytes - blocks - global_scale in (0, n)

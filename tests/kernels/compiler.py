@@ -137,7 +137,7 @@ def _compiled_by(architecture, launch):
 def _weight(format, layout, k=2048):
     global_scale = torch.ones(()) if format != "mxfp4" else None
     w = Packed.empty(STORED_FORMATS[format], LAYOUTS[layout], (256, k), global_scale, torch.device("cpu"))
-    w.row_exponents = torch.empty(256, dtype=torch.uint8)
+    w.row_exponents = None if format != "mxfp4" else torch.empty(256, dtype=torch.uint8)
     return w
 
 

@@ -148,7 +148,7 @@ def test_every_pair_of_e8m0_scales_within_reach(dequant, dtype, needed):
     operand = decode_chunk(dequant, words, scale_words, upper | lower << 16, formats.MXFP4, dtype)
     values = operand.double() * torch.exp2(row_max_exp.double() - 128)[:, None]
 
-    reaches = torch.vmap(lambda *row: packed.scan_scales(formats.MXFP4, *row)[1])
+    reaches = torch.vmap(lambda *row: packed.scan_scales(formats.MXFP4, FRAGMENT, *row)[1])
     in_reach = (reaches(torch.minimum(top, other)[:, None], top[:, None]) >= needed) & (other < 255)
     assert in_reach.sum() > 30_000
     assert torch.equal(values[in_reach], oracles.decode(codes, scales, "mxfp4").double()[in_reach])

@@ -29,7 +29,7 @@ def speedups(results: Sequence[Result], options: Options, file_type: str) -> byt
     formats = list(series["fp4kit"])
     dense = DTYPE_NAMES[options.dtype]
 
-    figure = Figure(figsize=(6.2 * len(formats), 3.8), dpi=130, layout="constrained")
+    figure = Figure(figsize=(max(6.2, 1.9 * len(series)) * len(formats), 3.8), dpi=130, layout="constrained")
     panels = figure.subplots(1, len(formats), sharey=True, squeeze=False)[0]
     width = 0.84 / len(series)
     for panel, format in zip(panels, formats, strict=True):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp4kit.core import formats
 from fp4kit.core.formats import Format
-from fp4kit.core.layouts import Layout
+from fp4kit.core.layouts import FRAGMENT, Layout
 
 PARTS = ("codes", "scales", "global_scale", "row_exponents", "corrections")
 # Every layout stores each band of this many rows contiguously.
@@ -43,7 +43,8 @@ class Packed:
     scales: Tensor
     # fp32: one element, one for each matrix, or one for each row. None for MXFP4.
     global_scale: Tensor | None
-    # uint8: each row's largest scale byte among its non-zero blocks. Only a scanned fast layout has it.
+    # uint8: each row's largest scale byte among its non-zero blocks. MXFP4 has it in any fast layout,
+    # and NVFP4 in the fragment layout.
     row_exponents: Tensor | None = None
     exact_dtype: ExactDtype = ExactDtype.UNKNOWN
     # The codes hold the values after a block Hadamard rotation of this size.
@@ -158,11 +159,15 @@ BF16_UNSHIFTED_BYTE = 128
 BF16_EXPONENT_SPREAD = 64
 
 
-def scan_scales(format: Format, lowest: Tensor, highest: Tensor) -> tuple[Tensor, Tensor]:
+def scan_scales(
+    format: Format, layout: Layout, lowest: Tensor, highest: Tensor
+) -> tuple[Tensor | None, Tensor]:
     """Returns the row exponents and the tensor's `ExactDtype`, from each row's range of scale bytes."""
     if format.scale_type == "e4m3":
+        # Only the FP8 tensor cores need NVFP4's row exponents.
+        row_exponents = highest if layout is FRAGMENT and not format.has_corrections else None
         # The bytes above are NaN or negative.
-        return highest, (highest.max() <= formats.E4M3_MAX_BYTE) * int(ExactDtype.FP16)
+        return row_exponents, (highest.max() <= formats.E4M3_MAX_BYTE) * int(ExactDtype.FP16)
     spread = highest.short() - lowest
     in_bf16 = (highest <= BF16_UNSHIFTED_BYTE) | (spread <= BF16_EXPONENT_SPREAD)
     in_bf16 &= highest <= formats.E8M0_MAX_FINITE_BYTE

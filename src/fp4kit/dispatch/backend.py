@@ -191,7 +191,9 @@ class Backend(ABC):
         if packed.layout is not PORTABLE:
             with self.current():
                 ranges = self._converters.scale_ranges(packed)
-                packed.row_exponents, on_device["exact_dtype"] = scan_scales(packed.format, *ranges)
+                packed.row_exponents, on_device["exact_dtype"] = scan_scales(
+                    packed.format, packed.layout, *ranges
+                )
         # A CUDA graph cannot sync. What is quantised inside one is x, whose `exact_dtype` is not needed.
         if not on_device or (packed.codes.is_cuda and torch.cuda.is_current_stream_capturing()):
             return packed

@@ -457,9 +457,7 @@ def gemm(
         input_scale_ptr=x_scales if is_fused else None,
         codes_ptr=w.codes,
         scales_ptr=w.scales,
-        row_exponents_ptr=w.row_exponents
-        if config.x_kind == "values" and w.format.scale_type == "e8m0"
-        else None,
+        row_exponents_ptr=w.row_exponents if config.x_kind == "values" else None,
         global_scale_ptr=w.global_scale,
         global_scale_stride=int(w.global_scale is not None and w.global_scale.numel() > 1),
         bias_ptr=bias if partials is None else None,
