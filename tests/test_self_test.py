@@ -177,6 +177,15 @@ def test_x_of_any_rank_raises_no_false_alarm(where, leading, activations):
     assert_same(y.view(-1, 32), fp4kit.linear(x.view(-1, 640), w, activations=activations))
 
 
+@pytest.mark.parametrize("seed", [0, 1, 42, 123, 1234, 1337, 12345])
+def test_its_inputs_are_unrelated_to_a_weight_from_a_common_seed(seed):
+    """If they were alike, the FP8 tensor cores would sum products of one sign, and raise a false alarm."""
+    torch.manual_seed(seed)
+    w = torch.randn(16, 4096)
+    x = self_test.RandomTensors(w.device).normal(w)
+    assert (x @ w.T).abs().max() < 0.1 * w.shape[1]
+
+
 def test_a_residuals_padding_raises_no_false_alarm(where):
     x = random(where, 20, 48)
     assert relative_error(fp4kit.extras.quantize_residual(x).dequantize(), x) < 0.01

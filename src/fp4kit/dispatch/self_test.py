@@ -163,6 +163,9 @@ MIN_VALUES = 128
 # The reference computes this many rows, which is two of the tallest tile.
 SAMPLED_ROWS = 512
 ALIGNMENT = 16
+# No caller picks this. With a shared seed, x would equal a random weight, and the products in a sum would
+# have one sign, which is the FP8 tensor cores' worst case.
+SEED = 0x5E1F_7E57
 
 
 def empty_like(template: Tensor) -> Tensor:
@@ -176,7 +179,7 @@ class RandomTensors:
     """Makes random tensors like given ones, from a seeded generator that leaves torch's own alone."""
 
     def __init__(self, device: torch.device) -> None:
-        self.generator = torch.Generator(device).manual_seed(0)
+        self.generator = torch.Generator(device).manual_seed(SEED)
 
     def normal(self, template: Tensor | None, deviation: float = 1.0, mean: float = 0.0) -> Any:
         if template is None:
