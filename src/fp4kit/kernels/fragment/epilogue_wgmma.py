@@ -82,8 +82,10 @@ def _finish_band(
 ) -> gl.tensor:
     """Returns one band's outputs in fp32."""
     if TILE.is_fp8:
-        rows = band * BAND + gl.arange(0, BAND, gl.SliceLayout(0, acc.type.layout))
-        x_scales = ptx.ld_shared_f32x2(_x_scales(TILE) + rows * 4)[None, :]
+        rows = gl.arange(0, BAND, gl.SliceLayout(0, acc.type.layout))
+        # LLVM would otherwise compute every band's addresses before the main loop, and spill them.
+        in_first_band = ptx.opaque(_x_scales(TILE) + rows * 4)
+        x_scales = ptx.ld_shared_f32x2(in_first_band + band * BAND * 4)[None, :]
         return epilogue.add_bias(epilogue.scale_fp8(acc, scale_and_bias[0], x_scales, FORMAT), scale_and_bias)
     else:
         return epilogue.scale_and_add_bias(acc, scale_and_bias, x, tile.first_m + band * BAND, FORMAT, DTYPE)
