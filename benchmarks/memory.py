@@ -1,4 +1,4 @@
-"""Measures the peak memory of `fp4kit quantize` and `load_model` as a model grows.
+"""Measures the peak memory of `fp4kit quantize`, `FP4Config` and `load_model` as a model grows.
 
 The models have random weights and Llama-3.1-8B's widths. At 32 layers they need 22 GB of temporary disk.
 
@@ -61,6 +61,12 @@ def quantize(source: Path, out: Path, device: str) -> None:
         cli.app(["quantize", str(source), str(out), "--device", device], standalone_mode=False)
 
 
+def quantize_on_loading(source: Path, device: str) -> None:
+    transformers.AutoModelForCausalLM.from_pretrained(
+        source, quantization_config=fp4kit.FP4Config(), device_map=device
+    )
+
+
 def peaks_of(work: Callable[[], object]) -> dict[str, float]:
     start = time.perf_counter()
     work()
@@ -87,6 +93,7 @@ def measure(sizes: dict[str, int], device: str) -> dict[str, Any]:
         in_a_new_process(write_model, source, sizes)
         return {
             "quantize": in_a_new_process(quantize, source, out, device),
+            "FP4Config": in_a_new_process(quantize_on_loading, source, device),
             "load_model": in_a_new_process(fp4kit.load_model, out, device=device),
             "source GB": size_of(source),
             "output GB": size_of(out),

@@ -12,6 +12,7 @@ PACKAGE = ROOT / "src" / "fp4kit"
 # The rest of the package must work without these.
 CONFINED = {
     "transformers": ("models/hf/", "bench/model.py"),
+    "diffusers": ("models/hf/",),
     "triton": ("kernels/", "dispatch/select.py", "core/environment.py"),
     "numba": ("kernels/cpu/",),
     "llvmlite": ("kernels/cpu/",),

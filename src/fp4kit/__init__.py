@@ -5,13 +5,14 @@ from fp4kit._version import __version__
 from fp4kit.checkpoints import CheckpointError, load_tensors
 from fp4kit.core.environment import SlowPathWarning
 from fp4kit.dispatch import Explanation
-from fp4kit.models import generate, load_model, quantize_model, save_model, shard_model
+from fp4kit.models import FP4Config, generate, load_model, quantize_model, register, save_model, shard_model
 from fp4kit.ops import explain, fake_quantize, grouped_linear, linear, quantize
 from fp4kit.tensor import FP4Tensor
 
 __all__ = [
     "CheckpointError",
     "Explanation",
+    "FP4Config",
     "FP4Tensor",
     "SlowPathWarning",
     "__version__",
@@ -27,6 +28,7 @@ __all__ = [
     "nn",
     "quantize",
     "quantize_model",
+    "register",
     "save_model",
     "shard_model",
 ]

@@ -258,11 +258,11 @@ def test_inputs_that_say_nothing_leave_the_plain_rule(value, reason):
 @pytest.mark.filterwarnings("ignore:fp4kit. left unquantised")
 def test_layers_that_text_never_reaches(tmp_path):
     model = tiny.model("llava")
-    plain = fp4kit.quantize_model(copy.deepcopy(model))
+    plain = fp4kit.quantize_model(copy.deepcopy(model), towers=True)
     with pytest.warns(
         UserWarning, match=r"16-bit activations: .*vision_tower.*projector.*\(no token reached it\)"
     ):
-        fp4kit.quantize_model(model, activations="nvfp4", calibration=[text(0)])
+        fp4kit.quantize_model(model, activations="nvfp4", calibration=[text(0)], towers=True)
     assert_same_weights(model.model.vision_tower, plain.model.vision_tower)
     assert model.model.multi_modal_projector.linear_1.activations is None
     assert model.model.language_model.layers[1].mlp.up_proj.input_scale > 0

@@ -117,7 +117,7 @@ def unlabelled():
         (incomplete, (), f"in/model.safetensors: {DOWN}.weight is missing"),
         (Draft.of, (), "in/config.json: says that the model is already quantised (compressed-tensors)"),
         (unlabelled, (), "weight is already quantised (nvfp4)"),
-        (lambda: Draft.dense(tiny.model("gpt2")), (), "Conv1D is not a Linear"),
+        (Draft.dense, ("--rotation", 128), "K = 64 is not a multiple of 128"),
         (Draft.dense, ("--skip", "*"), "no layer that can be quantised"),
         (Draft.dense, ("--dialect", MO, "--rotation", 32), "modelopt dialect cannot express"),
         (Draft.dense, ("--activations", "nvfp4"), "input scales"),

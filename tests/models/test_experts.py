@@ -327,8 +327,14 @@ def test_the_commands_do_as_quantize_model_does(kind, is_stacked, calibrates):
 
 def test_quantize_refuses_what_the_dialect_cannot_hold():
     tiny.mixture("gpt_oss").save_pretrained(IN)
-    assert "nvfp4 weights" in error_of("quantize", IN, OUT, "--format", "nvfp4")
+    assert "nvfp4 weights" in error_of("quantize", IN, OUT, "--format", "nvfp4", "--dialect", "gpt-oss")
     assert not OUT.exists()
+
+
+def test_gpt_oss_is_saved_in_a_dialect_that_holds_it():
+    fp4kit.save_model(model := fp4kit.quantize_model(tiny.mixture("gpt_oss")), OUT)
+    assert stated_in(OUT)["quantization_config"]["quant_method"] == CT
+    assert_same_weights(model, fp4kit.load_model(OUT))
 
 
 def errors_of_experts(model, original, tokens):

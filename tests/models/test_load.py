@@ -381,7 +381,7 @@ def test_device_map_counts_the_packed_size(tmp_path):
     folder = Draft.of(model=tiny.model(intermediate_size=2048)).write(tmp_path)
     size = (folder / "model.safetensors").stat().st_size
     assert len(packed(fp4kit.load_model(folder, device_map="sequential", max_memory={"cpu": 2 * size}))) == 14
-    with pytest.raises(ValueError, match="on disk"):
+    with pytest.raises(ValueError, match="offload_folder"):
         fp4kit.load_model(folder, device_map="sequential", max_memory={"cpu": size // 2})
 
 
@@ -403,8 +403,8 @@ def test_a_model_is_cast_like_any_other(tmp_path, device, cast, dtype):
         after = tiny.logits(getattr(model, cast)())
         assert (after.dtype, len(packed(model))) == (dtype, 14)
         assert relative_error(after, before.double()) < 0.02
-        with pytest.raises(ValueError, match="fp4kit"):
-            model.save_pretrained(tmp_path / "out")
+        model.save_pretrained(tmp_path / "out")
+        assert fp4kit.load_model(tmp_path / "out").dtype == dtype
 
 
 @pytest.mark.parametrize("offloaded", [False, True])

@@ -70,16 +70,16 @@ def one_weight(model):
 @pytest.mark.parametrize(
     "quantise", [lambda model: fp4kit.quantize_model(model.model), one_layer, one_weight]
 )
-def test_no_route_to_save_pretrained_writes_anything(quantise):
+def test_save_pretrained_keeps_fp4_however_it_got_there_and_spares_the_source(quantise):
     before = contents(source())
     quantise(model := dense_from(IN))
     for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         for options in ({}, {"state_dict": each.state_dict()}):
-            with pytest.raises(ValueError, match="fp4kit"):
+            with pytest.raises(CheckpointError, match="holds the source"):
                 each.save_pretrained(IN, **options)
+            each.save_pretrained(OUT, **options)
+            assert_same_weights(model, fp4kit.load_model(OUT))
     assert contents(IN) == before
-    fp4kit.save_model(model, OUT)
-    assert_same_weights(model, fp4kit.load_model(OUT))
 
 
 def test_another_librarys_save_pretrained_is_refused_too():
@@ -340,5 +340,5 @@ def test_peft_adapters_stay_dense_and_trainable():
     assert attention.q_proj.base_layer.weight.global_scale == attention.k_proj.weight.global_scale
     assert type(model.base_model.model.lm_head.base_layer) is torch.nn.Linear
     model.save_pretrained(OUT, save_embedding_layers=False)
-    with pytest.raises(ValueError, match="fp4kit"):
-        model.unload().save_pretrained(IN)
+    (base := model.unload()).save_pretrained(IN)
+    assert_same_weights(base, fp4kit.load_model(IN))

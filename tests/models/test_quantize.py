@@ -87,7 +87,6 @@ def test_layers_that_cannot_be_quantised_are_reported():
             "wide": nn.Linear(64, 8).double(),
             "attention": nn.MultiheadAttention(64, 2),
             "normed": nn.utils.parametrizations.weight_norm(nn.Linear(64, 8)),
-            "gpt2": tiny.transformers.pytorch_utils.Conv1D(8, 64),
         }
     )
     with pytest.warns(UserWarning, match="left unquantised") as caught:
@@ -99,7 +98,6 @@ def test_layers_that_cannot_be_quantised_are_reported():
         "wide (",
         "attention.out_proj (",
         "normed (",
-        "gpt2 (",
     ):
         assert words in str(caught[0].message)
 
@@ -198,10 +196,3 @@ def test_a_static_cache_generates_the_same(device):
         for kind in ("static", "dynamic")
     )
     assert relative_error(static, dynamic.double()) < 0.02
-
-
-def test_save_pretrained_points_to_save_model(tmp_path, caplog):
-    with pytest.raises(ValueError, match="fp4kit"):
-        fp4kit.quantize_model(tiny.model()).save_pretrained(tmp_path / "out")
-    assert "save_model" in caplog.text
-    assert not (tmp_path / "out").exists()

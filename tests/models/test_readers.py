@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:fp4kit. left unq", "error:fp4kit
 SAMPLE = (
     *("llama", "gpt_neox", "bert", "qwen3_moe", "mixtral", "deepseek_v3", "granitemoe", "gemma4_text"),
     *("llama4_text", "nemotron_h", "olmo_hybrid", "kimi_linear", "jetmoe", "qwen3_5_moe_text", "hrm_text"),
+    *("gpt2", "falcon", "ergo", "gemma3"),
 )
 EVERY = bool(os.environ.get("FP4KIT_EVERY_ARCHITECTURE"))
 
@@ -39,8 +40,8 @@ def assert_read_right(theirs, ours):
     architectures.logits(theirs)
     for name, weight in ours.named_parameters():
         if isinstance(weight, FP4Tensor):
-            is_transposed = getattr(ours.get_submodule(name.rpartition(".")[0]), "is_transposed", False)
-            weight = weight.dequantize().mT if is_transposed else weight.dequantize()
+            owner = theirs.get_submodule(name.rpartition(".")[0])
+            weight = weight.dequantize().mT if getattr(owner, "is_transposed", False) else weight.dequantize()
         torch.testing.assert_close(theirs.get_parameter(name).float(), weight.float(), rtol=2**-7, atol=0)
 
 
@@ -55,9 +56,9 @@ def test_transformers_is_right_or_raises(tmp_path, kind, format):
         pytest.skip("it has no layer to quantise")
     fp4kit.save_model(model, tmp_path)
     try:
-        architectures.logits(theirs := from_pretrained(tmp_path))
+        architectures.logits(theirs := type(model).from_pretrained(tmp_path))
     except (ValueError, AttributeError, RuntimeError):
-        assert kind not in ("llama", "gpt_neox", "bert", "jetmoe")
+        assert kind not in ("llama", "gpt_neox", "bert", "jetmoe", "gemma3")
         assert (kind, format) not in (("qwen3_moe", "mxfp4"), ("mixtral", "mxfp4"), ("deepseek_v3", "mxfp4"))
     else:
         assert_read_right(theirs, model)

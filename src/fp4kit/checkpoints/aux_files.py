@@ -102,8 +102,9 @@ def without_copies(names: Collection[str], folder: Path) -> list[str]:
     ]
 
 
-def copy(source: Path, names: Iterable[str], target: Path) -> None:
-    """Copies the files. An LFS pointer or broken link is an error if the model needs it, else a warning."""
+def readable(source: Path, names: Iterable[str]) -> list[str]:
+    """Drops LFS pointers and broken links. One is an error if the model needs it, and else a warning."""
+    found = []
     for name in names:
         try:
             check_content(source / name)
@@ -111,6 +112,12 @@ def copy(source: Path, names: Iterable[str], target: Path) -> None:
             if matches(name, (*VOCABULARY, *TOKENIZER, *PROCESSOR, GENERATION_CONFIG, "*.py")):
                 raise
             warnings.warn(f"fp4kit: not copied: {error}", stacklevel=2)
-            continue
+        else:
+            found.append(name)
+    return found
+
+
+def copy(source: Path, names: Iterable[str], target: Path) -> None:
+    for name in readable(source, names):
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, target / name)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from fp4kit.checkpoints import kv_cache
 from fp4kit.checkpoints.errors import CheckpointError, abbreviate
@@ -51,6 +51,8 @@ def changes(checkpoint: Checkpoint) -> dict[str, list[str]]:
     return {what: [entry.name for entry in some] for what, some in found.items() if some}
 
 
-def warn_of_changes(checkpoint: Checkpoint) -> None:
+def warn_of_changes(checkpoint: Checkpoint, requantised: Container[str] = ()) -> None:
+    """Warns of each change, except to the tensors that are now FP4 in place of FP8."""
     for what, names in changes(checkpoint).items():
-        warnings.warn(f"fp4kit: {what}: {abbreviate(names)}", stacklevel=3)
+        if names := [name for name in names if name not in requantised]:
+            warnings.warn(f"fp4kit: {what}: {abbreviate(names)}", stacklevel=3)

@@ -4,7 +4,8 @@
     <layer>.<expert>.up_proj.weight    [I, H]     <layer>.gate_up_proj  [E, 2·I, H]
     <layer>.<expert>.down_proj.weight  [H, I]     <layer>.down_proj     [E, H, I]
 
-Biases are stacked likewise, as `<layer>.gate_up_proj_bias` and `<layer>.down_proj_bias`.
+Biases are stacked likewise, as `<layer>.gate_up_proj_bias` and `<layer>.down_proj_bias`. Experts with no gate
+have the stack `<layer>.up_proj`. Quark's gpt-oss has one `<layer>.<expert>.gate_up_proj` for gate and up.
 """
 
 from __future__ import annotations
@@ -26,9 +27,12 @@ from fp4kit.tensor import FP4Tensor
 # Names for the gate, up and down projections. The second set is Mixtral's, which llm-compressor renames to
 # the first.
 PROJECTION_NAMES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
+GATE, UP, DOWN, GATE_UP = range(4)
 # Which of those projections each stack holds.
-STACKS = {"gate_up_proj": (0, 1), "down_proj": (2,)}
-_ROLES = {name: role for names in PROJECTION_NAMES for role, name in enumerate(names)}
+STACKS = {"gate_up_proj": (GATE, UP), "up_proj": (UP,), "down_proj": (DOWN,)}
+_ROLES = {name: role for names in PROJECTION_NAMES for role, name in enumerate(names)} | {
+    "gate_up_proj": GATE_UP
+}
 _MEMBER = re.compile(rf"(.+)\.(0|[1-9][0-9]{{0,8}})\.({'|'.join(_ROLES)})\.(weight|bias)")
 _ENDINGS = {"weight": "", "bias": "_bias"}
 
@@ -70,26 +74,37 @@ class SeparateExperts:
     @property
     def names(self) -> tuple[str, ...]:
         name = next(iter(self.members.values())).name.split(".")[-2]
-        return next(each for each in PROJECTION_NAMES if name in each)
+        return *next((each for each in PROJECTION_NAMES if name in each), PROJECTION_NAMES[0]), "gate_up_proj"
 
-    def check(self, count: int, hidden_size: int, intermediate_size: int) -> None:
+    def _layout(self, has_gate: bool = True) -> dict[str, tuple[int, ...]]:
+        """Returns the two stacks, each with the projections that make it up."""
+        if any(role == GATE_UP for _, role, _ in self.members) and has_gate:
+            return {"gate_up_proj": (GATE_UP,), "down_proj": (DOWN,)}
+        return {name: STACKS[name] for name in ("gate_up_proj" if has_gate else "up_proj", "down_proj")}
+
+    def check(self, count: int, hidden_size: int, intermediate_size: int, has_gate: bool) -> None:
         """Raises unless there are exactly `count` experts, each complete and of the right shape."""
+        layout = self._layout(has_gate)
         for (index, role, part), entry in self.members.items():
-            n, k = (hidden_size, intermediate_size)[:: 1 if role == 2 else -1]
+            n, k = (hidden_size, intermediate_size * (2 if role == GATE_UP else 1))[
+                :: 1 if role == DOWN else -1
+            ]
+            if not any(role in roles for roles in layout.values()):
+                raise entry.error(f"has no place in experts that are made of {' and '.join(layout)}")
             if index >= count:
                 raise entry.error(f"has no place, as config.json calls for {count} experts")
             if entry.shape != (shape := (n, k) if part == "weight" else (n,)):
                 raise entry.error(f"has shape {list(entry.shape)}, but config.json calls for {list(shape)}")
-        for stack in STACKS:
+        for roles in layout.values():
             for part in self._parts:
-                self._of(stack, part, count)
+                self._of(roles, part, count)
 
     @property
     def _parts(self) -> list[str]:
         return ["weight", *{part for _, _, part in self.members} - {"weight"}]
 
-    def _of(self, stack: str, part: str, count: int) -> list[list[Entry]]:
-        """Returns, for each expert, the entries that make up its matrix in `stack`."""
+    def _of(self, roles: tuple[int, ...], part: str, count: int) -> list[list[Entry]]:
+        """Returns, for each expert, the entries of these projections."""
 
         def member(index: int, role: int) -> Entry:
             if (entry := self.members.get((index, role, part))) is None:
@@ -100,17 +115,18 @@ class SeparateExperts:
                 raise CheckpointError(f"is missing, though {found_part.name} is there", found_part.file, name)
             return entry
 
-        return [[member(index, role) for role in STACKS[stack]] for index in range(count)]
+        return [[member(index, role) for role in roles] for index in range(count)]
 
-    def matrices(self) -> list[list[Entry]]:
+    def matrices(self, has_gate: bool) -> list[list[Entry]]:
         """Returns the groups of weights that become one matrix, and so should share a global scale."""
-        return [each for stack in STACKS for each in self._of(stack, "weight", self.count)]
+        layout = self._layout(has_gate)
+        return [each for roles in layout.values() for each in self._of(roles, "weight", self.count)]
 
-    def stacked(self, is_interleaved: bool) -> list[Entry]:
+    def stacked(self, is_interleaved: bool, has_gate: bool = True) -> list[Entry]:
         """Returns the stacked entries. A stack is FP4 if its members share a scheme, else dense."""
         return [
-            _stack(f"{self.layer}.{stack}{_ENDINGS[part]}", self._of(stack, part, self.count), is_interleaved)
-            for stack in STACKS
+            _stack(f"{self.layer}.{stack}{_ENDINGS[part]}", self._of(roles, part, self.count), is_interleaved)
+            for stack, roles in self._layout(has_gate).items()
             for part in self._parts
         ]
 

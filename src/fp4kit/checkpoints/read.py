@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fp4kit.checkpoints import aux_files, dialects, kv_cache, shards, sources
+from fp4kit.checkpoints import aux_files, dialects, drafts, kv_cache, shards, sources
 from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.dialects import Dialect, Pool, gguf
 from fp4kit.checkpoints.errors import CheckpointError
@@ -54,20 +54,22 @@ def open_checkpoint(
     dtype: torch.dtype | None = None,
     headers_only: bool = False,
     tensors_only: bool = False,
-    dense_only: bool = False,
+    without_fp4: bool = False,
+    **where: Any,
 ) -> Checkpoint:
     """Opens a checkpoint and checks its configs and headers. Weights are read later, entry by entry.
 
     Args:
         headers_only: reads and downloads nothing but headers. The entries must then stay unread.
         tensors_only: allows a PEFT adapter in the folder, as the caller does not need the whole model.
-        dense_only: refuses a checkpoint that is already quantised.
+        without_fp4: refuses a checkpoint that has FP4 weights.
+        where: a subfolder and the hub's options, as for `sources.locate`.
     """
-    place = sources.locate(source, revision)
+    place = sources.locate(source, revision, **where)
     folder, present = place.folder, place.names()
     in_gguf = [name for name in present if name.endswith(gguf.SUFFIX)]
     if in_gguf and not any(name.endswith((".safetensors", shards.INDEX)) for name in present):
-        if dense_only:
+        if without_fp4:
             raise CheckpointError("is GGUF, and only safetensors can be quantised", folder / in_gguf[0])
         names, nothing = shards.only_set(in_gguf, folder), Section({}, folder)
         place.fetch(names)
@@ -83,8 +85,8 @@ def open_checkpoint(
         )
         raise CheckpointError(cause, folder / aux_files.ADAPTER_CONFIG)
     config = Section.read(folder / CONFIG_FILE)
-    quant_config = _find_quant_config(config)
-    if dense_only and quant_config:
+    quant_config = find_quant_config(config)
+    if without_fp4 and declares_fp4(config):
         method = quant_config.values.get("quant_method", "modelopt")
         raise CheckpointError(
             f"says that the model is already quantised ({method}); start from the original", quant_config.file
@@ -99,12 +101,12 @@ def open_checkpoint(
     )
     checkpoint = _build_checkpoint(place, dialect, headers, index, config, dtype, headers_only)
     for entry in checkpoint.entries.values():
-        if dense_only and entry.is_quantised:
+        if without_fp4 and entry.scheme:
             raise entry.error(f"is already quantised ({entry.storage}); start from the original")
     return checkpoint
 
 
-def _find_quant_config(config: Section) -> Section:
+def find_quant_config(config: Section) -> Section:
     """Returns the checkpoint's quantisation config, from whichever file and key holds it."""
     for section in (config, config.child("text_config")):
         for key in QUANT_CONFIG_KEYS:
@@ -116,6 +118,15 @@ def _find_quant_config(config: Section) -> Section:
                     is_vague and Section.read(config.file.with_name(aux_files.MODELOPT_CONFIG))
                 ) or quant_config
     return Section.read(config.file.with_name(aux_files.MODELOPT_CONFIG))
+
+
+def declares_fp4(config: Section) -> bool:
+    """Returns whether config.json, or ModelOpt's file beside it, says that there are FP4 weights."""
+    quant_config = find_quant_config(config)
+    # DeepSeek-V4 says so outside its quantisation config.
+    return dialects.states_fp4(quant_config) or (
+        bool(quant_config) and config.values.get("expert_dtype") == "fp4"
+    )
 
 
 def without_quantisation(config: dict[str, Any]) -> dict[str, Any]:
@@ -130,8 +141,15 @@ def _model_dtype(config: Section, tensors: Iterable[Stored]) -> torch.dtype:
         for key in ("dtype", "torch_dtype"):
             if dtype := DTYPES_BY_NAME.get(str(section.values.get(key))):
                 return dtype
-    matrices = (each.dtype for each in tensors if len(each.shape) == 2 and each.name.endswith(".weight"))
-    return next((_STORED_DTYPES[name] for name in matrices if name in _STORED_DTYPES), torch.bfloat16)
+    # A matrix is the best witness. A diffusers model may have no dense one.
+    weights = sorted(
+        (each for each in tensors if each.name.endswith((".weight", ".bias"))),
+        key=lambda each: len(each.shape) != 2,
+    )
+    return next(
+        (_STORED_DTYPES[name] for name in (each.dtype for each in weights) if name in _STORED_DTYPES),
+        torch.bfloat16,
+    )
 
 
 def _build_checkpoint(
@@ -145,24 +163,38 @@ def _build_checkpoint(
 ) -> Checkpoint:
     folder, metadata = source.folder, [header.metadata for header in headers.values()]
     tensors = shards.merge(headers, index, folder)
-    pool = Pool(tensors, dtype or _model_dtype(config, tensors.values()), config, metadata)
+    dtype = dtype or _model_dtype(config, tensors.values())
     files = [folder / name for name in headers]
-    if not pool.tensors:
+    if not tensors:
         raise CheckpointError("holds no tensors", files[0])
-    weights = dialect.take_weights(pool)
-    entries = [*weights, *_plain_entries(pool, weights, dialect)]
-    if not headers_only:
-        pool.check_values()
+
+    def parse(raw: Collection[str]) -> list[Entry]:
+        pool = Pool(
+            {name: each for name, each in tensors.items() if name not in raw}, dtype, config, metadata
+        )
+        weights = dialect.take_weights(pool)
+        entries = [*weights, *_plain_entries(pool, weights, dialect)]
+        if not headers_only:
+            pool.check_values()
+        return entries + [Entry.of(tensors[name]) for name in raw]
+
+    try:
+        entries = parse(())
+    except CheckpointError as error:
+        if not drafts.is_draft(error.tensor or "", config.values):
+            raise
+        # Draft layers are only ever copied, so they need not be understood.
+        entries = parse({name for name in tensors if drafts.is_draft(name, config.values)})
     # Sort by shard, so that a streaming reader needs one shard at a time.
     positions = {file: position for position, file in enumerate(files)}
     entries.sort(key=lambda entry: (positions[entry.file or files[0]], entry.name))
     return Checkpoint(
         source,
-        dialect.name if weights else None,
+        dialect.name if any(entry.is_quantised for entry in entries) else None,
         {entry.name: entry for entry in entries},
         files,
         without_quantisation(config.values),
-        pool.dtype,
+        dtype,
         dialect.has_fp8_cache,
     )
 

@@ -37,12 +37,15 @@ _SET_OF = {name: names for names in FUSED_SETS for name in names}
 
 def fused_sets_among(layers: Iterable[str]) -> list[list[str]]:
     """Groups the layers into the sets that vLLM would fuse."""
-    found: dict[object, list[str]] = {}
+    found: dict[object, dict[str, str]] = {}
     for layer in layers:
         parent, _, leaf = layer.rpartition(".")
         if leaf in _SET_OF:
-            found.setdefault((parent, _SET_OF[leaf]), []).append(layer)
-    return [members for members in found.values() if len(members) > 1]
+            found.setdefault((parent, _SET_OF[leaf]), {})[leaf] = layer
+    # RWKV's MLP has a key and a value, and no query.
+    return [
+        list(each.values()) for each in found.values() if len(each) > 1 and each.keys() != {"key", "value"}
+    ]
 
 
 def describe_fused_sets(sets: list[list[str]]) -> str:

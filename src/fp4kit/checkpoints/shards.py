@@ -12,6 +12,10 @@ from fp4kit.checkpoints.headers import Header, Stored
 
 SINGLE = "model.safetensors"
 INDEX = f"{SINGLE}.index.json"
+OF_DIFFUSERS = tuple(
+    f"diffusion_pytorch_model{each}"
+    for each in (".safetensors", "-?????-of-?????.safetensors", ".safetensors.index.json")
+)
 # A key of config.json that tells transformers to read another file.
 WEIGHTS_KEY = "transformers_weights"
 _NUMBERED = re.compile(r"(?P<stem>.+)-\d{5}-of-(?P<count>(?!0{5})\d{5})(?P<suffix>\.\w+)")
@@ -85,6 +89,8 @@ def select(config: Section, present: set[str]) -> tuple[list[str], dict[str, str
 
 
 def _hint(present: set[str]) -> str:
+    if "model_index.json" in present:
+        return "; it is a diffusers pipeline, so give the folder of one of its models"
     pickles = sorted(name for name in present if name.endswith((".bin", ".pt", ".pth", ".ckpt")))
     return f", and fp4kit opens no pickles such as {pickles[0]}" if pickles else ""
 

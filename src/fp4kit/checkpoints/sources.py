@@ -17,6 +17,8 @@ from fp4kit.checkpoints.headers import Header, Reader, Stored
 from fp4kit.core import environment
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+# The arguments of `from_pretrained` that go to the hub's client.
+HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
 
 
 class Folder:
@@ -58,27 +60,40 @@ class Folder:
 class Repository(Folder):
     """A snapshot in the hub's cache. Small files are fetched first, so a refusal costs no large download."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self.name = name
+    def __init__(
+        self, name: str, revision: str | None, subfolder: str, options: dict[str, Any], configs_only: bool
+    ) -> None:
+        self.name, self.subfolder, self.options = name, subfolder, options
+        self._prefix = f"{subfolder}/" if subfolder else ""
+        self._token = {key: value for key, value in options.items() if key == "token"}
         self.hub = environment.require(
             "huggingface_hub", "transformers", f"{name} is no file or folder, and the hub"
         )
         # huggingface_hub does not import this submodule by itself.
         from huggingface_hub.utils import disable_progress_bars
 
-        small = [CONFIG_FILE, shards.INDEX, aux_files.MODELOPT_CONFIG, aux_files.GENERATION_CONFIG]
-        small += [*aux_files.VOCABULARY, *aux_files.TOKENIZER, *aux_files.PROCESSOR, "*.py"]
+        small = [CONFIG_FILE, aux_files.MODELOPT_CONFIG, aux_files.ADAPTER_CONFIG]
+        if not configs_only:
+            small += [shards.INDEX, aux_files.GENERATION_CONFIG, "*.py"]
+            small += [*aux_files.VOCABULARY, *aux_files.TOKENIZER, *aux_files.PROCESSOR]
         with self._hub_errors(), disable_progress_bars():
-            super().__init__(Path(self.hub.snapshot_download(name, revision=revision, allow_patterns=small)))
+            snapshot = self._download(small, revision)
+        self.commit = snapshot.name
+        super().__init__(snapshot / subfolder)
 
-    @property
-    def commit(self) -> str:
-        return self.folder.name
+    def _download(self, patterns: list[str], revision: str | None) -> Path:
+        patterns = [glob.escape(self._prefix) + each for each in patterns]
+        return Path(
+            self.hub.snapshot_download(self.name, revision=revision, allow_patterns=patterns, **self.options)
+        )
 
     def names(self) -> set[str]:
+        if self.options.get("local_files_only"):
+            return super().names()
         try:
             with self._hub_errors():
-                return set(self.hub.list_repo_files(self.name, revision=self.commit))
+                listed = self.hub.list_repo_files(self.name, revision=self.commit, **self._token)
+            return {name.removeprefix(self._prefix) for name in listed if name.startswith(self._prefix)}
         except CheckpointError:
             # Offline, the cache is all that there is.
             cached = super().names()
@@ -92,13 +107,15 @@ class Repository(Folder):
     def fetch(self, names: list[str]) -> None:
         if absent := [glob.escape(name) for name in names if not (self.folder / name).exists()]:
             with self._hub_errors():
-                self.hub.snapshot_download(self.name, revision=self.commit, allow_patterns=absent)
+                self._download(absent, self.commit)
 
     def peek(self, name: str) -> Header:
         if (file := self.folder / name).exists():
             return super().peek(name)
         with self._hub_errors():
-            header = self.hub.parse_safetensors_file_metadata(self.name, name, revision=self.commit)
+            header = self.hub.parse_safetensors_file_metadata(
+                self.name, self._prefix + name, revision=self.commit, **self._token
+            )
 
         def unread() -> NoReturn:
             raise CheckpointError("has not been downloaded", file)
@@ -119,8 +136,17 @@ class Repository(Folder):
             raise CheckpointError(cause, self.name) from error
 
 
-def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folder:
-    """Finds a checkpoint. A path that exists wins over a hub model of the same name."""
+def locate(
+    source: str | os.PathLike[str],
+    revision: str | None = None,
+    subfolder: str = "",
+    configs_only: bool = False,
+    **options: Any,
+) -> Folder:
+    """Finds a checkpoint. A path that exists wins over a hub model of the same name.
+
+    `configs_only` downloads no tokenizer or code. `options` are those in `HUB_OPTIONS`.
+    """
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"a checkpoint is given by its path or hub name, got {type(source).__name__}")
     if not os.fspath(source):
@@ -132,11 +158,11 @@ def locate(source: str | os.PathLike[str], revision: str | None = None) -> Folde
             and _HUB_NAME.fullmatch(source)
             and path.suffix not in (".safetensors", ".gguf")
         ):
-            return Repository(source, revision)
+            return Repository(source, revision, subfolder, options, configs_only)
         raise CheckpointError("does not exist", path)
     if revision is not None:
         raise CheckpointError(f"is on disk, and only a hub model has revisions, got {revision!r}", path)
-    if path.is_dir():
+    if (path := path / subfolder).is_dir():
         if (path / staging.PARTIAL).exists() and not (path / CONFIG_FILE).exists():
             cause = "is being written, or its writer was killed; the next write to it restores its checkpoint"
             raise CheckpointError(cause, path)

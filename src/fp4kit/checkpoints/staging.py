@@ -3,6 +3,7 @@
 Replacing a checkpoint takes many renames, so the hidden folder records their progress:
 
     new/      the new checkpoint, while it is written
+    scratch/  the writer's temporary files
     old/      the old checkpoint's files, on their way out
     aside/    other files that are in the way, which are kept
     ready/    `new`, renamed once the way is clear
@@ -29,7 +30,7 @@ from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.errors import CheckpointError, abbreviate
 from fp4kit.checkpoints.headers import Reader
 
-PARTIAL = ".fp4kit-partial"
+PARTIAL, SCRATCH = ".fp4kit-partial", "scratch"
 
 Move = tuple[Path, Path]
 
@@ -136,7 +137,7 @@ def _replace(target: Path, work: Path) -> None:
 
 def _files_to_remove(target: Path, new: Path) -> tuple[set[str], list[str]]:
     """Returns the files to delete, and those to set aside because they clash or a loader would read them."""
-    old = _owned_files(target)
+    old = owned_files(target)
     clashing = {name for name in _files_in(new) if os.path.lexists(target / name)} - old
     old |= {name for name in clashing if _sha256(target / name) == _sha256(new / name)}
     for name in clashing - old:
@@ -169,7 +170,7 @@ def _recover(target: Path, work: Path) -> None:
     for move in moves:
         _move(*move)
     # `old` goes before `ready`, or a kill in between would bring it back.
-    for name in ("old", "aside", "new", "ready"):
+    for name in (SCRATCH, "old", "aside", "new", "ready"):
         if (work / name).exists():
             shutil.rmtree(work / name)
 
@@ -205,7 +206,7 @@ def _sync(path: Path) -> None:
 
 # A key in the first safetensors file's metadata. It maps each auxiliary file's name to its SHA-256.
 MANIFEST_KEY = "fp4kit_files"
-_SHARDS = (shards.SINGLE, "model-?????-of-?????.safetensors")
+_SHARDS = (shards.SINGLE, "model-?????-of-?????.safetensors", *shards.OF_DIFFUSERS)
 _ALWAYS_OWNED = (*_SHARDS, shards.INDEX, CONFIG_FILE, aux_files.MODELOPT_CONFIG, aux_files.GENERATION_CONFIG)
 
 
@@ -225,7 +226,7 @@ def manifest_metadata(folder: Path) -> dict[str, str]:
     return {MANIFEST_KEY: json.dumps({name: _sha256(folder / name) for name in names})}
 
 
-def _owned_files(folder: Path) -> set[str]:
+def owned_files(folder: Path) -> set[str]:
     """Returns the folder's weights and configs, and the auxiliary files still as fp4kit wrote them."""
     listed: dict[str, object] = {}
     for name in aux_files.find(folder, (shards.SINGLE, "model-00001-of-?????.safetensors")):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,9 +14,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fp4kit.checkpoints import shards, staging
+from fp4kit.checkpoints import aux_files, shards, staging
 from fp4kit.checkpoints.config import CONFIG_FILE, write_json
-from fp4kit.checkpoints.dialects import WritableDialect
+from fp4kit.checkpoints.dialects import WritableDialect, default_for
 from fp4kit.checkpoints.dialects.base import Contents
 from fp4kit.checkpoints.errors import CheckpointError, one_line
 from fp4kit.checkpoints.experts import Style, is_stack
@@ -28,6 +30,14 @@ from fp4kit.checkpoints.weights import Entry
 from fp4kit.tensor import FP4Tensor
 
 SHARD_BYTES = 2_000_000_000
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+
+
+def parse_size(size: str, name: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?((?:[kmg]i?)?)b?", size.lower())
+    if not match or not (count := int(float(match[1]) * _UNITS[match[2]])):
+        raise ValueError(f"{name} must be a size such as 500MB or 2GB, got {size!r}")
+    return count
 
 
 @dataclass(frozen=True)
@@ -50,11 +60,16 @@ class Destination:
     """Where a checkpoint is written, and in which dialect."""
 
     path: Path
-    dialect: type[WritableDialect]
+    # None leaves the choice to `dialects.default_for`.
+    dialect: type[WritableDialect] | None
     overwrite: bool = False
     shard_bytes: int = SHARD_BYTES
     # Called as each entry is read, with the total number of entries.
     advance: Callable[[int], None] = lambda total: None
+    # The files of a tokenizer or processor that the user has put there. They stay, and remain the user's.
+    keeps: Sequence[str] = ()
+    # The folder from `staging.staged`, if the caller has begun the write itself.
+    staged: Path | None = None
 
 
 def write_checkpoint(
@@ -66,18 +81,26 @@ def write_checkpoint(
     has_fp8_cache: bool = False,
 ) -> None:
     """Writes the checkpoint atomically. `add_aux_files` puts the tokenizer and the like into a folder."""
-    dialect = destination.dialect
+    dialect = destination.dialect or default_for(config.get("model_type"), entries)
     entries = dialect.arrange(entries, layers.experts)
     contents = _contents(entries, layers, has_fp8_cache)
     description = dialect.describe(contents)
 
-    with staging.staged(destination.path, destination.overwrite) as folder:
+    with contextlib.ExitStack() as stack:
+        folder = destination.staged or stack.enter_context(
+            staging.staged(destination.path, destination.overwrite)
+        )
         add_aux_files(folder)
+        for kind in (aux_files.TOKENIZER, aux_files.PROCESSOR):
+            if any(aux_files.matches(name, kind) for name in destination.keeps):
+                for file in aux_files.find(folder, kind):
+                    (folder / file).unlink()
         global_scales: dict[str, float] = {}
         batches = _shard_tensors(
-            destination, entries, dict(description.tensors), has_fp8_cache, global_scales
+            destination, dialect, entries, dict(description.tensors), has_fp8_cache, global_scales
         )
         _write_shards(folder, batches, destination.path)
+        aux_files.copy(staging.resolved(destination.path), destination.keeps, folder)
         misreadings = scheme_misreadings(contents.schemes, global_scales)
         misreadings |= architecture_misreadings(config, dialect.name, bool(contents.dense_experts))
         if mistake := layers.misreading(dialect.name, entries):
@@ -111,6 +134,7 @@ def _warn_of_readers(unstopped: Mapping[str, str], contents: Contents) -> None:
 
 def _shard_tensors(
     destination: Destination,
+    dialect: type[WritableDialect],
     entries: Sequence[Entry],
     batch: dict[str, Tensor],
     has_fp8_cache: bool,
@@ -122,7 +146,7 @@ def _shard_tensors(
     """
     size, last_file = 0, None
     for entry in entries:
-        parts = destination.dialect.serialize(entry, tensor := entry.read(), has_fp8_cache)
+        parts = dialect.serialize(entry, tensor := entry.read(), has_fp8_cache)
         if isinstance(tensor, FP4Tensor) and tensor.global_scale is not None:
             global_scales[entry.layer] = float(tensor.global_scale.max())
         destination.advance(len(entries))

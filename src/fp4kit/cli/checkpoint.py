@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import typer
 
-from fp4kit.checkpoints import Scheme, dialects, open_checkpoint, staging
+from fp4kit.checkpoints import (
+    Checkpoint,
+    CheckpointError,
+    Scheme,
+    aux_files,
+    dialects,
+    open_checkpoint,
+    staging,
+)
 from fp4kit.checkpoints.dialects.base import Contents
 from fp4kit.checkpoints.read import summarise
-from fp4kit.checkpoints.write import Destination
+from fp4kit.checkpoints.write import Destination, parse_size
 from fp4kit.cli import options
 from fp4kit.cli.common import counting, note
 from fp4kit.cli.report import show_checkpoint
-from fp4kit.core.activations import AUTO
+from fp4kit.core.activations import AUTO, without_auto
 from fp4kit.core.environment import find_device, require_transformers
 from fp4kit.models import convert as conversion
 from fp4kit.models import texts
-from fp4kit.models.quantize import quantize_layers
-from fp4kit.models.recipe import Recipe
+from fp4kit.models.api import loader_for, saver_for
+from fp4kit.models.hf import diffusion
+from fp4kit.models.quantize import Quantization
+from fp4kit.models.recipe import FP4Config
+from fp4kit.models.selection import Selection, by_reason
+from fp4kit.models.spill import Spill
 from fp4kit.models.texts.windows import MAX_TOKENS
 
 QUANTIZE_EXAMPLES = """\b
@@ -66,6 +78,7 @@ def quantize(
     skip: Annotated[
         list[str] | None, typer.Option(metavar="GLOB", help="Keep these modules dense. Repeatable.")
     ] = None,
+    towers: Annotated[bool, typer.Option("--towers", help="Quantise vision and audio towers too.")] = False,
     dialect: options.Dialect = None,
     shard_size: options.ShardSize = "2GB",
     device: options.Device = None,
@@ -74,14 +87,24 @@ def quantize(
     overwrite: options.Overwrite = False,
     as_json: options.Json = False,
 ) -> None:
-    """Quantise a model into a new checkpoint, with one shard in memory at a time unless it is calibrated."""
-    target, limit = find_device(device), options.shard_bytes(shard_size)
+    """Quantise a dense or FP8 model into a new checkpoint, a shard at a time unless it is calibrated."""
+    target, limit = find_device(device), parse_size(shard_size, "--shard-size")
 
-    def plan_for(model_type: object) -> tuple[Recipe, Destination]:
+    def plan_for(model_type: object) -> tuple[FP4Config, Destination]:
         kind = dialects.writable(dialect, model_type)
-        recipe = Recipe(format or kind.default_format, scale_rule, rotation, activations)
-        kind.describe(Contents({"each layer": Scheme(recipe.format, recipe.act_quant.format, rotation)}, ()))
-        return recipe, Destination(out, kind, overwrite, limit)
+        is_gpt_oss = kind is dialects.GptOss or (kind is None and model_type == dialects.GptOss.model_type)
+        chosen = format or ("mxfp4" if is_gpt_oss else "nvfp4")
+        config = FP4Config(
+            chosen,
+            scale_rule=scale_rule,
+            rotation=rotation,
+            activations=activations,
+            skip=skip or (),
+            towers=towers,
+        )
+        if kind is not None:
+            kind.describe(Contents({"each layer": Scheme(chosen, without_auto(activations), rotation)}, ()))
+        return config, Destination(out, kind, overwrite, limit)
 
     # Whatever can be refused is refused before a download.
     plan_for(None)
@@ -95,36 +118,64 @@ def quantize(
     require_transformers("fp4kit quantize")
     if activations == AUTO:
         note("Any checkpoint runs with --activations auto, so this one is written with 16-bit activations.")
-    checkpoint = open_checkpoint(model, revision, dense_only=True)
+    checkpoint = open_checkpoint(model, revision, without_fp4=True)
     staging.check_target(out, overwrite, checkpoint.files)
-    recipe, destination = plan_for(checkpoint.config.get("model_type"))
+    config, destination = plan_for(checkpoint.config.get("model_type"))
 
-    from fp4kit.models.hf import chat, quantize_checkpoint
-    from fp4kit.models.hf.load import load_checkpoint, without_progress_bars
+    from fp4kit.models.hf import architecture, chat
+    from fp4kit.models.hf.load import without_progress_bars
 
-    job = quantize_checkpoint.QuantizeJob(checkpoint, recipe, skip or (), trust_remote_code)
-    for glob, meant in job.selection.unmatched_globs.items():
-        if meant:
-            raise ValueError(job.selection.describe_unmatched(glob))
-    facts: dict[str, Any] = {"not_quantisable": job.selection.refused, "calibration_tokens": 0}
-    if calibration is None:
-        entries = job.rounded(target)
-    else:
-        if job.skeleton.main_input_name != "input_ids":
-            raise ValueError(f"{type(job.skeleton).__name__} takes {job.skeleton.main_input_name}, not text")
-        tokenizer = chat.load_tokenizer(checkpoint, job.skeleton.config, trust_remote_code)
-        length = texts.window_for(job.skeleton, window)
+    is_diffusers = diffusion.CLASS_KEY in checkpoint.config
+    skeleton = (
+        diffusion.skeleton(checkpoint)
+        if is_diffusers
+        else architecture.skeleton(checkpoint, trust_remote_code)
+    )
+    selection = _checked_selection(checkpoint, skeleton, config)
+    aux_files.readable(checkpoint.folder, checkpoint.source.find_aux_files(checkpoint.files))
+    windows = []
+    if calibration is not None:
+        if (takes := getattr(skeleton, "main_input_name", "latents")) != "input_ids":
+            raise ValueError(f"{type(skeleton).__name__} takes {takes}, not text")
+        tokenizer = chat.load_tokenizer(checkpoint, skeleton.config, trust_remote_code)
+        length = texts.window_for(skeleton, window)
         windows = texts.read_windows(calibration, tokenizer, tokens or TOKENS, length, field, MIN_TOKENS)
-        chat.check_token_id(max(map(max, windows)), job.skeleton)
-        facts["calibration_tokens"] = sum(map(len, windows))
-        with without_progress_bars(), counting("Loading", len(checkpoint.entries)) as advance:
-            loaded = load_checkpoint(checkpoint, model, torch.device("cpu"), None, trust_remote_code, advance)
-        with counting("Calibrating", len(job.selection.layers)) as advance:
-            quantize_layers(loaded, recipe, job.selection, texts.padded_batches(windows), target, advance)
-        entries = job.taken_from(loaded)
-    with counting("Writing" if calibration else "Quantising", len(checkpoint.entries)) as advance:
-        job.write(entries, dataclasses.replace(destination, advance=advance))
+        chat.check_token_id(max(map(max, windows)), skeleton)
+
+    with staging.staged(out, overwrite) as folder, without_progress_bars():
+        # Calibration needs the whole dense model. Without it, each weight goes to disk once it is quantised.
+        spill = Spill(folder.with_name(staging.SCRATCH), target)
+        with counting("Loading" if windows else "Quantising", len(checkpoint.entries)) as advance:
+            load = functools.partial(loader_for(checkpoint, "fp4kit quantize"), checkpoint, model, None, None)
+            loaded = load(
+                trust_remote_code, advance, quantization_config=None if windows else config, spill=spill
+            )
+        if windows:
+            with counting("Calibrating", len(selection.layers)) as advance:
+                job = Quantization(loaded, config)
+                job.run(selection.units, texts.padded_batches(windows), target, advance, report=True)
+        # An output shard is held in memory, and so is no larger than the source's.
+        limit = min(limit, max(file.stat().st_size for file in checkpoint.files))
+        with counting("Writing", len(checkpoint.entries)) as advance:
+            destination = dataclasses.replace(destination, shard_bytes=limit, advance=advance, staged=folder)
+            saver_for(loaded)(loaded, destination, None, spill)
+    facts = {
+        "not_quantisable": selection.refused,
+        "left_dense": selection.left_dense,
+        "calibration_tokens": sum(map(len, windows)),
+    }
     show_checkpoint(summarise(open_checkpoint(staging.reachable(out), headers_only=True)) | facts, as_json)
+
+
+def _checked_selection(checkpoint: Checkpoint, skeleton: Any, config: FP4Config) -> Selection:
+    selection = Quantization(skeleton, config).selection
+    for glob, meant in selection.unmatched_globs.items():
+        if meant:
+            raise ValueError(selection.describe_unmatched(glob))
+    if not selection.layers:
+        reasons = by_reason(selection.left_dense) or "it has no Linear"
+        raise CheckpointError(f"has no layer that can be quantised: {reasons}", checkpoint.folder)
+    return selection
 
 
 CONVERT_EXAMPLES = """\b
@@ -145,7 +196,7 @@ def convert(
 ) -> None:
     """Rewrite an FP4 checkpoint in another dialect, keeping every code and block scale."""
     dialects.writable(dialect)
-    limit = options.shard_bytes(shard_size)
+    limit = parse_size(shard_size, "--shard-size")
     staging.check_target(out, overwrite)
     checkpoint = open_checkpoint(source, revision)
     staging.check_target(out, overwrite, checkpoint.files)

@@ -87,7 +87,7 @@ def eval(
         loaded = load_checkpoint(quantised, model, target, activations, trust_remote_code, advance)
         device_map, max_memory = _device_map_for(original, other, target)
         compared = load_checkpoint(
-            original, reference, device_map, None, trust_remote_code, advance, max_memory
+            original, reference, device_map, None, trust_remote_code, advance, max_memory=max_memory
         )
     batches = list(texts.padded_batches(windows))
     with counting("Comparing", len(batches)) as advance:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +14,6 @@ from fp4kit.models.texts.windows import MAX_TOKENS, WINDOW
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:INDEX. Default: the GPU, if any.")]
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A folder, or a name on the Hugging Face Hub.")]
@@ -50,13 +48,6 @@ def dtype_named(name: str, known: Collection[str] = tuple(DTYPES)) -> torch.dtyp
     if name not in known:
         raise ValueError(f"--dtype must be one of {', '.join(known)}, got {name!r}")
     return DTYPES[name]
-
-
-def shard_bytes(size: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?([kmg]?)b?", size.lower())
-    if not match or not (count := int(float(match[1]) * _UNITS[match[2]])):
-        raise ValueError(f"--shard-size must be a size such as 500MB or 2GB, got {size!r}")
-    return count
 
 
 CHART_TYPES = ("png", "svg", "pdf")

@@ -25,6 +25,7 @@ from fp4kit.bench.trials import Outcome
 from fp4kit.cli.common import plain_table, printable
 from fp4kit.cli.options import DTYPE_NAMES
 from fp4kit.core.environment import describe
+from fp4kit.models.selection import by_reason
 
 # --- Benchmarks as tables
 
@@ -229,6 +230,7 @@ def show_checkpoint(summary: dict[str, Any], as_json: bool, with_tensors: bool =
         "rotation": ", ".join(f"Hadamard blocks of {size}" for size in summary["rotations"]),
         "KV cache": summary["has_kv_cache_scales"] and "has scales",
         "files": str(len(summary["files"])),
+        "left dense": by_reason(summary.get("left_dense", {}), "\n"),
     }
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="bold")

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import nn
-from fp4kit.models import stacks
-from fp4kit.models.structure import size_of, weight_names
+from fp4kit.models import linears, stacks
+from fp4kit.models.layers import to_nk_order, weight_names
+from fp4kit.models.structure import size_of
 
 # How many tokens' full distributions are held in fp32 at once.
 ROWS = 256
@@ -58,11 +59,11 @@ def _metric_sums(logits: Tensor, reference_logits: Tensor, following: Tensor) ->
 
 def _are_alike(layer: Any, other: Any) -> bool:
     if isinstance(layer, nn.Experts) and stacks.is_stack(other):
-        return stacks.to_nk_order(other, other.down_proj).shape == layer.down_proj.shape
+        return to_nk_order(other, other.down_proj).shape == layer.down_proj.shape
     return (
         isinstance(layer, nn.Linear)
-        and isinstance(other, torch.nn.Linear)
-        and other.weight.shape == layer.weight.shape
+        and linears.is_linear(other)
+        and linears.features(other) == layer.weight.shape
     )
 
 
@@ -96,7 +97,7 @@ class _LayerComparison:
             each.to(_weight_of(layer).device).flatten(0, -2) for each in (*inputs, expected)
         )
         # A bias is exact, and would make the error look small.
-        signal = expected.float() if routing or layer.bias is None else expected.float() - layer.bias
+        signal = expected.float() if getattr(layer, "bias", None) is None else expected.float() - layer.bias
         errors = (layer(x, *routing).float() - expected).square().sum(-1) / signal.square().sum(-1)
         counts = signal.any(-1) & (real.flatten().to(x.device) if len(x) == real.numel() else True)
         self._sums[name] = self._sums.get(name, 0) + torch.stack(

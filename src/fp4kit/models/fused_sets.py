@@ -15,6 +15,7 @@ import torch
 from torch.nn import Module
 
 from fp4kit.core.formats import E2M1_MAX, E4M3_MAX
+from fp4kit.models import linears
 from fp4kit.models.structure import owner_of, weight_of, without_peft_wrappers
 from fp4kit.tensor import FP4Tensor
 
@@ -34,7 +35,7 @@ def set_key(name: str, modules: Mapping[str, Module]) -> tuple[str, int | None]:
     pieces = scope.split(".")
     if blocks := [depth for depth, piece in enumerate(pieces) if piece.isdigit()]:
         scope = ".".join(pieces[: blocks[-1] + 2])
-    return scope, modules[name].in_features  # type: ignore[return-value]
+    return scope, linears.features(modules[name])[1]
 
 
 def groups(

@@ -1,9 +1,12 @@
-"""`Recipe`: the format, scale rule, rotation and activations to quantise a model's layers with."""
+"""What to quantise a model with: the public `FP4Config`, and the `Recipe` that it holds for each layer."""
 
 from __future__ import annotations
 
+import dataclasses
+import importlib
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +60,49 @@ class Recipe:
         return quantize(
             weight, self.format, scale_rule=self.scale_rule, global_scale=global_scale, rotation=self.rotation
         )
+
+
+class FP4Config:
+    """Quantises a model as it loads: `from_pretrained(name, quantization_config=FP4Config("nvfp4"))`.
+
+    The arguments and the result are `quantize_model`'s. Each fused set is quantised as soon as its weights
+    have been read, so the dense model never exists, unless there is `calibration`.
+    """
+
+    def __init__(
+        self,
+        format: str = "nvfp4",
+        *,
+        scale_rule: str = "search",
+        rotation: int | None = None,
+        activations: str | None = None,
+        calibration: Iterable[Any] | None = None,
+        skip: Iterable[str] = (),
+        towers: bool = False,
+    ) -> None:
+        self._recipe = Recipe(format, scale_rule, rotation, activations)
+        globs = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
+        if not all(isinstance(glob, str) for glob in globs):
+            raise TypeError(f"skip must hold globs on module names, got {skip!r}")
+        if not isinstance(towers, bool):
+            raise TypeError(f"towers must be True or False, got {towers!r}")
+        self.calibration, self.skip, self.towers = calibration, globs, towers
+
+    @property
+    def quant_method(self) -> str:
+        """The name by which transformers finds fp4kit's quantiser. Asking for it registers the quantiser."""
+        return importlib.import_module("fp4kit.models.hf.quantizer").METHOD
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the arguments, except for the calibration data."""
+        return {**dataclasses.asdict(self._recipe), "skip": list(self.skip), "towers": self.towers}
+
+    def __deepcopy__(self, memo: object) -> FP4Config:
+        # transformers copies its arguments, and the calibration data may be a generator.
+        return self
+
+    def __repr__(self) -> str:
+        return f"FP4Config({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
 
 
 def check_activations(activations: object) -> None:

@@ -12,6 +12,7 @@ from torch.nn import Module
 from fp4kit import nn
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.nn import collectives, parallel, slicing
+from fp4kit.nn.experts import PresortedExperts
 from fp4kit.nn.parallel import (
     ColumnParallelLinear,
     OneHead,
@@ -92,6 +93,9 @@ def _splits(model: Module) -> Iterator[tuple[str, Callable[[Any, Any], Module | 
     has_attention = False
     for name, module in model.named_modules():
         if isinstance(module, nn.Experts):
+            # Their own routing or norm is not known to survive a split.
+            if isinstance(module, PresortedExperts) or module._output_norm:
+                continue
             count = len(module.down_proj)
             yield name, ParallelExperts, [Limit(name, f"{count} experts", count)]
         elif module._modules.keys() >= set(MLP):

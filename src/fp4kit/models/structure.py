@@ -8,12 +8,17 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fp4kit.nn.experts import PROJECTIONS
+from fp4kit.tensor import PackedTensor
 
 
 def is_from_transformers(model: object) -> bool:
     modeling = sys.modules.get("transformers.modeling_utils")
     return modeling is not None and isinstance(model, modeling.PreTrainedModel)
+
+
+def is_from_diffusers(model: object) -> bool:
+    modeling = sys.modules.get("diffusers.models.modeling_utils")
+    return modeling is not None and isinstance(model, modeling.ModelMixin)
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
@@ -34,13 +39,27 @@ def ties(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:
     return {name: names[id(tensor)] for name, tensor in tensors.items()}
 
 
+def ties_of(model: torch.nn.Module) -> dict[str, list[str]]:
+    """Returns the model's `ties`, with those that transformers will make once it has loaded the weights."""
+    tensors = tensors_of(model)
+    for target, source in getattr(model, "all_tied_weights_keys", {}).items():
+        if all(name in tensors and tensors[name].is_meta for name in (target, source)):
+            tensors[target] = tensors[source]
+    return ties(tensors)
+
+
+def are_equal(first: Tensor, second: Tensor) -> bool:
+    """Compares two tensors, either of which may be packed. One on the meta device equals no other."""
+    if first.is_meta or second.is_meta or isinstance(first, PackedTensor) != isinstance(second, PackedTensor):
+        return False
+    if not (isinstance(first, PackedTensor) and isinstance(second, PackedTensor)):
+        return torch.equal(first.cpu(), second.cpu())
+    parts = zip(*(each._portable().tensors.values() for each in (first, second)), strict=True)
+    return repr(first) == repr(second) and all(torch.equal(*pair) for pair in parts)
+
+
 def weight_of(layer: str) -> str:
     return f"{layer}.weight".lstrip(".")
-
-
-def weight_names(layer: torch.nn.Module) -> tuple[str, ...]:
-    """Returns the names of the weights of a Linear or an experts module, quantised or not."""
-    return ("weight",) if isinstance(layer, torch.nn.Linear) else PROJECTIONS
 
 
 def without_peft_wrappers(layer: str) -> str:

@@ -14,12 +14,14 @@ from fp4kit.nn.state import FP4Module
 from fp4kit.ops import arguments
 from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
 from fp4kit.ops.linear import grouped_linear
-from fp4kit.reference.experts import GATINGS, Gating
+from fp4kit.reference.experts import GATINGS, Gating, expert_ids
 from fp4kit.tensor import FP4Tensor
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 # A transformers model's own gate: a function of the module and the output of its first GEMM.
 CustomGating = Callable[[Any, Tensor], Tensor]
+# A model's own norm on the experts' outputs: a function of the module, the rows and each row's expert.
+OutputNorm = Callable[[Any, Tensor, Tensor], Tensor]
 
 
 class Experts(FP4Module):
@@ -42,6 +44,7 @@ class Experts(FP4Module):
     gate_up_proj_input_scale: Tensor | None
     down_proj_input_scale: Tensor | None
     _gating: Gating | CustomGating
+    _output_norm: OutputNorm | None = None
 
     def __init__(
         self,
@@ -75,9 +78,9 @@ class Experts(FP4Module):
         activations: str | None,
         input_scales: Sequence[Tensor | None] = (None, None),
     ) -> Experts:
-        cls._take_over(module, dict(zip(PROJECTIONS, weights, strict=True)), activations, *input_scales)
+        cls._take_over(module, dict(zip(cls._input_scales, weights, strict=True)), activations, *input_scales)
         module._gating = gating
-        for name in PROJECTIONS:
+        for name in cls._input_scales:
             if not hasattr(module, f"{name}_bias"):
                 module.register_parameter(f"{name}_bias", None)
         return module
@@ -92,35 +95,33 @@ class Experts(FP4Module):
         """
         return self._mix(hidden_states, top_k_index, top_k_weights, None)
 
-    def _mix(self, states: Tensor, expert_ids: Tensor, weights: Tensor, dtype: torch.dtype | None) -> Tensor:
-        _check_tokens(states, expert_ids, weights, self.gate_up_proj)
-        tokens, top_k, dtype = states.shape[:-1].numel(), expert_ids.shape[-1], dtype or states.dtype
+    def _mix(self, states: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype | None) -> Tensor:
+        first, _ = self._input_scales
+        _check_tokens(states, chosen, weights, getattr(self, first))
+        tokens, top_k, dtype = states.shape[:-1].numel(), chosen.shape[-1], dtype or states.dtype
         x = states.reshape(tokens, states.shape[-1]).to(compute_dtype(states)).contiguous()
-        expert_ids, weights = (each.reshape(tokens, top_k).contiguous() for each in (expert_ids, weights))
-        is_traced = needs_dispatcher(x, self.gate_up_proj_bias) or needs_dispatcher(
+        chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (chosen, weights))
+        is_traced = needs_dispatcher(x, getattr(self, f"{first}_bias")) or needs_dispatcher(
             weights, self.down_proj_bias
         )
-        if is_traced or is_lazy(expert_ids) or not (x.numel() and top_k):
-            return self._run(fused_ops.MOE_IN_TORCH, x, expert_ids, weights, dtype).view(states.shape)
+        # The kernels have no gradient, which an output norm's own parameters may need.
+        is_traced |= self._output_norm is not None and torch.is_grad_enabled()
+        if is_traced or is_lazy(chosen) or not (x.numel() and top_k):
+            return self._run(fused_ops.MOE_IN_TORCH, x, chosen, weights, dtype).view(states.shape)
         with (backend := get_backend(x.device)).current():
-            return self._run(fused_ops.moe_kernels(backend), x, expert_ids, weights, dtype).view(states.shape)
+            return self._run(fused_ops.moe_kernels(backend), x, chosen, weights, dtype).view(states.shape)
 
     def _run(
-        self,
-        kernels: fused_ops.MoeKernels,
-        x: Tensor,
-        expert_ids: Tensor,
-        weights: Tensor,
-        dtype: torch.dtype,
+        self, kernels: fused_ops.MoeKernels, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        rows, offsets, positions = kernels.route(x, expert_ids, self.gate_up_proj._shape[0])
-        gate_up = self._grouped_gemm("gate_up_proj", rows, offsets)
-        gated = (
-            kernels.gate(gate_up, self._gating)
-            if isinstance(self._gating, Gating)
-            else self._gating(self, gate_up)
-        )
-        return kernels.combine(self._grouped_gemm("down_proj", gated, offsets), positions, weights, dtype)
+        (first, second), count, gating = self._input_scales, self.down_proj._shape[0], self._gating
+        rows, offsets, positions = kernels.route(x, chosen, count)
+        rows = self._grouped_gemm(first, rows, offsets)
+        rows = kernels.gate(rows, gating) if isinstance(gating, Gating) else gating(self, rows)
+        rows = self._grouped_gemm(second, rows, offsets)
+        if self._output_norm is not None:
+            rows = self._output_norm(self, rows, expert_ids(offsets, len(rows)).clamp(max=count - 1))
+        return kernels.combine(rows, positions, weights, dtype)
 
     def _grouped_gemm(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
         weight, bias, scale = (getattr(self, name + ending) for ending in ("", "_bias", "_input_scale"))
@@ -128,15 +129,48 @@ class Experts(FP4Module):
 
     def extra_repr(self) -> str:
         experts, hidden_size, intermediate_size = self.down_proj.shape
+        first = getattr(self, next(iter(self._input_scales)))
         facts = {
             "experts": experts,
             "hidden_size": hidden_size,
             "intermediate_size": intermediate_size,
-            "format": self.gate_up_proj.format,
-            "rotation": self.gate_up_proj.rotation,
+            "format": first.format,
+            "rotation": first.rotation,
             "activations": self.activations,
         }
         return ", ".join(f"{key}={value}" for key, value in facts.items() if value)
+
+
+class UngatedExperts(Experts):
+    """Experts with no gate, as in Nemotron-H. The first stack is `up_proj` [E, I, H]."""
+
+    _input_scales: ClassVar = {name: f"{name}_input_scale" for name in ("up_proj", "down_proj")}
+
+
+class PresortedExperts(Experts):
+    """Experts whose parent does the routing, as in Llama 4. They have no bias."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """Takes [E · tokens, H]: every token once for each expert, as zeros where it was not chosen."""
+        chosen = presorted_choices(hidden_states, self.down_proj._shape[0])
+        return self._mix(hidden_states, chosen, hidden_states.new_ones(chosen.shape), None)
+
+
+def own_gate(module: Any, both: Tensor) -> Tensor:
+    """Gates with the model's own activation function. Pickles name this function."""
+    gates, ups = both.chunk(2, -1)
+    return module.act_fn(gates) * ups
+
+
+def own_activation(module: Any, ups: Tensor) -> Tensor:
+    """Applies the model's own activation function, in place of a gate. Pickles name this function."""
+    return module.act_fn(ups)
+
+
+def presorted_choices(rows: Tensor, experts: int) -> Tensor:
+    """Returns each row's expert as [rows, 1], or -1 for a row of zeros, which would only give zeros."""
+    is_chosen = rows.reshape(experts, -1, rows.shape[-1]).any(-1)
+    return torch.arange(experts, device=rows.device)[:, None].where(is_chosen, -1).view(-1, 1)
 
 
 def _check_weights(gate_up_proj: FP4Tensor, down_proj: FP4Tensor) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fp4kit.core import checks
 from fp4kit.core.formats import FORMATS
-from fp4kit.nn import save_guard
+from fp4kit.nn import offload
 from fp4kit.tensor import FP4Tensor
 
 if TYPE_CHECKING:
@@ -30,6 +30,8 @@ class FP4Module(torch.nn.Module):
 
     # Maps each weight's name to the name of its input scale.
     _input_scales: ClassVar[Mapping[str, str]]
+    # Called whenever a layer is made or unpickled. Filled in by fp4kit.models.
+    _observers: ClassVar[list[Callable[[], None]]] = []
     activations: str | None
 
     @classmethod
@@ -43,7 +45,6 @@ class FP4Module(torch.nn.Module):
         """Turns a dense module into this class in place, so its hooks and references to it stay valid."""
         for weight in weights.values() if activations is not None else ():
             checks.activations(activations, weight.shape[-1])
-        save_guard.install()
         module.__class__, module.activations = cls, activations
         for (name, weight), scale in zip(weights.items(), input_scales, strict=True):
             is_parameter = isinstance(weight, torch.nn.Parameter)
@@ -52,15 +53,36 @@ class FP4Module(torch.nn.Module):
                 name,
                 weight.requires_grad_(False) if is_parameter else torch.nn.Parameter(weight, False),
             )
-            module.register_buffer(cls._input_scales[name], scale, persistent=False)
+            module.register_buffer(cls._input_scales[name], None)
+            setattr(module, cls._input_scales[name], scale)
         # accelerate's hooks keep the method that they wrapped.
         if hasattr(module, "_old_forward"):
             module._old_forward = cls.forward.__get__(module)
+        offload.reassemble_with(module, module._from_parts)
+        for observer in cls._observers:
+            observer()
         return module
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        save_guard.install()
         super().__setstate__(state)
+        for observer in self._observers:
+            observer()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == offload.HOOK:
+            offload.reassemble_with(self, self._from_parts)
+        elif name in self._input_scales.values():
+            # This class saves the scales itself. accelerate fails on a non-persistent buffer of None.
+            self.register_buffer(name, value, persistent=value is None)
+
+    def _from_parts(self, name: str, state: Mapping[str, Tensor]) -> Tensor | None:
+        """Returns a weight from its parts in this layer's state dict, or None if they are not there."""
+        if name not in self._input_scales or (codes := state.get(name + REQUIRED[0])) is None:
+            return None
+        return from_parts(
+            getattr(self, name), codes, state[name + REQUIRED[1]], state.get(name + GLOBAL_SCALE)
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves input scales with the module but keeps them in fp32: fp16 could flush them to zero."""
@@ -74,7 +96,7 @@ class FP4Module(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, scale_name in self._input_scales.items():
-            parts = _flatten(destination.pop(prefix + name))
+            parts = parts_of(destination.pop(prefix + name))
             destination.update({prefix + name + ending: part for ending, part in parts.items()})
             if (scale := getattr(self, scale_name)) is not None:
                 destination[prefix + scale_name] = scale.detach()
@@ -123,10 +145,16 @@ class FP4Module(torch.nn.Module):
         return []
 
 
-def _flatten(weight: FP4Tensor) -> dict[str, Tensor]:
+def parts_of(weight: FP4Tensor) -> dict[str, Tensor]:
+    """Returns the plain tensors that hold a weight, by the endings of their keys in a state dict."""
     portable, rotation = weight._portable(), torch.tensor(weight.rotation or 0, device="cpu")
     parts = dict(zip(REQUIRED, (portable.codes, portable.scales, rotation), strict=True))
     return parts if weight.global_scale is None else {**parts, GLOBAL_SCALE: weight.global_scale}
+
+
+def from_parts(like: FP4Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor | None) -> FP4Tensor:
+    options: dict[str, Any] = {"global_scale": global_scale, "rotation": like.rotation, "dtype": like.dtype}
+    return FP4Tensor.from_packed(codes, scales, like.format, **options)
 
 
 def _unflatten(
@@ -153,7 +181,5 @@ def _unflatten(
         return [key + GLOBAL_SCALE]
     if (rotation := int(rotation) or None) != held.rotation:
         raise ValueError(f"the layer has rotation={held.rotation}, got rotation={rotation}")
-    state[key] = FP4Tensor.from_packed(
-        codes, scales, held.format, global_scale=parts.get(GLOBAL_SCALE), rotation=rotation, dtype=held.dtype
-    )
+    state[key] = from_parts(held, codes, scales, parts.get(GLOBAL_SCALE))
     return []

@@ -110,8 +110,6 @@ class Description(NamedTuple):
 class WritableDialect(Dialect):
     """A dialect that fp4kit can also write. Its methods raise on what the dialect cannot express."""
 
-    default_format: ClassVar[str] = "nvfp4"
-
     @classmethod
     @abc.abstractmethod
     def arrange(cls, entries: Sequence[Entry], style: Style) -> list[Entry]:
@@ -152,6 +150,15 @@ class WritableDialect(Dialect):
 SCALES = "weight_scale"
 # A multiplier, despite its name.
 FP8_BLOCK_SCALES = "weight_scale_inv"
+
+
+def block_size(section: Section, key: str) -> list[tuple[int, int]]:
+    """Returns the size of an FP8 weight's blocks, in a list that is empty if the config gives none."""
+    if not (block := section.get(key, list)):
+        return []
+    if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
+        raise section.invalid(key, "must be two positive sizes")
+    return [(block[0], block[1])]
 
 
 class PartNames(NamedTuple):
@@ -204,15 +211,19 @@ class LayeredDialect(Dialect):
         if not self.formats:
             raise codes.error(f"looks like FP4, but {self.quant_config.file.name} describes no FP4 weights")
         format = format_of(codes, scales, self.formats)
-        global_scale = f"{layer}.{names.global_scale}"
+        global_scale, input_scale = f"{layer}.{names.global_scale}", pool.take(f"{layer}.{names.input_scale}")
+        scheme = self.scheme(layer, format.name, weight_shape(codes))
+        if scheme.activations and scheme.activations.startswith("static"):
+            # fp4kit has no such activations, so it never reads their scale.
+            input_scale = pool.take(f"{layer}.input_scale") or input_scale
         return fp4_entry(
             name,
-            self.scheme(layer, format.name, weight_shape(codes)),
+            scheme,
             pool.dtype,
             codes,
             scales,
             pool.require(global_scale, codes) if format.has_global_scale else pool.take(global_scale),
-            pool.take(f"{layer}.{names.input_scale}"),
+            input_scale,
             holds_divisors=names.holds_divisors,
         )
 

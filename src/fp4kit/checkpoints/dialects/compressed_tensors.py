@@ -18,7 +18,14 @@ from torch import Tensor
 
 from fp4kit import reference
 from fp4kit.checkpoints.config import Section
-from fp4kit.checkpoints.dialects.base import Contents, Description, PartNames, Pool, WritableLayeredDialect
+from fp4kit.checkpoints.dialects.base import (
+    Contents,
+    Description,
+    PartNames,
+    Pool,
+    WritableLayeredDialect,
+    block_size,
+)
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.experts import is_expert
 from fp4kit.checkpoints.headers import Stored
@@ -311,10 +318,8 @@ class CompressedTensors(WritableLayeredDialect):
         weights.one_of("type", ["float"], "float")
         weights.one_of("symmetric", [True], True)
         if weights.one_of("num_bits", (4, 8), 4) == 8:
-            if block := weights.get("block_structure", list):
-                if len(block) != 2 or not all(isinstance(size, int) and size > 0 for size in block):
-                    raise weights.invalid("block_structure", "must be two positive sizes")
-                self.fp8_blocks.append((block[0], block[1]))
+            if blocks := block_size(weights, "block_structure"):
+                self.fp8_blocks += blocks
             elif (size := weights.get("group_size", int, 0)) > 0:
                 self.fp8_blocks.append((1, size))
             return

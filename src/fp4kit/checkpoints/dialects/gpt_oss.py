@@ -22,7 +22,6 @@ _ADVICE = "; it holds only plain MXFP4 experts, so use compressed-tensors"
 class GptOss(WritableDialect):
     name = "gpt-oss"
     model_type = "gpt_oss"
-    default_format = MXFP4.name
     marker_suffixes = ("_proj_blocks", "_proj_scales", "_weight.blocks", "_weight.scales")
 
     def take_weights(self, pool: Pool) -> list[Entry]:
@@ -38,6 +37,11 @@ class GptOss(WritableDialect):
             codes = blocks.viewed_as(shape, lambda tensor: tensor.flatten(-2))
             weights.append(fp4_entry(stem[:-1], Scheme(MXFP4.name), pool.dtype, codes, scales))
         return weights
+
+    @classmethod
+    def can_hold(cls, entry: Entry) -> bool:
+        is_expert = experts.is_stack(entry) or experts.is_expert(entry.layer)
+        return entry.scheme is None or (is_expert and entry.scheme == Scheme(MXFP4.name))
 
     @classmethod
     def arrange(cls, entries: Sequence[Entry], style: experts.Style) -> list[Entry]:

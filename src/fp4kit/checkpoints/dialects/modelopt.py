@@ -7,8 +7,16 @@ from typing import Any
 from fp4kit._version import __version__
 from fp4kit.checkpoints.aux_files import MODELOPT_CONFIG
 from fp4kit.checkpoints.config import Section
-from fp4kit.checkpoints.dialects.base import Contents, Description, PartNames, WritableLayeredDialect
-from fp4kit.checkpoints.weights import Scheme
+from fp4kit.checkpoints.dialects.base import (
+    SCALES,
+    Contents,
+    Description,
+    PartNames,
+    Pool,
+    WritableLayeredDialect,
+)
+from fp4kit.checkpoints.headers import Stored
+from fp4kit.checkpoints.weights import Entry, Scheme, format_of, fp4_entry, weight_shape
 from fp4kit.core.formats import FORMATS
 
 MIXED = "MIXED_PRECISION"
@@ -27,7 +35,8 @@ _FP4 = {
     # Plain NVFP4 wherever AWQ's scales were folded into the layers before. Any others are refused by name.
     "NVFP4_AWQ": ("nvfp4", "nvfp4"),
 }
-_FP8 = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8")
+_BLOCKED_FP8 = ("FP8_PB_WO", "FP8_BLOCK_SCALES")
+_FP8 = ("FP8", "W8A16_FP8", "FP8_PER_CHANNEL_PER_TOKEN", "MXFP8", *_BLOCKED_FP8)
 
 
 class ModelOpt(WritableLayeredDialect):
@@ -61,7 +70,7 @@ class ModelOpt(WritableLayeredDialect):
             raise section.invalid(
                 "quant_algo", f"must be a scheme that fp4kit knows ({', '.join((*_FP4, *_FP8))})"
             )
-        elif algorithm == "FP8_PB_WO" and (size := section.get("group_size", int, 0)) > 0:
+        elif algorithm in _BLOCKED_FP8 and (size := section.get("group_size", int, 0)) > 0:
             self.fp8_blocks.append((size, size))
 
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
@@ -69,6 +78,20 @@ class ModelOpt(WritableLayeredDialect):
         candidates = [_FP4[each] for each in ({own} if own else self.in_use)]
         kinds = {activations for each, activations in candidates if each == format} or {None}
         return Scheme(format, kinds.pop() if len(kinds) == 1 else "ambiguously stated")
+
+    def take_weights(self, pool: Pool) -> list[Entry]:
+        stacks = [name for name, each in pool.tensors.items() if each.dtype == "U8" and len(each.shape) == 3]
+        found = [self._take_stack(pool, name) for name in stacks if f"{name}_{SCALES}" in pool.tensors]
+        return found + super().take_weights(pool)
+
+    def _take_stack(self, pool: Pool, name: str) -> Entry:
+        """Takes Llama 4's or gpt-oss's experts, which ModelOpt leaves stacked and transposed: [E, K/2, N]."""
+        codes, scales = (_transposed(pool.tensors.pop(each)) for each in (name, f"{name}_{SCALES}"))
+        format = format_of(codes, scales, self.formats or FORMATS)
+        scheme = self.scheme(name.rpartition(".")[0], format.name, weight_shape(codes))
+        global_name, input_scale = f"{name}_{self.names.global_scale}", pool.take(f"{name}_input_scale")
+        global_scale = pool.require(global_name, codes) if format.has_global_scale else pool.take(global_name)
+        return fp4_entry(name, scheme, pool.dtype, codes, scales, global_scale, input_scale)
 
     @classmethod
     def describe(cls, contents: Contents) -> Description:
@@ -106,6 +129,10 @@ class ModelOpt(WritableLayeredDialect):
             "exclude_modules": unquantized,
         }
         return Description(config, {MODELOPT_CONFIG: {"producer": producer, "quantization": own}}, {})
+
+
+def _transposed(stored: Stored) -> Stored:
+    return stored.viewed_as((*stored.shape[:-2], *stored.shape[:-3:-1]), lambda tensor: tensor.mT)
 
 
 def _group(format: str, activations: str | None, targets: list[str]) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp4kit.checkpoints.errors import abbreviate, one_line
 from fp4kit.models.structure import is_from_transformers
@@ -15,6 +17,11 @@ from fp4kit.models.structure import is_from_transformers
 # These limits also stop an endless generator.
 MAX_TOKENS = 1 << 24
 MAX_BATCHES = 1 << 16
+# The arguments that have a value for each token. A single sequence is taken as a batch of one.
+_SEQUENCES = (
+    *("its content", "input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids", "position_ids"),
+    *("decoder_input_ids", "decoder_attention_mask"),
+)
 
 
 class Batch(NamedTuple):
@@ -38,8 +45,11 @@ def read(calibration: object, model: Any) -> list[Batch]:
             batch = _batch(item, model)
         except (TypeError, ValueError) as error:
             raise type(error)(f"calibration batch {number} {error}") from None
-        first = next(iter(batch.args or batch.kwargs.values()))
-        tokens += first[..., :1].numel() if first.is_floating_point() else first.numel()
+        if (
+            first := next((each for each in tree_leaves(batch[:2]) if isinstance(each, Tensor)), None)
+        ) is None:
+            raise TypeError(f"calibration batch {number} has no tensor among the model's arguments")
+        tokens += first.shape[:-1].numel() if first.is_floating_point() else first.numel()
         if tokens > MAX_TOKENS or number >= MAX_BATCHES:
             raise ValueError(f"calibration must have at most {MAX_TOKENS} tokens, in {MAX_BATCHES} batches")
         if first.numel() and (batch.mask is None or batch.mask.any()):
@@ -59,9 +69,18 @@ def _tensor(value: Any, name: str) -> Tensor:
     if isinstance(first, Tensor) and first is not value:
         raise TypeError(f"has {len(value)} tensors as {name}; stack them, or name them in a dict")
     try:
-        return torch.atleast_2d(torch.as_tensor(value).detach().to("cpu", copy=True))
+        tensor = torch.as_tensor(value).detach().to("cpu", copy=True)
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"must have a tensor as {name}: {one_line(error)}") from None
+    return torch.atleast_2d(tensor) if name in _SEQUENCES else tensor
+
+
+def _argument(value: Any, name: str, annotation: object) -> Any:
+    """Returns a model's argument. Only data becomes a tensor: flags, options and lists of sizes stay."""
+    is_rows = isinstance(value, (list, tuple)) and not re.search("list|tuple", str(annotation), re.IGNORECASE)
+    if is_rows or hasattr(value, "__array__") or name in _SEQUENCES:
+        return _tensor(value, name)
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
 def _batch(item: Any, model: Any) -> Batch:
@@ -78,7 +97,9 @@ def _batch(item: Any, model: Any) -> Batch:
         raise ValueError(
             f"has none of the model's arguments, only {abbreviate(list(map(repr, item)), 8) or 'nothing'}"
         )
-    kwargs: dict[str, Any] = {name: _tensor(item[name], name) for name in names}
+    kwargs: dict[str, Any] = {
+        name: _argument(item[name], name, getattr(takes.get(name), "annotation", "")) for name in names
+    }
     mask = (
         None if item.get("attention_mask") is None else _tensor(item["attention_mask"], "attention_mask") != 0
     )

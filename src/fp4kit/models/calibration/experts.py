@@ -14,8 +14,8 @@ from fp4kit.core.formats import FORMATS
 from fp4kit.models import stacks
 from fp4kit.models.calibration import gptq
 from fp4kit.models.calibration.gptq import Hessian, gemm_input
+from fp4kit.models.layers import to_nk_order
 from fp4kit.models.recipe import Recipe
-from fp4kit.nn.experts import PROJECTIONS
 from fp4kit.tensor import FP4Tensor
 
 # An expert's tokens go through it this many at a time.
@@ -92,13 +92,14 @@ def _by_gptq(weight: Tensor, hessian: Hessian, recipe: Recipe) -> FP4Tensor:
 
 def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe: Recipe) -> QuantizedExperts:
     """Quantises both stacks. `tensors` holds the module's parameters on the working device."""
-    weights = [stacks.to_nk_order(module, tensors[projection]) for projection in PROJECTIONS]
+    weights = [to_nk_order(module, tensors[projection]) for projection in stacks.projections(module)]
     first, second = (_StackQuantizer(each, recipe) for each in weights)
-    act_quant, biases = recipe.act_quant, tensors.get("gate_up_proj_bias")
+    act_quant, biases = recipe.act_quant, tensors.get(f"{stacks.projections(module)[0]}_bias")
+    activation = stacks.activation_of(module)
 
     def gated(x: Tensor, weight: Tensor, expert: int) -> Tensor:
-        return module._apply_gate(
-            F.linear(x.to(weight.dtype), weight, None if biases is None else biases[expert])
+        return activation(
+            module, F.linear(x.to(weight.dtype), weight, None if biases is None else biases[expert])
         )
 
     def as_seen(x: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from fp4kit import reference
 from fp4kit.core.formats import FORMATS
-from fp4kit.models import stacks
+from fp4kit.models import linears, stacks
 from fp4kit.models.calibration import experts, gptq
 from fp4kit.models.calibration.batches import Batch
 from fp4kit.models.calibration.capture import (
@@ -32,10 +32,10 @@ from fp4kit.models.calibration.capture import (
     tensors_in,
 )
 from fp4kit.models.calibration.gptq import Hessian, gemm_input
+from fp4kit.models.layers import to_nk_order, weight_names
 from fp4kit.models.recipe import Recipe
-from fp4kit.models.selection import heads_of
-from fp4kit.models.structure import weight_names
-from fp4kit.nn.experts import PROJECTIONS
+from fp4kit.models.roles import heads_of
+from fp4kit.nn.experts import presorted_choices
 from fp4kit.tensor import FP4Tensor
 
 # --- One block
@@ -107,7 +107,7 @@ class Block:
         return reference.rotate(rows, self._recipe.rotation).to(x.dtype).view(x.shape)
 
     def hessian_of(self, layer: Any, samples: Sequence[Sample]) -> Hessian:
-        hessian = Hessian(layer.weight.shape[1], self._act_quant, self._device)
+        hessian = Hessian(linears.features(layer)[1], self._act_quant, self._device)
         for original, quantised, mask in samples:
             x = _input_of(layer, functools.partial(self.run_quantised, quantised))
             if x is None:
@@ -125,11 +125,10 @@ class Block:
         self, layers: Sequence[Any], hessian: Hessian, global_scales: Sequence[float | None]
     ) -> list[Calibrated]:
         """Quantises layers that share an input, as one matrix."""
-        recipe, heights = self._recipe, [len(layer.weight) for layer in layers]
+        recipe, heights = self._recipe, [linears.features(layer)[0] for layer in layers]
         names = [self._names[id(layer.weight)] for layer in layers]
-        weight = reference.rotate(
-            torch.cat([self._original[name] for name in names]).float(), recipe.rotation
-        )
+        dense = [to_nk_order(layer, self._original[name]) for layer, name in zip(layers, names, strict=True)]
+        weight = reference.rotate(torch.cat(dense).float(), recipe.rotation)
         per_layer = weight.new_tensor([scale or 1.0 for scale in global_scales])
         per_row = torch.cat([scale.expand(n) for scale, n in zip(per_layer, heights, strict=True)])
         format, rule = FORMATS[recipe.format], recipe.scale_rule
@@ -142,7 +141,7 @@ class Block:
             packed = FP4Tensor.from_packed(
                 *parts, recipe.format, global_scale=scale, rotation=recipe.rotation, dtype=layer.weight.dtype
             )
-            self._quantised[names[index]] = packed.dequantize(self._dtype)
+            self._quantised[names[index]] = to_nk_order(layer, packed.dequantize(self._dtype))
             self._input_scales[layer] = input_scale
             results.append(Calibrated(packed.to("cpu", copy=True), copy_to(input_scale, torch.device("cpu"))))
         return results
@@ -158,8 +157,8 @@ class Block:
         tokens = experts.Tokens(*map(torch.cat, zip(*batches, strict=True)))
         weights, scales, failures = experts.quantize(module, tensors, tokens, self._recipe)
         results = {}
-        for leaf, packed, scale in zip(PROJECTIONS, weights, scales, strict=True):
-            values = stacks.to_nk_order(module, packed.dequantize(self._dtype))
+        for leaf, packed, scale in zip(stacks.projections(module), weights, scales, strict=True):
+            values = to_nk_order(module, packed.dequantize(self._dtype))
             self._quantised[names[leaf]] = values.contiguous()
             results[id(getattr(module, leaf))] = Calibrated(
                 packed.to("cpu"), copy_to(scale, torch.device("cpu"))
@@ -181,10 +180,23 @@ class Block:
                 with replacing_forward(module, stop):
                     run()
             except StopForward as reached:
-                seen.append([_unpadded_rows(each, sample.mask) for each in reached.args[:2]])
+                seen.append(_routed_rows(module, reached.args, sample.mask))
         if len(seen) == 2:
-            (x, chosen), (x0, _) = seen
-            yield experts.Tokens(x, x0 if x0.shape == x.shape else x, chosen)
+            (x, chosen), (x0, chosen0) = seen
+            if x0.shape == x.shape and stacks.is_presorted(module):
+                # The original's row is zero if it sent that token elsewhere.
+                x0 = x0.where(chosen0 >= 0, x)
+            is_used = (chosen >= 0).any(1)
+            yield experts.Tokens(x[is_used], (x0 if x0.shape == x.shape else x)[is_used], chosen[is_used])
+
+
+def _routed_rows(module: Any, inputs: Sequence[Tensor], mask: Tensor | None) -> list[Tensor]:
+    """Returns the rows that an experts module gets and each row's experts, without the padding."""
+    if stacks.is_presorted(module):
+        count = len(module.down_proj)
+        inputs = inputs[0], presorted_choices(inputs[0], count)
+        mask = None if mask is None else mask.flatten().repeat(count)
+    return [_unpadded_rows(each, mask) for each in inputs[:2]]
 
 
 def _hook(hook_fn: InputHook, layer: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -311,8 +323,12 @@ def _calibrate_block(
         for module in filter(stacks.is_stack, stage):
             both, outcome.idle_experts[key_of(module)] = block.quantize_experts(module, samples)
             outcome.calibrated |= both
-        linears = itertools.filterfalse(stacks.is_stack, stage)
-        if layers := [layer for layer in linears if key_of(layer) not in outcome.calibrated]:
+        waiting = [
+            layer for layer in filter(linears.is_linear, stage) if key_of(layer) not in outcome.calibrated
+        ]
+        for layer in itertools.filterfalse(linears.is_plain, waiting):
+            outcome.failures[key_of(layer)] = "its own forward may change its input"
+        if layers := list(filter(linears.is_plain, waiting)):
             keys, hessian = list(map(key_of, layers)), block.hessian_of(layers[0], samples)
             if failure := hessian.failure():
                 outcome.failures |= dict.fromkeys(keys, failure)

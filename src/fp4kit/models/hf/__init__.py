@@ -1,1 +1,1 @@
-"""Everything that needs transformers."""
+"""Everything that needs transformers or diffusers."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import re
 import tempfile
@@ -55,6 +56,31 @@ def skeleton(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         return _model_class(config, stated)(config)
 
 
+def requested(
+    checkpoint: Checkpoint, trust_remote_code: bool, kind: Any, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Builds the model that `from_pretrained`'s options ask for, and returns it with the options left over.
+
+    `kind` is its class, or None for the checkpoint's own.
+    """
+    options, stated = dict(options), Section(checkpoint.config, checkpoint.folder / CONFIG_FILE)
+    given = options.pop("config", None)
+    if kind is None:
+        model = skeleton(checkpoint, trust_remote_code)
+        if given is None and not any(hasattr(model.config, key) for key in options):
+            return model, options
+        kind, given = type(model), model.config if given is None else given
+    _check_depth(stated)
+    with blaming(stated.file, "build a model from it"), torch.device("meta"), _module_limit(checkpoint):
+        is_path = not isinstance(given, transformers.PreTrainedConfig)
+        config = (
+            kind.config_class.from_pretrained(given or checkpoint.folder) if is_path else copy.deepcopy(given)
+        )
+        for key in [key for key in options if hasattr(config, key)]:
+            setattr(config, key, options.pop(key))
+        return kind(_without_quantisation(config)), options
+
+
 def built_in(config: dict[str, Any]) -> Any:
     """Builds transformers' own model for a config, on the meta device."""
     stated = Section(config, Path(CONFIG_FILE))
@@ -92,7 +118,10 @@ def _module_limit(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 def _own_config(folder: Path) -> Any:
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    return _without_quantisation(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True))
+
+
+def _without_quantisation(config: Any) -> Any:
     for section in (config, config.get_text_config()):
         for key in QUANT_CONFIG_KEYS:
             vars(section).pop(key, None)

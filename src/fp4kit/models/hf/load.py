@@ -1,11 +1,12 @@
-"""Feeds a checkpoint to `from_pretrained` one tensor at a time, then makes its FP4 layers fp4kit's."""
+"""Feeds a checkpoint to transformers' `from_pretrained`, one tensor at a time."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,39 +14,31 @@ import torch
 import transformers
 from torch import Tensor
 
-from fp4kit import nn
-from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, carry_over
-from fp4kit.checkpoints.errors import abbreviate
-from fp4kit.core import checks
-from fp4kit.core.activations import ACTIVATIONS
-from fp4kit.core.formats import FORMATS
-from fp4kit.models import stacks
-from fp4kit.models.hf import architecture, logs
-from fp4kit.models.hf.quantizer import Plan, mark
-from fp4kit.models.hf.save import remember_source
-from fp4kit.models.hf.weight_map import WeightMap, with_stacks
-from fp4kit.models.recipe import AS_STORED
-from fp4kit.models.structure import owner_of
-from fp4kit.nn.experts import PROJECTIONS
-from fp4kit.nn.rotated import RotatedLinear
-from fp4kit.tensor import FP4Tensor
-
-# A layer's `activations` and `input_scale`.
-LayerActQuant = tuple[str | None, Tensor | None]
+from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
+from fp4kit.models.hf import architecture, logs, rows
+from fp4kit.models.hf.experts import with_stacks
+from fp4kit.models.hf.origin import remember_source
+from fp4kit.models.hf.quantizer import Plan
+from fp4kit.models.hf.weight_map import WeightMap
+from fp4kit.models.layers import to_nk_order
+from fp4kit.models.recipe import FP4Config
+from fp4kit.models.selection import by_reason, select, why_not_linear
+from fp4kit.models.spill import Spill
+from fp4kit.models.structure import are_equal, owner_of
+from fp4kit.models.weight_uses import direct_users
 
 
 @dataclass(frozen=True)
 class _LazyTensor:
     """A state dict value that is read when transformers indexes it, like a safetensors slice."""
 
-    entry: Entry
-    stays_packed: bool
+    read: Callable[[], Tensor]
     advance: Callable[[], None]
 
     def __getitem__(self, everything: object) -> Tensor:
-        tensor = self.entry.read()
+        tensor = self.read()
         self.advance()
-        return tensor.dequantize() if isinstance(tensor, FP4Tensor) and not self.stays_packed else tensor
+        return tensor
 
 
 @contextlib.contextmanager
@@ -68,165 +61,171 @@ def load_checkpoint(
     activations: str | None,
     trust_remote_code: bool,
     advance: Callable[[int], None] = lambda total: None,
-    max_memory: Mapping[int | str, int | str] | None = None,
+    *,
+    kind: Any = None,
+    model_args: tuple[Any, ...] = (),
+    quantization_config: FP4Config | None = None,
+    spill: Spill | None = None,
+    **options: Any,
 ) -> Any:
-    skeleton = architecture.skeleton(checkpoint, trust_remote_code)
-    checkpoint = with_stacks(checkpoint, skeleton)
-    weight_map = WeightMap(skeleton, checkpoint.entries)
-    weight_map.check(checkpoint)
-    packed = _packed_weights(checkpoint, weight_map)
-    act_quants = {target: _act_quant(entry, activations) for target, entry in packed.items()}
-    _check_stacks_agree(packed, act_quants, weight_map)
-    # A quantised head is no longer the embedding, whatever the config says.
-    untied = {twin for target in packed for twin in weight_map.ties[target] if twin in weight_map.filled}
-    sizes = {target: 0.5 + 1 / FORMATS[entry.storage].block_size for target, entry in packed.items()}
-    count_one = functools.partial(advance, len(weight_map.places))
-
-    model, report = type(skeleton).from_pretrained(
-        None,
-        config=skeleton.config,
-        state_dict={
-            place.key: _LazyTensor(checkpoint.entries[key], place.targets[0] in packed, count_one)
-            for key, place in weight_map.places.items()
-        },
-        # Passing this here, and not in the config, makes transformers load in order and without threads.
-        quantization_config=Plan(sizes, untied) if packed else None,
-        generation_config=architecture.generation_config(checkpoint),
-        dtype=checkpoint.dtype,
-        device_map=device_map,
-        # A copy, since transformers writes to it.
-        max_memory=max_memory and dict(max_memory),
-        # Hub kernels would run code from the hub.
-        use_kernels=False,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
+    """Loads the model as the class `kind`, or else as its own. `options` are `from_pretrained`'s."""
+    skeleton, options = architecture.requested(checkpoint, trust_remote_code, kind, options)
+    # Another class than the checkpoint's own may have a new head, or lack some of its parts.
+    is_exact = kind is None or kind.__name__ in (checkpoint.config.get("architectures") or ())
+    if options.pop("ignore_mismatched_sizes", False):
+        checkpoint, is_exact = _without_misfits(checkpoint, skeleton), False
+    key_mapping, config = options.get("key_mapping"), quantization_config
+    if config is not None:
+        activations = config._recipe.activations
+    checkpoint = with_stacks(
+        checkpoint, skeleton, key_mapping, *_early_experts(skeleton, config, device_map, spill)
     )
-    for key in (*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])):
+    weight_map = WeightMap(skeleton, checkpoint.entries, key_mapping)
+    weight_map.check(checkpoint, is_exact)
+    stored, readers = _readers(checkpoint, weight_map)
+    wholes = {
+        each.targets[0]: checkpoint.entries[key] for key, each in weight_map.places.items() if each.is_whole
+    }
+    if spill is not None:
+        spill.sources = wholes
+    # A quantised head is no longer the embedding, whatever the config says.
+    untied = {twin for target in stored for twin in weight_map.ties[target] if twin in weight_map.filled}
+    count_one = functools.partial(advance, len(weight_map.places))
+    wants_report = options.pop("output_loading_info", False)
+    options["generation_config"] = options.get("generation_config") or architecture.generation_config(
+        checkpoint
+    )
+    # Hub kernels would run code from the hub.
+    options.setdefault("use_kernels", False)
+
+    with _naming_files(wholes):
+        model, report = type(skeleton).from_pretrained(
+            None,
+            *model_args,
+            config=skeleton.config,
+            state_dict={
+                weight_map.places[key].key: _LazyTensor(read, count_one) for key, read in readers.items()
+            },
+            # Passing this here, and not in the config, makes transformers load in order and without threads.
+            quantization_config=Plan(stored, activations, config, spill, untied)
+            if stored or config
+            else None,
+            dtype=checkpoint.dtype,
+            device_map=device_map,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    lost = set(report["missing_keys"]) & weight_map.filled
+    for key in (*lost, *(mismatch[0] for mismatch in report["mismatched_keys"])):
         raise CheckpointError(
             "could not be put together from the checkpoint's tensors", checkpoint.folder, key
         )
-
-    linears = {target: entry for target, entry in packed.items() if not weight_map.is_stack(target)}
-    for target, entry in linears.items():
-        _adopt(model.get_submodule(owner_of(target)), entry, *act_quants[target])
-    for owner in dict.fromkeys(owner_of(target) for target in packed if target not in linears):
-        both = [act_quants[f"{owner}.{projection}"] for projection in PROJECTIONS]
-        _adopt_experts(model.get_submodule(owner), stacks.gating_of(weight_map.modules[owner]), both)
-    if activations != AS_STORED:
-        _keep_stored_activations(model, packed)
-    _restore_ties(model, weight_map, linears)
-    if packed:
-        mark(model)
-    vars(model.config).pop("quantization_config", None)
+    _restore_ties(model, weight_map, list(filter(weight_map.is_linear_weight, stored)))
     model.name_or_path = model.config.name_or_path = name
     remember_source(model, checkpoint.source)
-    return model
+    return (model, report) if wants_report else model
 
 
-def _packed_weights(checkpoint: Checkpoint, weight_map: WeightMap) -> dict[str, Entry]:
-    """Returns the weights that stay FP4: those of experts and plain Linears. Any other is dequantised."""
-    packed: dict[str, Entry] = {}
-    expanded = []
-    for name, place in weight_map.places.items():
-        if not (entry := checkpoint.entries[name]).scheme:
-            continue
-        target = place.targets[0]
-        holders = [
-            twin for twin in weight_map.ties[target] if twin == target or twin not in weight_map.filled
-        ]
-        layers = [weight_map.modules[owner_of(each)] for each in holders if weight_map.is_linear_weight(each)]
-        if weight_map.is_stack(target):
-            packed[target] = entry
-        elif place.is_whole and [type(layer) for layer in layers] == [torch.nn.Linear] * len(holders):
-            packed |= dict.fromkeys(holders, entry)
-        elif entry.scheme.has_unfused_rotations:
-            raise entry.error("has a Hadamard transform that only a plain Linear can run")
-        else:
-            expanded.append(name)
-    if expanded:
-        message = (
-            f"fp4kit: expanded to {checkpoint.dtype}, as no plain Linear holds them: {abbreviate(expanded)}"
-        )
-        warnings.warn(message, stacklevel=5)
-    return packed
+def _early_experts(
+    skeleton: Any, config: FP4Config | None, device_map: Any, spill: Spill | None
+) -> tuple[Any, ...]:
+    """Returns the experts to quantise before they are stacked, with how and where. A dense stack is huge."""
+    if config is None or config.calibration is not None:
+        return ()
+    selection = select(skeleton, config._recipe, config.skip, config.towers)
+    if isinstance(device_map, (dict, str)):
+        places = device_map.values() if isinstance(device_map, dict) else [device_map]
+        has_gpu = torch.cuda.is_available() and not set(map(str, places)) <= {"cpu", "disk"}
+        device_map = "cuda" if has_gpu else "cpu"
+    device = spill.device if spill else torch.device("cpu" if device_map is None else device_map)
+    return set(selection.experts), config._recipe, device
 
 
-def _act_quant(entry: Entry, asked: str | None) -> LayerActQuant:
-    assert entry.scheme is not None
-    kind = entry.scheme.activations if asked == AS_STORED else asked
-    if kind is None:
-        return None, None
-    if asked == AS_STORED and kind not in ACTIVATIONS:
-        raise entry.error(f"is meant for {kind} activations, which fp4kit does not have; leave them 16-bit")
+def _without_misfits(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
+    """Drops the dense tensors of another shape than the model's, which transformers then initialises."""
+    weight_map, entries = WeightMap(skeleton, checkpoint.entries), dict(checkpoint.entries)
+    for key, place in weight_map.places.items():
+        if (
+            place.is_whole
+            and not entries[key].scheme
+            and entries[key].shape != weight_map.tensors[place.targets[0]].shape
+        ):
+            del entries[key]
+    return dataclasses.replace(checkpoint, entries=entries)
+
+
+@contextlib.contextmanager
+def _naming_files(entries: dict[str, Entry]) -> Iterator[None]:
+    """Makes an error about one of the model's weights name the file's tensor instead."""
     try:
-        checks.activations(kind, entry.shape[-1])
-    except ValueError as error:
-        raise entry.error(f"cannot take {kind} activations: {error}") from None
-    if asked != AS_STORED or kind != "nvfp4":
-        return kind, None
-    if (scale := entry.read_input_scale()) is None:
-        raise entry.error(
-            "has a missing or zero input scale, so its activations cannot be as the checkpoint says"
-        )
-    return kind, scale
+        yield
+    except CheckpointError as error:
+        if error.file is None and error.tensor in entries:
+            raise entries[error.tensor].error(error.cause) from None
+        raise
 
 
-def _check_stacks_agree(
-    packed: dict[str, Entry], act_quants: dict[str, LayerActQuant], weight_map: WeightMap
-) -> None:
-    for target in filter(weight_map.is_stack, packed):
-        first, second = (act_quants[f"{owner_of(target)}.{projection}"][0] for projection in PROJECTIONS)
-        if first != second:
-            kinds = f"{first or '16-bit'} activations in one projection and {second or '16-bit'} in the other"
-            raise packed[target].error(f"has {kinds}; leave them 16-bit")
+def _readers(
+    checkpoint: Checkpoint, weight_map: WeightMap
+) -> tuple[dict[str, Entry], dict[str, Callable[[], Tensor]]]:
+    """Returns the model's weights that stay FP4, and a reader for each key. Other FP4 is dequantised."""
+    users, sources = direct_users(weight_map.modules), dict[str, list[Entry]]()
+    for key, place in weight_map.places.items():
+        sources.setdefault(place.targets[0], []).append(checkpoint.entries[key])
+    stored, readers, expanded = dict[str, Entry](), dict[str, Callable[[], Tensor]](), dict[str, str]()
+    for key, place in weight_map.places.items():
+        entry, target = checkpoint.entries[key], place.targets[0]
+        readers[key] = entry.read
+        if not entry.scheme:
+            continue
+        if weight_map.is_stack(target):
+            stored[target] = entry
+            continue
+        holders = [
+            twin
+            for each in place.targets
+            for twin in weight_map.ties[each]
+            if twin == each or twin not in weight_map.filled
+        ]
+        layers = [weight_map.modules[owner_of(each)] for each in holders]
+        if not all(map(weight_map.is_linear_weight, holders)):
+            reason = "no Linear holds it"
+        elif not (
+            place.is_whole
+            or (place.moves_rows and {each.scheme for each in sources[target]} == {entry.scheme})
+        ):
+            reason = "transformers rearranges it"
+        else:
+            reason = next(filter(None, (why_not_linear(layer, users) for layer in layers)), "")
+        if entry.scheme.has_unfused_rotations and (reason or {*map(type, layers)} != {torch.nn.Linear}):
+            raise entry.error("has a Hadamard transform that only a plain Linear can run")
+        if reason:
+            expanded[key], readers[key] = reason, functools.partial(_dequantized, entry, layers[0])
+        else:
+            stored |= dict.fromkeys(holders, entry)
+            readers[key] = entry.read if place.is_whole else functools.partial(_as_rows, entry)
+    if expanded:
+        warnings.warn(f"fp4kit: expanded to {checkpoint.dtype}: {by_reason(expanded)}", stacklevel=6)
+    return stored, readers
 
 
-def _on_weight_device(weight: Tensor, input_scale: Tensor | None) -> Tensor | None:
-    """Moves the scale to the weight's device. For an offloaded weight, the scale stays on the CPU."""
-    return input_scale if input_scale is None or weight.is_meta else input_scale.to(weight.device)
+def _dequantized(entry: Entry, layer: Any) -> Tensor:
+    return to_nk_order(layer, entry.read().dequantize()).contiguous()
 
 
-def _adopt_experts(module: Any, gating: Any, act_quants: list[LayerActQuant]) -> None:
-    weights = [getattr(module, projection) for projection in PROJECTIONS]
-    scales = [
-        _on_weight_device(weight, scale) for weight, (_, scale) in zip(weights, act_quants, strict=True)
-    ]
-    nn.Experts._adopt(module, weights, gating, act_quants[0][0], scales)
+def _as_rows(entry: Entry) -> Tensor:
+    return rows.encode(entry.read())
 
 
-def _adopt(layer: Any, entry: Entry, activations: str | None, input_scale: Tensor | None) -> None:
-    assert entry.scheme is not None
-    kind = RotatedLinear if entry.scheme.has_unfused_rotations else nn.Linear
-    kind._adopt(layer, layer.weight, activations, _on_weight_device(layer.weight, input_scale))
-    if kind is RotatedLinear:
-        layer.input_rotation = None if entry.scheme.fused_rotation else entry.scheme.input_rotation
-        layer.output_rotation = entry.scheme.output_rotation
-
-
-def _keep_stored_activations(model: Any, packed: dict[str, Entry]) -> None:
-    """Records the checkpoint's activation settings on the layers, so that `save_model` can write them."""
-    for target, entry in packed.items():
-        if kind := carry_over.activations_of(entry):
-            owner, _, leaf = target.rpartition(".")
-            stored = vars(model.get_submodule(owner)).setdefault("_stored_activations", {})
-            stored[leaf] = kind, entry.read_input_scale() if kind == "nvfp4" else None
-
-
-def _restore_ties(model: Any, weight_map: WeightMap, packed: dict[str, Entry]) -> None:
+def _restore_ties(model: Any, weight_map: WeightMap, packed: list[str]) -> None:
     """Ties weights that were stored twice if they are equal. If not, it unties them in the config."""
     for target in packed:
         layer = model.get_submodule(owner_of(target))
         for twin in weight_map.ties[target]:
             if (other := model.get_parameter(twin)) is layer.weight:
                 continue
-            if isinstance(other, FP4Tensor) and _are_equal(other, layer.weight):
+            if are_equal(other, layer.weight):
                 layer.weight = other
             else:
                 model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-
-
-def _are_equal(first: FP4Tensor, second: FP4Tensor) -> bool:
-    if first.is_meta or repr(first) != repr(second):
-        return False
-    parts = zip(*(each._portable().tensors.values() for each in (first, second)), strict=True)
-    return all(torch.equal(*pair) for pair in parts)

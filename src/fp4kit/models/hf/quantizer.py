@@ -1,76 +1,165 @@
-"""Registers fp4kit as a transformers quantiser, under a method name that no checkpoint uses."""
+"""fp4kit's transformers quantiser, which hands each weight that `from_pretrained` reads to an `Intake`.
+
+It is registered under a method name that no checkpoint uses. Pickled models name both its classes.
+"""
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
+from transformers import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from fp4kit.models import stacks
+from fp4kit.checkpoints import Entry
+from fp4kit.checkpoints.headers import Reader
+from fp4kit.models.hf import rows
+from fp4kit.models.intake import Intake
+from fp4kit.models.recipe import FP4Config
+from fp4kit.models.spill import Spill
 from fp4kit.models.structure import owner_of
+from fp4kit.nn.state import FP4Module, parts_of
+from fp4kit.tensor import FP4Tensor
 
 METHOD = "fp4kit"
 
 
 class Plan(QuantizationConfigMixin):
-    """The quantisation config for loading. Pickled models name this class, so it cannot move."""
+    """The quantisation config for a checkpoint that fp4kit has opened. It holds `Intake`'s arguments."""
 
     def __init__(
-        self, bytes_per_weight: Mapping[str, float] | None = None, untied: Collection[str] = ()
+        self,
+        stored: Mapping[str, Entry] | None = None,
+        activations: str | None = None,
+        config: FP4Config | None = None,
+        spill: Spill | None = None,
+        untied: Collection[str] = (),
     ) -> None:
         self.quant_method = METHOD
-        # The size of each parameter that will arrive packed.
-        self.bytes_per_weight = dict(bytes_per_weight or {})
-        self.untied = sorted(untied)
+        self.stored, self.activations, self.config, self.spill = stored or {}, activations, config, spill
+        # The tied weights that the checkpoint holds apart.
+        self.untied = untied
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": METHOD}
+
+    def __deepcopy__(self, memo: object) -> Plan:
+        return self
 
 
 @register_quantizer(METHOD)
 class Quantizer(HfQuantizer):
-    """The weights arrive as `FP4Tensor`s in the shape of dense ones, so there is nothing to convert."""
-
-    quantization_config: Plan
     is_trainable = True
     is_compileable = True
+    # It exists only during a load.
+    _intake: Intake | None = None
+    _device_map: Mapping[str, Any] | None = None
+    _error: Exception | None = None
+
+    def __init__(self, quantization_config: Plan | FP4Config, **kwargs: Any) -> None:
+        is_plan = isinstance(quantization_config, Plan)
+        super().__init__(quantization_config if is_plan else Plan(config=quantization_config), **kwargs)  # type: ignore[arg-type]
 
     def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
-        if isinstance(device_map, dict) and (
-            on_disk := [key for key, to in device_map.items() if to == "disk"]
-        ):
-            raise ValueError(
-                f"device_map puts {on_disk[0] or 'the model'} on disk, where FP4 weights cannot go"
-            )
-
-    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
-        """Returns a weight's size in bytes, by which `device_map="auto"` divides the model."""
-        return self.quantization_config.bytes_per_weight.get(param_name, param.element_size())
+        """Notes the device map. transformers calls this again once it has worked out an automatic one."""
+        self._device_map = device_map if isinstance(device_map, dict) else None
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if getattr(model.config, "distributed_config", None):
+            raise ValueError(
+                "transformers cannot shard FP4 weights; load the model, and call fp4kit.shard_model"
+            )
+        _check_dense(kwargs.get("checkpoint_files") or ())
         plan = self.quantization_config
-        for name in plan.bytes_per_weight:
-            module, leaf = model.get_submodule(owner_of(name)), name.rpartition(".")[2]
-            # Some initialisers compute with a weight before they notice that it was loaded.
-            module._is_hf_initialized = True
-            if stacks.is_stack(module):
-                # An FP4 stack is [E, N, K], whichever way round the dense one is.
-                setattr(module, leaf, torch.nn.Parameter(stacks.to_nk_order(module, getattr(module, leaf))))
         for target, source in list(model.all_tied_weights_keys.items()):
             if target in plan.untied and source in plan.untied:
                 del model.all_tied_weights_keys[target]
+        with torch.device("cpu"):
+            self._intake = Intake(model, plan.stored, plan.activations, plan.config, plan.spill)
+
+    def param_element_size(self, model: Any, param_name: str, param: Any) -> float:
+        """Returns a weight's size in bytes, by which `device_map="auto"` divides the model."""
+        return (self._intake and self._intake.bytes_per_weight(param_name)) or param.element_size()
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return self._intake is not None and self._intake.wants(param_name)
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Take(self)
+
+    def take(self, tensors: dict[str, Any], missing_keys: set[str], dtype: torch.dtype) -> dict[str, Tensor]:
+        """Passes tensors to the intake. Returns those that transformers is to place or offload itself."""
+        intake, stored, rest = self._intake, self.quantization_config.stored, {}
+        assert intake is not None
+        for name, value in tensors.items():
+            tensor = value[0] if isinstance(value, list) else value
+            if not intake.wants(name):
+                rest[name] = tensor
+                continue
+            if name in stored and not isinstance(tensor, FP4Tensor):
+                tensor = rows.decode(tensor, stored[name], dtype)
+            on_disk = list(filter(self._is_on_disk, intake.take(name, tensor)))
+            rest |= {
+                each + end: part for each in on_disk for end, part in parts_of(intake.weight(each)).items()
+            }
+            intake.empty(on_disk)
+            missing_keys.discard(name)
+        return rest
+
+    def _is_on_disk(self, name: str) -> bool:
+        places = self._device_map or {}
+        while name and name not in places:
+            name = owner_of(name)
+        return places.get(name) == "disk"
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        if self._error is not None:
+            raise self._error
+        assert self._intake is not None
+        self._intake.finish()
+        self._intake, self.quantization_config = None, Plan()
+        vars(model.config).pop("quantization_config", None)
+        # transformers refuses `half()` and `float()` under this flag, and an FP4 weight survives any cast.
+        model.is_quantized = False
+        if not any(isinstance(module, FP4Module) for module in model.modules()):
+            del model.hf_quantizer, model.quantization_method
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
-        logging.getLogger(METHOD).warning(
-            "Save an FP4 model with fp4kit.save_model, not with save_pretrained."
-        )
+        """Keeps transformers' own writer from the model. `models/pretrained.py` sends it to `save_model`."""
         return False
 
 
-def mark(model: Any) -> None:
-    """Tells transformers and PEFT that the model is quantised, and that `save_pretrained` must refuse it."""
-    model.hf_quantizer = Quantizer(Plan(), pre_quantized=False)
-    model.quantization_method = METHOD
-    # transformers refuses `half()` and `float()` under this flag, and an FP4 weight survives any cast.
-    model.is_quantized = False
+def _check_dense(files: Iterable[str]) -> None:
+    """Raises on quantised files. If transformers does not know their method, it reads them without scales."""
+    for file in (Path(file) for file in files if str(file).endswith(".safetensors")):
+        for stored in Reader().header(file).tensors.values():
+            if stored.name.endswith(".weight") and stored.dtype.startswith(("F8", "U8", "I8")):
+                raise stored.error(
+                    f"is {stored.dtype}; to quantise FP8 weights, call fp4kit.register() first"
+                )
+
+
+class _Take(ConversionOps):
+    def __init__(self, quantizer: Quantizer) -> None:
+        self._quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], **kwargs: Any) -> dict[str, Tensor]:
+        try:
+            return self._quantizer.take(input_dict, kwargs["missing_keys"], kwargs["config"].dtype)
+        except Exception as error:
+            self._quantizer._error = error
+            return _Failure(error)
+
+
+class _Failure(dict[str, Tensor]):
+    """Raises when transformers reads it. It would only log an error from `convert`, after the load."""
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def items(self) -> NoReturn:
+        raise self._error

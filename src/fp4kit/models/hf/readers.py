@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from fp4kit.checkpoints import CheckpointError, Entry
 from fp4kit.checkpoints.dialects import CompressedTensors, ModelOpt
 from fp4kit.checkpoints.write import Layers
-from fp4kit.models import stacks
+from fp4kit.models import linears, stacks
 from fp4kit.models.hf import architecture
 from fp4kit.models.hf.weight_map import WeightMap
 from fp4kit.models.structure import owner_of
@@ -73,8 +72,8 @@ def _with_compressed_tensors(weight_map: WeightMap, entries: Sequence[Entry]) ->
     for name in weight_map.missing():
         return f"fill {name} with random weights"
     for name, module in weight_map.modules.items():
-        patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
-        if patch and CompressedTensors.name in patch["quantization_methods"]:
+        # It makes a list of MLPs of Llama 4's experts, which a dense stack does not fill.
+        if stacks.is_stack(module) and stacks.is_presorted(module):
             return f"rebuild {name} and leave it empty"
     for entry in entries:
         if (place := weight_map.places.get(entry.name)) is None:
@@ -86,7 +85,9 @@ def _with_compressed_tensors(weight_map: WeightMap, entries: Sequence[Entry]) ->
             if entry.scheme.format == "nvfp4":
                 return "drop the experts' global scales"
         elif entry.scheme and not (
-            weight_map.is_linear_weight(target) and weight_map.renames_alike(entry.name, "_packed")
+            weight_map.is_linear_weight(target)
+            and not linears.is_conv1d(weight_map.modules[owner_of(target)])
+            and weight_map.renames_alike(entry.name, "_packed")
         ):
             return f"fill {target} with random weights"
     return None

@@ -1,0 +1,106 @@
+"""Gives a checkpoint's experts the form that the model holds them in: a stack for each projection."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import warnings
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4kit.checkpoints import Checkpoint, Entry, Scheme
+from fp4kit.checkpoints.errors import abbreviate
+from fp4kit.checkpoints.experts import STACKS, SeparateExperts, dense, restacked
+from fp4kit.core import checks
+from fp4kit.models import stacks
+from fp4kit.models.hf.weight_map import WeightMap
+from fp4kit.models.layers import to_nk_order
+from fp4kit.models.recipe import Recipe
+
+
+def with_stacks(
+    checkpoint: Checkpoint,
+    skeleton: Any,
+    key_mapping: Mapping[str, str] | None = None,
+    to_quantise: Container[str] = (),
+    recipe: Recipe | None = None,
+    device: torch.device | None = None,
+) -> Checkpoint:
+    """Returns the checkpoint with its experts stacked. A module's stacks are both FP4, or both dense.
+
+    Separate experts of the modules in `to_quantise` are quantised on `device`, each as it is read.
+    """
+    weight_map = WeightMap(skeleton, checkpoint.entries, key_mapping)
+    layers, expanded = [], []
+    for experts in SeparateExperts.among(checkpoint.entries.values()):
+        name = weight_map.stack_for(experts.layer)
+        if not name or stacks.unsupported_reason(module := weight_map.modules[name]):
+            continue
+        has_gate = stacks.has_gate(module)
+        count, hidden_size, intermediate_size = to_nk_order(module, module.down_proj).shape
+        experts.check(count, hidden_size, intermediate_size, has_gate)
+        if recipe and name in to_quantise:
+            _quantise(experts, has_gate, recipe, checkpoint.dtype, device)
+        # transformers stacks dense experts itself, if it knows their names.
+        if experts.has_fp4 or any(
+            each.name in weight_map.unexpected_keys for each in experts.members.values()
+        ):
+            made = experts.stacked(stacks.is_interleaved(module), has_gate)
+            if not all(entry.scheme for entry in made if len(entry.shape) == 3):
+                made = [_dense_stack(entry, module) if len(entry.shape) == 3 else entry for entry in made]
+                expanded += [experts.layer] * experts.has_fp4
+            layers.append((experts, made))
+    entries = {entry.name: entry for entry in restacked(checkpoint.entries.values(), layers)}
+
+    for key, entry in list(entries.items()):
+        layer, _, leaf = key.rpartition(".")
+        if entry.scheme and leaf in STACKS and (owner := weight_map.stack_for(layer)):
+            partners = (entries.get(f"{layer}.{each}", entry) for each in STACKS)
+            if not all(each.scheme for each in partners):
+                entries[key] = _dense_stack(entry, weight_map.modules[owner])
+                expanded.append(layer)
+    if expanded:
+        cause = "as they are not all FP4 of one kind"
+        warnings.warn(
+            f"fp4kit: expanded to {checkpoint.dtype}, {cause}: {abbreviate(expanded)}", stacklevel=6
+        )
+    return dataclasses.replace(checkpoint, entries=entries)
+
+
+def _quantise(
+    experts: SeparateExperts, has_gate: bool, recipe: Recipe, dtype: torch.dtype, device: torch.device | None
+) -> None:
+    """Replaces the members by FP4 ones, with the values that they would get as part of a stack."""
+
+    @functools.lru_cache(1)
+    def quantised(matrix: tuple[Entry, ...]) -> dict[str, Tensor]:
+        weights = {entry: entry.read().to(device, dtype) for entry in matrix}
+        for entry, weight in weights.items():
+            if cause := checks.why_not_finite(weight):
+                raise entry.error(cause)
+        scale = recipe.shared_scale(weights.values()) if recipe.has_global_scale else None
+        return {entry.name: recipe.quantize(weight, scale).cpu() for entry, weight in weights.items()}
+
+    def read(matrix: tuple[Entry, ...], name: str) -> Tensor:
+        return quantised(matrix).pop(name)
+
+    scheme = Scheme(recipe.format, input_rotation=recipe.rotation)
+    matrix_of = {entry.name: tuple(matrix) for matrix in experts.matrices(has_gate) for entry in matrix}
+    for key, entry in experts.members.items():
+        if matrix := matrix_of.get(entry.name):
+            reader = functools.partial(read, matrix, entry.name)
+            experts.members[key] = dataclasses.replace(
+                entry, storage=recipe.format, scheme=scheme, read=reader
+            )
+
+
+def _dense_stack(stack: Entry, module: Any) -> Entry:
+    def read() -> Tensor:
+        return to_nk_order(module, dense(stack.read())).contiguous()
+
+    count, *sides = stack.shape
+    shape = count, *sides[:: -1 if stacks.is_transposed(module) else 1]
+    return Entry(stack.name, stack.file, shape, "bf16", stack.nbytes, read)

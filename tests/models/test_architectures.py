@@ -1,0 +1,87 @@
+"""Every architecture quantises, runs, saves and reloads, and every route gives the same weights."""
+
+import copy
+import json
+import os
+
+import pytest
+import torch
+
+import fp4kit
+from fp4kit import FP4Tensor
+from tests import architectures
+from tests.models.test_commands import IN, OUT, in_a_scratch_folder, run  # noqa: F401
+from tests.models.test_save import assert_same_weights
+from tests.oracles import relative_error, values_of
+
+pytestmark = pytest.mark.filterwarnings("ignore:fp4kit. left unq", "error:fp4kit. (expanded|.* has no use)")
+# One of each way in which a model holds, names or uses its weights.
+SAMPLE = (
+    *("llama", "gpt2", "falcon", "bloom", "gpt_bigcode", "mamba", "rwkv", "recurrent_gemma", "olmo_hybrid"),
+    *("llama4", "nemotron_h", "ergo", "granitemoe", "gpt_oss", "hunyuan_v1_moe", "deepseek_v4", "jetmoe"),
+    *("hrm_text", "zamba2", "gemma3", "qwen3_vl_moe", "mistral_large4"),
+)
+KINDS = (
+    (*architectures.KINDS, *architectures.VISION_LANGUAGE)
+    if os.environ.get("FP4KIT_EVERY_ARCHITECTURE")
+    else SAMPLE
+)
+# The least share of the blocks' matrices that becomes FP4, where it is not 0.9.
+SHARES = {"deepseek_v4": 0.8, "inkling_text": 0.8, "recurrent_gemma": 0.85, "rwkv": 0.65}
+# Their experts are in layouts of their own, and stay dense.
+SHARES |= {"dbrx": 0.15, "jetmoe": 0.05}
+
+
+def packed(model):
+    return {name: each for name, each in model.named_parameters() if isinstance(each, FP4Tensor)}
+
+
+def dense_twin(model, original):
+    """`original` in fp32, with the model's FP4 values in place of its own."""
+    twin = copy.deepcopy(original).float()
+    for name, weight in packed(model).items():
+        held, owner = twin.get_parameter(name), twin.get_submodule(name.rpartition(".")[0])
+        is_transposed = getattr(
+            owner, "is_transposed", type(owner).__name__ in ("Conv1D", "Llama4TextExperts")
+        )
+        held.data = (values_of(weight).mT if is_transposed else values_of(weight)).to(held).contiguous()
+    return twin
+
+
+def share_packed(model):
+    towers = ("vis", "audio", "image", "adapter", "projector")
+    matrices = [
+        each
+        for name, each in model.named_parameters()
+        if each.dim() > 1
+        and any(map(str.isdigit, name.split(".")))
+        and not any(word in name for word in (*towers, "embed"))
+    ]
+    return sum(each.numel() for each in matrices if isinstance(each, FP4Tensor)) / sum(
+        map(torch.numel, matrices)
+    )
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_from_end_to_end(kind):
+    if (miniature := architectures.miniature(kind)) is None:
+        pytest.skip("this transformers has no such model, or it does not shrink")
+    miniature.save_pretrained(IN)
+    format = "mxfp4" if KINDS.index(kind) % 3 == 2 else "nvfp4"
+    original = type(miniature).from_pretrained(IN)
+
+    model = fp4kit.quantize_model(copy.deepcopy(original), format)
+    assert share_packed(model) > SHARES.get(kind, 0.9)
+    expected = architectures.logits(dense_twin(model, original))
+    assert relative_error(architectures.logits(copy.deepcopy(model).float()), expected) < 1e-4
+
+    model.save_pretrained("saved")
+    summary = json.loads(run("quantize", IN, OUT, "--format", format, "--device", "cpu", "--json").stdout)
+    dense = {name for name, each in model.named_modules() if type(each) is torch.nn.Linear}
+    assert summary["left_dense"].keys() >= dense
+    on_loading = type(miniature).from_pretrained(IN, quantization_config=fp4kit.FP4Config(format))
+    for other in (on_loading, fp4kit.load_model("saved"), fp4kit.load_model(OUT)):
+        assert_same_weights(model, other)
+        # transformers 5.17 cannot run DeepSeek-V4 in bf16 once it has loaded it.
+        assert kind == "deepseek_v4" or architectures.logits(copy.deepcopy(other)).isfinite().all()
+        assert relative_error(architectures.logits(other.float()), expected) < 1e-4
