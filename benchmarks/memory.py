@@ -27,7 +27,7 @@ from safetensors.torch import save_file
 
 import fp4kit
 from fp4kit import cli
-from fp4kit.checkpoints.shards import numbered
+from fp4kit.checkpoints.shards import INDEX, numbered
 from fp4kit.core.environment import describe, find_device
 
 WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -52,8 +52,11 @@ def write_model(folder: Path, sizes: dict[str, int]) -> None:
     def filled(shape: torch.Size) -> torch.Tensor:
         return noise.repeat(shape.numel() // len(noise) + 1)[: shape.numel()].view(shape)
 
+    homes: dict[str, str] = {}
     for file, names in zip(numbered("model", len(shards), ".safetensors"), shards, strict=True):
         save_file({name: filled(tensors[name].shape) for name in names}, folder / file)
+        homes |= dict.fromkeys(names, file)
+    (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
 
 def quantize(source: Path, out: Path, device: str) -> None:

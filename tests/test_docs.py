@@ -18,6 +18,7 @@ import fp4kit
 from fp4kit.dispatch import tuning
 from tests import pages, public, tiny
 from tests.models.test_commands import run
+from tests.models.test_native import may_register  # noqa: F401
 from tests.models.test_sharding import LOOPBACK, RENDEZVOUS, TORCHRUN
 from tests.pages import PAGES, ROOT
 
@@ -77,11 +78,16 @@ def has_examples(page):
 
 
 @pytest.mark.filterwarnings("ignore:fp4kit.*tokens asked for")
+@pytest.mark.usefixtures("may_register")
 @pytest.mark.parametrize("page", list(filter(has_examples, PAGES)))
 def test_a_pages_examples_run_in_order(page, belongings, tmp_path, monkeypatch, clean_memory):
     # The README is where that checkpoint comes from.
     made_here = shutil.ignore_patterns(*["smollm2-nvfp4"] * (page == "README.md"))
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "home", ignore=made_here))
+    if page == "docs/diffusers.md":
+        from tests.models.test_diffusers import whole_flux
+
+        whole_flux().save_pretrained("black-forest-labs/FLUX.1-schnell")
     scope = {}
     for language, text in pages.blocks(page):
         if language == "python":

@@ -22,7 +22,7 @@ SAMPLE = (
     *("hrm_text", "zamba2", "gemma3", "qwen3_vl_moe", "mistral_large4"),
 )
 KINDS = (
-    (*architectures.KINDS, *architectures.VISION_LANGUAGE)
+    sorted({*architectures.KINDS, *architectures.VISION_LANGUAGE})
     if os.environ.get("FP4KIT_EVERY_ARCHITECTURE")
     else SAMPLE
 )

@@ -8,9 +8,10 @@ import torch
 
 import fp4kit
 from fp4kit import CheckpointError, FP4Config
+from tests import tiny
 from tests.models.test_architectures import dense_twin, packed
 from tests.models.test_commands import IN, OUT, in_a_scratch_folder, run  # noqa: F401
-from tests.models.test_native import registered  # noqa: F401
+from tests.models.test_native import may_register, registered  # noqa: F401
 from tests.models.test_save import assert_same_weights, contents
 from tests.oracles import assert_same, relative_error
 
@@ -34,6 +35,19 @@ def flux():
         diffusers.FlowMatchEulerDiscreteScheduler(), vae.eval(), transformer=transformer.eval(), **PARTS
     )
     pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def whole_flux():
+    """With text encoders and tokenizers, so that it loads with no more arguments."""
+    sizes = {"vocab_size": 288, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    encoders = (
+        tiny.transformers.CLIPTextModel(tiny.transformers.CLIPTextConfig(**sizes, intermediate_size=32)),
+        tiny.transformers.T5EncoderModel(tiny.transformers.T5Config(**sizes, d_ff=32)),
+    )
+    (pipe := flux()).register_modules(
+        **dict(zip(PARTS, (*encoders, tiny.tokenizer(), tiny.tokenizer()), strict=True))
+    )
     return pipe
 
 
@@ -87,6 +101,15 @@ def test_it_quantises_saves_loads_and_runs_in_its_pipeline(registered, device): 
     ):
         assert_same_weights(pipe.transformer, other)
     assert relative_error(draw(again), image.double()) < 1e-5
+
+
+def test_its_text_encoder_may_be_fp4_too(registered):  # noqa: F811
+    whole_flux().save_pretrained(IN)
+    pipe = diffusers.FluxPipeline.from_pretrained(IN)
+    fp4kit.quantize_model(pipe.text_encoder_2)
+    pipe.save_pretrained(OUT)
+    assert_same_weights(pipe.text_encoder_2, diffusers.FluxPipeline.from_pretrained(OUT).text_encoder_2)
+    assert {file.name for file in (OUT / "text_encoder_2").iterdir()} == {"config.json", "model.safetensors"}
 
 
 def test_diffusers_alone_raises():

@@ -24,7 +24,7 @@ from tests.oracles import assert_same, relative_error
 from tests.tiny import transformers
 
 accelerate = pytest.importorskip("accelerate")
-pytestmark = pytest.mark.filterwarnings("error:fp4kit. (expanded|left unq|.* has no use)")
+pytestmark = pytest.mark.filterwarnings("error:fp4kit. (expanded|.* has no use)")
 
 
 def from_pretrained(*args, **options):
@@ -32,18 +32,22 @@ def from_pretrained(*args, **options):
 
 
 @pytest.fixture
-def registered(monkeypatch):
-    """`register()`, undone after the test."""
+def may_register(monkeypatch):
+    """Undoes any `register()` after the test."""
     kinds = [
         (transformers.PreTrainedModel, "from_pretrained"),
         (transformers.quantizers.AutoQuantizationConfig, "from_dict"),
     ]
     for kind, name in [*kinds, *[(each.ModelMixin, "from_pretrained") for each in _diffusers()]]:
         monkeypatch.setattr(kind, name, vars(kind)[name])
-    fp4kit.register()
-    fp4kit.register()
     yield
     register.install.cache_clear()
+
+
+@pytest.fixture
+def registered(may_register):
+    fp4kit.register()
+    fp4kit.register()
 
 
 def _diffusers():
@@ -208,7 +212,8 @@ def test_every_tool_opens_a_checkpoint_by_its_path(registered, device, draft):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt_oss_mxfp4", "moe_qwen3_ct_nvfp4", "quark_nvfp4_w4a4", "ct_mxfp4_w4a16_hadamard"]
+    "name",
+    ["gpt_oss_mxfp4", "moe_qwen3_ct_nvfp4", "quark_nvfp4_w4a4", "torchao_mixed", "ct_mxfp4_w4a16_hadamard"],
 )
 def test_other_libraries_checkpoints_open_by_their_paths(registered, name):
     assert_same_weights(fp4kit.load_model(golden_folder(name)), from_pretrained(golden_folder(name)))
@@ -318,6 +323,16 @@ def test_save_pretrained_writes_what_save_model_does():
     assert not Path("elsewhere").exists()
 
 
+def test_a_source_in_a_subfolder_is_not_written_over_or_copied():
+    tiny.model().save_pretrained(IN / "encoder")
+    before, model = contents(IN), from_pretrained(IN, subfolder="encoder", quantization_config=FP4Config())
+    with pytest.raises(CheckpointError, match="holds the source"):
+        model.save_pretrained(IN / "encoder")
+    assert contents(IN) == before
+    model.save_pretrained(OUT)
+    assert not (OUT / "encoder").exists()
+
+
 def test_a_tokenizer_that_was_saved_first_stays():
     model, tokenizer = from_pretrained(source(), quantization_config=FP4Config()), tiny.tokenizer()
     tokenizer.add_tokens(["<mine>"])
@@ -363,7 +378,6 @@ def test_the_command_reads_one_expert_at_a_time(monkeypatch):
     assert max(peaks) == 2
 
 
-@pytest.mark.filterwarnings("always:fp4kit. left")
 @pytest.mark.parametrize("flags", [(), ("--towers",)])
 def test_the_summary_says_what_stays_dense(flags):
     source(Draft.dense(tiny.model("llava")))
@@ -422,6 +436,27 @@ def test_an_offloaded_model_runs_and_saves(device, kind, how):
         with torch.no_grad():
             assert_same(offloaded(tiny.TOKENS.to(device)).logits.cpu(), expected)
     offloaded.save_pretrained("saved")
+    assert_same_weights(model, fp4kit.load_model("saved"))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_tied_head_is_offloaded_and_saved_once(is_packed):
+    (model := tiny.model(tie_word_embeddings=True)).save_pretrained(IN)
+    fp4kit.quantize_model(model).save_pretrained(OUT)
+    names = ("lm_head", "model.embed_tokens", "model.layers", "model.norm", "model.rotary_emb")
+    options = {
+        "device_map": {name: "disk" if name in names[:2] else "cpu" for name in names},
+        "offload_folder": "offload",
+    }
+    loaded = (
+        fp4kit.load_model(OUT, **options)
+        if is_packed
+        else from_pretrained(IN, quantization_config=FP4Config(), **options)
+    )
+    with torch.no_grad():
+        assert_same(loaded(tiny.TOKENS).logits, tiny.logits(fp4kit.load_model(OUT) if is_packed else model))
+    loaded.save_pretrained("saved")
+    assert stated_in(Path("saved"))["tie_word_embeddings"]
     assert_same_weights(model, fp4kit.load_model("saved"))
 
 

@@ -12,7 +12,7 @@ from tests import architectures, tiny
 from tests.drafts import MO, QUARK, Draft, Q, quant_config
 from tests.models.test_architectures import packed
 from tests.models.test_commands import IN, OUT, in_a_scratch_folder, run  # noqa: F401
-from tests.models.test_native import from_pretrained, registered  # noqa: F401
+from tests.models.test_native import from_pretrained, may_register, registered  # noqa: F401
 from tests.models.test_readers import miniature
 from tests.models.test_save import assert_same_weights, stated_in
 from tests.oracles import assert_same, relative_error

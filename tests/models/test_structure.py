@@ -242,6 +242,10 @@ def test_unusual_layers_calibrate(device, kind):
         assert after < 0.95 * before
 
 
+def test_calibration_turns_off_a_cache_that_only_keyword_arguments_reach():
+    assert packed(fp4kit.quantize_model(miniature("granitemoehybrid"), calibration=[text(0)]))
+
+
 def test_gradients_reach_the_input_of_unusual_experts():
     for kind in ("llama4_text", "nemotron_h"):
         original = miniature(kind).float()

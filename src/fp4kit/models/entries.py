@@ -12,7 +12,7 @@ from fp4kit.checkpoints import CheckpointError, Entry, Scheme
 from fp4kit.checkpoints.dialects import CompressedTensors, WritableDialect
 from fp4kit.core.activations import without_auto
 from fp4kit.models.spill import Spill
-from fp4kit.models.structure import owner_of, tensors_of, ties
+from fp4kit.models.structure import are_equal, owner_of, tensors_of, ties
 from fp4kit.nn.offload import offloaded_tensors
 from fp4kit.tensor import FP4Tensor, PackedTensor
 
@@ -20,20 +20,36 @@ from fp4kit.tensor import FP4Tensor, PackedTensor
 def entries_of(model: Any, dialect: type[WritableDialect] | None, spill: Spill | None) -> dict[str, Entry]:
     """Returns the entries to save, by the model's names. It omits dense ones that loading ties again."""
     tensors, modules = tensors_of(model), dict(model.named_modules(remove_duplicate=False))
-    twins, declared = ties(tensors), getattr(model, "all_tied_weights_keys", {})
+    twins, restored = ties(tensors), kept_ties(model)
     if not any(isinstance(tensor, FP4Tensor) for tensor in tensors.values()):
         raise CheckpointError(f"the {type(model).__name__} has no FP4 weights; call quantize_model first")
     entries = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, PackedTensor) and not isinstance(tensor, FP4Tensor):
             raise CheckpointError(f"is a {type(tensor).__name__}, which no dialect can express", tensor=name)
-        is_restored = declared.get(name) in twins[name] and not isinstance(tensor, FP4Tensor)
+        is_restored = name in restored and not isinstance(tensor, FP4Tensor)
         if is_restored or name in (getattr(model, "_keys_to_ignore_on_save", None) or ()):
             continue
         layer = modules[owner_of(name)]
         read = (spill and spill.reader([name, *twins[name]], tensor)) or _reader(layer, name, tensor)
         entries[name] = _entry(dialect or CompressedTensors, name, tensor, layer, read)
     return entries
+
+
+def kept_ties(model: Any) -> set[str]:
+    """Returns the weights that transformers would tie to another on loading, and that still are tied."""
+    tensors = tensors_of(model)
+
+    def is_tied(names: tuple[str, str]) -> bool:
+        first, second = (tensors[name] for name in names)
+        if first is second or not (first.is_meta or second.is_meta):
+            return first is second
+        # accelerate gives each offloaded layer a parameter of its own.
+        return are_equal(
+            *(_reader(model.get_submodule(owner_of(name)), name, tensors[name])() for name in names)
+        )
+
+    return {target for target, _ in filter(is_tied, getattr(model, "all_tied_weights_keys", {}).items())}
 
 
 def _reader(layer: Any, name: str, tensor: Tensor) -> Callable[[], Tensor]:

@@ -110,7 +110,7 @@ def _batch(item: Any, model: Any) -> Batch:
             kwargs["input_ids"] = _checked(tokens, model)
             if model.config.is_encoder_decoder:
                 kwargs.setdefault("decoder_input_ids", kwargs["input_ids"])
-    if "use_cache" in takes:
+    if "use_cache" in takes or (is_open and is_from_transformers(model) and model.can_generate()):
         kwargs["use_cache"] = False
     return Batch((), kwargs, None if mask is None or mask.all() else mask)
 

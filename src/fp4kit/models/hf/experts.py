@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,18 +21,18 @@ from fp4kit.models.layers import to_nk_order
 from fp4kit.models.recipe import Recipe
 
 
-def with_stacks(
-    checkpoint: Checkpoint,
-    skeleton: Any,
-    key_mapping: Mapping[str, str] | None = None,
-    to_quantise: Container[str] = (),
-    recipe: Recipe | None = None,
-    device: torch.device | None = None,
-) -> Checkpoint:
-    """Returns the checkpoint with its experts stacked. A module's stacks are both FP4, or both dense.
+class ToQuantise(NamedTuple):
+    """The modules whose separate experts are quantised one by one as they are read. A dense stack is huge."""
 
-    Separate experts of the modules in `to_quantise` are quantised on `device`, each as it is read.
-    """
+    modules: Container[str]
+    recipe: Recipe
+    device: torch.device
+
+
+def with_stacks(
+    checkpoint: Checkpoint, skeleton: Any, key_mapping: Mapping[str, str] | None, early: ToQuantise | None
+) -> Checkpoint:
+    """Returns the checkpoint with its experts stacked. A module's stacks are both FP4, or both dense."""
     weight_map = WeightMap(skeleton, checkpoint.entries, key_mapping)
     layers, expanded = [], []
     for experts in SeparateExperts.among(checkpoint.entries.values()):
@@ -42,8 +42,8 @@ def with_stacks(
         has_gate = stacks.has_gate(module)
         count, hidden_size, intermediate_size = to_nk_order(module, module.down_proj).shape
         experts.check(count, hidden_size, intermediate_size, has_gate)
-        if recipe and name in to_quantise:
-            _quantise(experts, has_gate, recipe, checkpoint.dtype, device)
+        if early and name in early.modules:
+            _quantise(experts, has_gate, early.recipe, checkpoint.dtype, early.device)
         # transformers stacks dense experts itself, if it knows their names.
         if experts.has_fp4 or any(
             each.name in weight_map.unexpected_keys for each in experts.members.values()
@@ -71,7 +71,7 @@ def with_stacks(
 
 
 def _quantise(
-    experts: SeparateExperts, has_gate: bool, recipe: Recipe, dtype: torch.dtype, device: torch.device | None
+    experts: SeparateExperts, has_gate: bool, recipe: Recipe, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Replaces the members by FP4 ones, with the values that they would get as part of a stack."""
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
 from fp4kit.models.hf import architecture, logs, rows
-from fp4kit.models.hf.experts import with_stacks
+from fp4kit.models.hf.experts import ToQuantise, with_stacks
 from fp4kit.models.hf.origin import remember_source
 from fp4kit.models.hf.quantizer import Plan
 from fp4kit.models.hf.weight_map import WeightMap
@@ -26,6 +26,8 @@ from fp4kit.models.selection import by_reason, select, why_not_linear
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import are_equal, owner_of
 from fp4kit.models.weight_uses import direct_users
+
+_AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def load_checkpoint(
     if config is not None:
         activations = config._recipe.activations
     checkpoint = with_stacks(
-        checkpoint, skeleton, key_mapping, *_early_experts(skeleton, config, device_map, spill)
+        checkpoint, skeleton, key_mapping, _to_quantise(skeleton, config, device_map, spill)
     )
     weight_map = WeightMap(skeleton, checkpoint.entries, key_mapping)
     weight_map.check(checkpoint, is_exact)
@@ -90,26 +92,29 @@ def load_checkpoint(
         spill.sources = wholes
     # A quantised head is no longer the embedding, whatever the config says.
     untied = {twin for target in stored for twin in weight_map.ties[target] if twin in weight_map.filled}
+    plan = Plan(stored, activations, config, spill, untied) if stored or config else None
     count_one = functools.partial(advance, len(weight_map.places))
     wants_report = options.pop("output_loading_info", False)
-    options["generation_config"] = options.get("generation_config") or architecture.generation_config(
-        checkpoint
-    )
+    if options.get("generation_config") is None:
+        options["generation_config"] = architecture.generation_config(checkpoint)
     # Hub kernels would run code from the hub.
     options.setdefault("use_kernels", False)
+
+    state = {weight_map.places[key].key: _LazyTensor(read, count_one) for key, read in readers.items()}
+    if options.get("offload_folder") and (not isinstance(device_map, dict) or "disk" in device_map.values()):
+        # transformers offloads only what it reads, so a tied weight must come under each of its names.
+        for target, entry in wholes.items():
+            twins = () if entry.scheme else set(weight_map.ties[target]) - weight_map.filled
+            state |= dict.fromkeys(twins, _LazyTensor(entry.read, lambda: None))
 
     with _naming_files(wholes):
         model, report = type(skeleton).from_pretrained(
             None,
             *model_args,
             config=skeleton.config,
-            state_dict={
-                weight_map.places[key].key: _LazyTensor(read, count_one) for key, read in readers.items()
-            },
+            state_dict=state,
             # Passing this here, and not in the config, makes transformers load in order and without threads.
-            quantization_config=Plan(stored, activations, config, spill, untied)
-            if stored or config
-            else None,
+            quantization_config=plan,
             dtype=checkpoint.dtype,
             device_map=device_map,
             output_loading_info=True,
@@ -127,19 +132,23 @@ def load_checkpoint(
     return (model, report) if wants_report else model
 
 
-def _early_experts(
+def _to_quantise(
     skeleton: Any, config: FP4Config | None, device_map: Any, spill: Spill | None
-) -> tuple[Any, ...]:
-    """Returns the experts to quantise before they are stacked, with how and where. A dense stack is huge."""
+) -> ToQuantise | None:
     if config is None or config.calibration is not None:
-        return ()
-    selection = select(skeleton, config._recipe, config.skip, config.towers)
-    if isinstance(device_map, (dict, str)):
-        places = device_map.values() if isinstance(device_map, dict) else [device_map]
-        has_gpu = torch.cuda.is_available() and not set(map(str, places)) <= {"cpu", "disk"}
-        device_map = "cuda" if has_gpu else "cpu"
-    device = spill.device if spill else torch.device("cpu" if device_map is None else device_map)
-    return set(selection.experts), config._recipe, device
+        return None
+    device = spill.device if spill else _first_gpu(device_map)
+    return ToQuantise(
+        set(select(skeleton, config._recipe, config.skip, config.towers).experts), config._recipe, device
+    )
+
+
+def _first_gpu(device_map: Any) -> torch.device:
+    """Returns a GPU that the map uses, or else the CPU."""
+    for place in device_map.values() if isinstance(device_map, dict) else [device_map]:
+        if torch.cuda.is_available() and str(place) not in ("None", "cpu", "disk"):
+            return torch.device("cuda" if place in _AUTOMATIC else place)
+    return torch.device("cpu")
 
 
 def _without_misfits(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
@@ -215,7 +224,8 @@ def _dequantized(entry: Entry, layer: Any) -> Tensor:
 
 
 def _as_rows(entry: Entry) -> Tensor:
-    return rows.encode(entry.read())
+    weight: Any = entry.read()
+    return rows.encode(weight)
 
 
 def _restore_ties(model: Any, weight_map: WeightMap, packed: list[str]) -> None:

@@ -19,9 +19,9 @@ from fp4kit.checkpoints import (
     kv_cache,
     staging,
 )
-from fp4kit.checkpoints.config import CONFIG_FILE
+from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.experts import SeparateExperts
-from fp4kit.checkpoints.read import open_checkpoint
+from fp4kit.checkpoints.read import declares_fp4, open_checkpoint
 from fp4kit.checkpoints.sources import Folder, Repository, locate
 from fp4kit.checkpoints.weights import FP8
 from fp4kit.models.hf import architecture
@@ -50,6 +50,7 @@ class Origin:
         self.checkpoint: Checkpoint | None = None
         # The model that the source describes, if transformers can build it.
         self.skeleton: Any = None
+        self._dense_configs: list[Path] = []
         stated = model.config.name_or_path, getattr(model.config, "_commit_hash", None)
         name, revision = getattr(model, "_fp4kit_source", stated)
         if not name:
@@ -64,6 +65,8 @@ class Origin:
             return
         # A model from a subfolder, such as a diffusers pipeline's text encoder, names the folder above it.
         if not source.only and not (source.folder / CONFIG_FILE).exists():
+            configs = (Section.read(file) for file in source.folder.glob(f"*/{CONFIG_FILE}"))
+            self._dense_configs = [config.file for config in configs if not declares_fp4(config)]
             return
         self.source = source
         # transformers also loads what fp4kit does not open, such as pickles.
@@ -74,7 +77,7 @@ class Origin:
     def check_target(self, path: Path, entries: list[Entry]) -> None:
         """Raises if `path` is the source, unless the same FP4 weights are written and nothing is lost."""
         if self.source is None:
-            return
+            return staging.check_target(path, True, self._dense_configs)
         source = self.checkpoint
         is_same = source and _fp4_size(entries) == _fp4_size(list(source.entries.values()))
         if not (source and is_same and not carry_over.changes(source)):

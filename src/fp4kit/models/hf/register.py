@@ -20,12 +20,13 @@ import torch
 
 from fp4kit.checkpoints import CheckpointError, aux_files, dialects, sources
 from fp4kit.checkpoints.config import CONFIG_FILE, Section
-from fp4kit.checkpoints.read import declares_fp4, find_quant_config
+from fp4kit.checkpoints.read import declares_fp4, find_quant_config, open_checkpoint
 from fp4kit.models.api import load
 from fp4kit.models.recipe import FP4Config
 
 # Whether this call has been left to the library's own loader.
 _is_stock = contextvars.ContextVar("is_stock", default=False)
+_WHERE = ("revision", "subfolder", *sources.HUB_OPTIONS)
 # They say how to find or read files, which fp4kit does in its own way.
 _UNUSED = ("proxies", "variant", "use_safetensors", "code_revision", "_commit_hash", "tqdm_class")
 
@@ -66,25 +67,25 @@ def _from_pretrained(
     stock: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
 ) -> Any:
     source, asked = pretrained_model_name_or_path, options.get("quantization_config")
-    is_diffusers = not hasattr(cls, "config_class")
-    where = {key: options[key] for key in ("revision", "subfolder", *sources.HUB_OPTIONS) if options.get(key)}
+    is_diffusers, is_ours = not hasattr(cls, "config_class"), False
+    where = {key: options[key] for key in _WHERE if options.get(key)}
     adapter_options = dict(options.get("adapter_kwargs") or {})
-    adapter, is_ours = adapter_options.pop("_adapter_model_path", None), False
+    adapter = adapter_options.pop("_adapter_model_path", None)
     # Another library's config, such as `Mxfp4Config(dequantize=True)`, asks for that library.
-    is_open = (
-        asked is None or isinstance(asked, FP4Config) or getattr(asked, "quant_method", None) == "fp4kit"
-    )
-    if source and is_open and not options.get("gguf_file"):
+    if (
+        source
+        and not options.get("gguf_file")
+        and (asked is None or type(asked).__module__.startswith("fp4kit."))
+    ):
+        # The stock loader has its own errors for what cannot be found or read.
         with contextlib.suppress(CheckpointError):
             config = _config_of(source, where)
             if adapter is None and (own := Section.read(config.file.with_name(aux_files.ADAPTER_CONFIG))):
-                adapter = source
-                if not config:
-                    config = _config_of(source := own.get("base_model_name_or_path", str, ""), where)
+                adapter, source = source, source if config else own.get("base_model_name_or_path", str, "")
+                config = _config_of(source, where)
             # transformers itself takes an `FP4Config` to a dense checkpoint.
-            is_ours = declares_fp4(config) or (
-                isinstance(asked, FP4Config) and (is_diffusers or bool(find_quant_config(config)))
-            )
+            needs_us = isinstance(asked, FP4Config) and (is_diffusers or bool(find_quant_config(config)))
+            is_ours = needs_us or _is_fp4(config, os.path.isdir(source))
     if not is_ours:
         token = _is_stock.set(True)
         try:
@@ -92,9 +93,10 @@ def _from_pretrained(
         finally:
             _is_stock.reset(token)
 
-    adapter_name = options.get("adapter_name", "default")
-    dropped = (*_UNUSED, "revision", "subfolder", *sources.HUB_OPTIONS, "adapter_kwargs", "adapter_name")
-    options = {key: value for key, value in options.items() if key not in dropped}
+    adapter_name = options.pop("adapter_name", "default")
+    options = {
+        key: value for key, value in options.items() if key not in (*_UNUSED, *_WHERE, "adapter_kwargs")
+    }
     options["quantization_config"] = asked if isinstance(asked, FP4Config) else None
     if is_diffusers and not (options.get("dtype") or options.get("torch_dtype")):
         # As for the pipeline's other parts.
@@ -106,6 +108,15 @@ def _from_pretrained(
         model = result[0] if isinstance(result, tuple) else result
         model.load_adapter(adapter, adapter_name=adapter_name, adapter_kwargs=adapter_options)
     return result
+
+
+def _is_fp4(config: Section, is_local: bool) -> bool:
+    """Goes by the quantisation config. In a folder that has none, the tensors' headers decide."""
+    if find_quant_config(config) or not (is_local and any(config.file.parent.glob("*.safetensors"))):
+        return declares_fp4(config)
+    return any(
+        entry.scheme for entry in open_checkpoint(config.file.parent, headers_only=True).entries.values()
+    )
 
 
 def _located(source: Any, where: dict[str, Any]) -> dict[str, Any]:

@@ -12,11 +12,10 @@ from typing import Any
 from fp4kit.checkpoints import aux_files, staging
 from fp4kit.checkpoints.read import without_quantisation
 from fp4kit.checkpoints.write import Destination, write_checkpoint
-from fp4kit.models.entries import entries_of
+from fp4kit.models.entries import entries_of, kept_ties
 from fp4kit.models.hf import names, readers
 from fp4kit.models.hf.origin import Origin
 from fp4kit.models.spill import Spill
-from fp4kit.models.structure import tensors_of
 
 
 def save_checkpoint(
@@ -41,8 +40,7 @@ def save_checkpoint(
 def _config(model: Any) -> dict[str, Any]:
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    tensors = tensors_of(model)
-    if any(tensors[target] is not tensors[source] for target, source in model.all_tied_weights_keys.items()):
+    if model.all_tied_weights_keys.keys() - kept_ties(model):
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return without_quantisation(json.loads(config.to_json_string()))
 

@@ -45,7 +45,7 @@ class Place(NamedTuple):
         return not self.operations
 
     @property
-    def keeps_stack(self) -> bool:
+    def passes_unchanged(self) -> bool:
         """Whether a tensor that already has the model's shape arrives unchanged."""
         return all(getattr(each, "check_dims", False) for each in self.operations)
 
@@ -163,7 +163,7 @@ class WeightMap:
         target, reason = place.targets[0], None
         if stacks.is_stack(module := self.modules[owner_of(target)]):
             reason = stacks.unsupported_reason(module)
-        if not reason and self.is_stack(target) and len(entry.shape) == 3 and place.keeps_stack:
+        if not reason and self.is_stack(target) and len(entry.shape) == 3 and place.passes_unchanged:
             return self._check_fit(entry, target)
         if self.is_stack(target) or (".experts." in entry.name and not self.is_linear_weight(target)):
             reason = reason or f"{type(module).__name__} holds them in an unknown layout"
