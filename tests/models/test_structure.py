@@ -147,6 +147,35 @@ def test_a_router_is_found_whatever_its_name():
     assert found == {"specialists", "generalist"}
 
 
+class OwnExperts(nn.Module):
+    """They state no layout, as in a checkpoint's own code."""
+
+    def __init__(self, weighs_input):
+        super().__init__()
+        self.gate_up_proj, self.down_proj = (
+            nn.Parameter(torch.randn(3, k, n) / 8) for k, n in ((64, 64), (32, 64))
+        )
+        self.act_fn, self.weighs_input = nn.GELU(), weighs_input
+
+    def forward(self, x, chosen, shares):
+        before, after = (shares[..., None], 1) if self.weighs_input else (1, shares[..., None])
+        gate, up = ((x[:, None] * before)[..., None, :] @ self.gate_up_proj[chosen]).chunk(2, -1)
+        return (((self.act_fn(gate) * up) @ self.down_proj[chosen])[..., 0, :] * after).sum(1)
+
+
+@pytest.mark.filterwarnings("ignore::fp4kit.SlowPathWarning")
+def test_experts_that_state_no_layout_are_judged_by_what_they_compute(device):
+    original = OwnExperts(False).to(device)
+    model = fp4kit.quantize_model(copy.deepcopy(original))
+    for name, weight in packed(model).items():
+        original.get_parameter(name).data = weight.dequantize().mT
+    x, (shares, chosen) = torch.randn(5, 64, device=device), torch.rand(5, 3, device=device).topk(2)
+    assert len(packed(model)) == 2
+    assert relative_error(model(x, chosen, shares), original(x, chosen, shares).double()) < 1e-5
+    with pytest.warns(UserWarning, match="does not compute a gated MLP"):
+        assert not packed(fp4kit.quantize_model(OwnExperts(True)))
+
+
 def test_hunyuans_router_stays_dense():
     assert not [
         name for name in layers_of(fp4kit.quantize_model(miniature("hunyuan_v1_moe"))) if "wg" in name

@@ -152,15 +152,11 @@ def _is_gated_mlp(module: Any) -> bool:
     first = probes.sample(count, 2 * _PROBE_WIDTH, hidden_size).cos() / hidden_size
     second, x = probes.sample(count, hidden_size, _PROBE_WIDTH).sin(), probes.sample(count, hidden_size)
     stored = [each.mT if is_transposed(module) else each for each in (first, second)]
-    routing = (
-        () if is_presorted(module) else (torch.arange(count, device="cpu")[:, None], x.new_ones(count, 1))
-    )
+    share = 1.0 if is_presorted(module) else 0.5
+    chosen = torch.arange(count, device="cpu")[:, None]
+    routing = () if is_presorted(module) else (chosen, x.new_full(chosen.shape, share))
     got = probes.run(module, dict(zip(PROJECTIONS, stored, strict=True)), x, *routing)
-    if got is None or not hasattr(module, "act_fn"):
+    if not (isinstance(got, Tensor) and got.shape == x.shape and hasattr(module, "act_fn")):
         return False
-    expected: Tensor = experts.own_gate(module, x[:, None] @ first.mT) @ second.mT
-    return (
-        isinstance(got, Tensor)
-        and got.shape == x.shape
-        and bool((got - expected[:, 0]).norm() <= 1e-4 * expected.norm())
-    )
+    expected = share * (experts.own_gate(module, x[:, None] @ first.mT) @ second.mT)[:, 0]
+    return bool((got - expected).norm() <= 1e-4 * expected.norm())
