@@ -67,7 +67,8 @@ def test_from_end_to_end(kind):
     if (miniature := architectures.miniature(kind)) is None:
         pytest.skip("this transformers has no such model, or it does not shrink")
     miniature.save_pretrained(IN)
-    format = "mxfp4" if KINDS.index(kind) % 3 == 2 else "nvfp4"
+    # About a third are MXFP4. gpt-oss is not, since its attention would then stay dense.
+    format = "mxfp4" if len(kind) % 3 == 0 else "nvfp4"
     original = type(miniature).from_pretrained(IN)
 
     model = fp4kit.quantize_model(copy.deepcopy(original), format)
