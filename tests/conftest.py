@@ -269,6 +269,7 @@ def cache_folder(tmp_path_factory, monkeypatch):
 def forget_tuning():
     """As a new process would."""
     tuning.entries.cache_clear()
+    tuning.tuned_sizes.cache_clear()
     gemm.plan.cache_clear()
 
 

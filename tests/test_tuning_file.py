@@ -57,7 +57,15 @@ def test_without_a_file_nothing_is_said_or_written(cache_folder):
 def test_an_entry_serves_its_own_gemm_gpu_and_versions_alone(monkeypatch):
     save()
     assert (explain().kernel, "tuning file" in explain().reason) == (str(OTHER), True)
-    for change in ({"m": 63}, {"n": 4080}, {"k": 2048}, {"format": MXFP4}, {"dtype": torch.float16}):
+    assert explain(PROBLEM._replace(m=63)) == explain()
+    for change in (
+        {"m": 62},
+        {"m": 65},
+        {"n": 4080},
+        {"k": 2048},
+        {"format": MXFP4},
+        {"dtype": torch.float16},
+    ):
         assert "tuning file" not in explain(PROBLEM._replace(**change)).reason
     for change in ({"name": "H200"}, {"num_sms": 114}):
         assert "tuning file" not in explain(info=dataclasses.replace(H100, **change)).reason
@@ -66,6 +74,13 @@ def test_an_entry_serves_its_own_gemm_gpu_and_versions_alone(monkeypatch):
         monkeypatch.setattr(environment, "versions", lambda name=name: versions | {name: "99"})
         forget_tuning()
         assert explain().kernel == str(DEFAULT)
+
+
+def test_an_entry_in_the_middle_of_a_range_serves_its_own_m_and_no_larger():
+    problem = PROBLEM._replace(m=1000)
+    save(heuristics.tuning_candidates(problem, H100)[-1], problem)
+    served = [m for m in range(900, 1100) if "tuning file" in explain(problem._replace(m=m)).reason]
+    assert served == list(range(993, 1001))
 
 
 @pytest.mark.parametrize("m", [16, 1024])

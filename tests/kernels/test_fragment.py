@@ -29,8 +29,9 @@ def tile(request, fragment_gpu):
     return request.param
 
 
-def multiply(config, x, w, bias=None):
-    problem, out = GemmProblem(w._packed.format, x.dtype, len(x), *w.shape), x.new_empty(len(x), len(w))
+def multiply(config, x, w, bias=None, planned_m=None):
+    problem = GemmProblem(w._packed.format, x.dtype, planned_m or len(x), *w.shape)
+    out = x.new_empty(len(x), len(w))
     make_launcher(config, problem, DeviceInfo.of(x.device))(x, None, w._packed, bias, out)
     return out
 
@@ -120,6 +121,16 @@ def test_special_tiles_on_a_full_gpu(fragment_gpu, tile):
         first = rounded_product(config, x, w)
         assert_gemm(first, rounded, values)
         assert torch.equal(rounded_product(config, x, w), first)
+
+
+@pytest.mark.parametrize("format", ["nvfp4"], indirect=True)
+def test_a_config_serves_any_smaller_m(fragment_gpu, tile, format):
+    w = weight(2 * tile.block_n + 16, 1024, format, fragment_gpu)
+    x = rows(3 * tile.block_m, 1024, torch.bfloat16, fragment_gpu)
+    for config in ways(tile, x, w):
+        for m in (1, tile.block_m + 1, len(x) - 1):
+            y = multiply(config, x[:m], w, planned_m=len(x))
+            assert_gemm(y, x[:m], values_of(w), rounds_weights=tile.has_corrections)
 
 
 def test_stream_k_never_waits_for_a_block_that_is_not_resident(fragment_gpu):

@@ -45,7 +45,7 @@ def launches(monkeypatch):
 
     def call(function, config, spec, table, extra):
         assert int(config.hStream) == STREAM
-        seen.append(read_arguments(spec.params, table))
+        seen.append({**read_arguments(spec.params, table), "grid": config.gridDimX})
 
     monkeypatch.setattr(runtime, "call", call)
     monkeypatch.setattr(runtime, "load", lambda spec, device_index: (spec, spec.num_warps, 0))
@@ -151,7 +151,28 @@ def test_the_dense_gemm_binds_descriptors_and_floats(launches):
     problem = DenseProblem(BF16, 64, 128, 256, False, False, True)
     gemm_dense.DenseLauncher(next(iter(gemm_dense.TILES)), problem, GPUS["sm_90"])(a, b, c, 0.5, -2.0, out)
     addresses = {"a": a.data_ptr(), "b": b.data_ptr(), "c": c.data_ptr(), "out": out.data_ptr()}
-    assert launches == [{**addresses, "alpha": 0.5, "beta": -2.0, "m": 64, "n": 128, "k": 256}]
+    assert launches == [{**addresses, "alpha": 0.5, "beta": -2.0, "m": 64, "n": 128, "k": 256, "grid": 1}]
+
+
+@pytest.mark.parametrize("activations", [None, "fp8"])
+@pytest.mark.parametrize("experts", [None, 4])
+@pytest.mark.parametrize("architecture", ["sm_90", "sm_89"])
+def test_one_plan_launches_each_m_with_a_grid_of_its_own(launches, architecture, experts, activations):
+    sizes, act_quant = (1024, 512, 1024, experts), ActQuant(activations, 32)
+    planned = GemmProblem(
+        STORED_FORMATS["nvfp4"], BF16, *sizes, FRAGMENT, ExactDtype.FP16, act_quant=act_quant
+    )
+    plan, grids = plan_for(architecture, planned) or plan_for(architecture, planned._replace(m=8192)), []
+    for m in (1024, 1, 1000, 1024):
+        (x, w, bias, out), problem = operands(planned._replace(m=m)), planned._replace(m=m)
+        launches.clear()
+        plan.run(x, None, w, bias, out, torch.zeros(4, dtype=torch.int32) if experts else None)
+        quantise, gemm = launches[:2]
+        assert quantise["m"] == m
+        assert_bound(gemm, problem, quantise["out_ptr"], w, bias, out)
+        grids.append((quantise["grid"], gemm["grid"]))
+    assert grids[0] == grids[3]
+    assert all(few < many for few, many in zip(grids[1], grids[0], strict=True))
 
 
 def test_arguments_take_the_kernels_order():

@@ -37,17 +37,22 @@ def work_of(block, plan, block_n):
     return work_tiles, schedule.has_partial(plan, share), schedule.first_peer(plan, share)
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     tile=st.sampled_from(list(cost_model.WGMMA_COSTS)),
     m=st.integers(1, 3000),
     n=st.integers(1, 9000),
     blocks=st.integers(1, 300),
+    more_rows=st.just(0) | st.integers(1, 600),
 )
-def test_every_step_is_done_once_and_every_sum_is_collected(tile, m, n, blocks):
+def test_every_step_is_done_once_and_every_sum_is_collected(tile, m, n, blocks, more_rows):
     problem = GemmProblem(MXFP4, torch.bfloat16, m, n, 32 * blocks)
     steps = tile.steps(problem.k)
-    for choice in heuristics.wgmma_candidates(tile, problem, H100):
+    for planned in heuristics.wgmma_candidates(tile, problem._replace(m=m + more_rows), H100):
+        choice = heuristics.shrink_grid(planned, problem)
+        assert more_rows or choice == planned
+        assert (choice.cluster_size, choice.num_ctas <= planned.num_ctas) == (planned.cluster_size, True)
+        assert planned.is_stream_k or not choice.is_stream_k
         plan = module.make_schedule(choice, problem)
         done, awaited, left = defaultdict(list), {}, {}
         for block in range(choice.num_ctas):

@@ -19,7 +19,11 @@ from fp4kit.core.formats import Format
 from fp4kit.core.layouts import PORTABLE, Layout
 from fp4kit.core.packed import ExactDtype, Packed, as_matrices, row_scales, scan_scales
 from fp4kit.kernels.cpu import torch_tiles
-from fp4kit.kernels.problem import DeviceInfo, GemmProblem
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
+
+# Values of M share a plan if they round up to the same leading bits. A range is then at most a sixteenth of
+# M wide, which bounds what the shared config can lose, and up to 512 rows it never spans the edge of a tile.
+RANGE_BITS = 5
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Explanation:
 
 
 class Plan(NamedTuple):
-    """The kernels for one `GemmProblem`. GPU kernels are not compiled until the plan first runs."""
+    """The kernels for a `GemmProblem`, at its M or any smaller. GPU kernels compile when it first runs."""
 
     explanation: Explanation
     # A `GemmFn`. For a grouped GEMM it also takes the offsets.
@@ -128,6 +132,11 @@ class Backend(ABC):
     def unsupported_reason(self, problem: GemmProblem) -> str | None:
         """Returns why this backend cannot run the problem, or None if it can."""
         return None
+
+    def range_end(self, m: int) -> int:
+        """Returns the largest M that shares a plan with `m`. The plan is made for that M."""
+        step = 1 << max(0, m.bit_length() - RANGE_BITS)
+        return ceil_div(m, step) * step
 
     @abstractmethod
     def plan(self, problem: GemmProblem) -> Plan:

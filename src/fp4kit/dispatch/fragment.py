@@ -52,6 +52,11 @@ class FragmentBackend(GeneralBackend):
             return None
         return inexact_reason(problem.format, problem.exact_dtype, problem.operand_dtype)
 
+    def range_end(self, m: int) -> int:
+        """Each M in the tuning file ends a range too, so that its config is used."""
+        end = super().range_end(m)
+        return min((each for each in tuning.tuned_sizes(self.gpu) if m <= each < end), default=end)
+
     def plan(self, problem: GemmProblem) -> Plan:
         if problem.experts is not None:
             return self._plan_grouped(heuristics.choose_grouped_tile(problem, self.gpu), problem)

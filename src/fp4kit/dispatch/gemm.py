@@ -23,14 +23,17 @@ from fp4kit.reference.experts import expert_ids
 # --- Plans
 
 
-@functools.lru_cache(maxsize=16384)
+@functools.lru_cache(maxsize=1 << 16)
 def plan(backend: Backend, *fields: Any) -> Plan:
     """Returns the plan for a `GemmProblem`, given as its fields because a plain tuple is quicker to build.
 
-    The FP8 tensor cores come first if the activations allow them. It then walks down from the device's
-    backend, past each that lacks support or has failed a self-test.
+    Planning takes about a millisecond, so a range of M shares one plan. The FP8 tensor cores come first if
+    the activations allow them. It then walks down from the device's backend, past each that lacks support or
+    has failed a self-test.
     """
     asked, candidate, reason = GemmProblem(*fields), backend, None
+    if (end := backend.range_end(asked.m)) != asked.m:
+        return plan(backend, *asked._replace(m=end))
     if asked.act_quant.format in ("fp8", AUTO) and not (status := status_of(backend, "FP8 GEMM")).failure:
         with status.catching():
             if found := backend.plan_fp8(asked):
@@ -60,8 +63,8 @@ def _with_self_tests(found: Plan, problem: GemmProblem, asked: GemmProblem, stat
         x: Any, scales: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor, *offsets: Tensor
     ) -> None:
         plan.cache_clear()
-        rows = x if isinstance(x, Packed) else x.reshape(problem.m, problem.k)
-        plan(status.backend, *asked).run(rows, scales, w, bias, out.view(problem.m, problem.n), *offsets)
+        rows = x if isinstance(x, Packed) else x.reshape(-1, problem.k)
+        plan(status.backend, *asked).run(rows, scales, w, bias, out.view(-1, problem.n), *offsets)
 
     cases, shape = status.backend.test_cases(problem, found.rounds_weight), (problem.n, problem.k)
     found = found._replace(run=self_tested(status, found.run, cases["run"], plan_again, shape))
@@ -165,7 +168,7 @@ def linear(
 def _grouped_plan(x: Tensor, w: Packed, out_dtype: torch.dtype, act_quant: ActQuant = NO_ACT_QUANT) -> Plan:
     experts, n, k = w.shape
     fields = w.format, x.dtype, len(x), n, k, experts, w.layout, w.exact_dtype, out_dtype, None, act_quant
-    return plan(get_backend(w.device), *fields)
+    return plan(get_backend(w.device), *fields, None)
 
 
 def grouped_linear(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import re
 import reprlib
 import uuid
 from pathlib import Path
@@ -22,6 +23,7 @@ VERSION = 1
 MAX_BYTES = 16 << 20
 LOCK_SECONDS = 60
 MAX_MICROSECONDS = 1e12
+_M_IN_NAME = re.compile(r" ([0-9]{1,10}),")
 
 # A section has an entry for each problem. The file has a section for each GPU and set of versions.
 Section = dict[str, dict[str, Any]]
@@ -132,6 +134,12 @@ def entries(gpu: DeviceInfo) -> Section:
     except (ValueError, OSError) as error:
         warn_once(f"ignoring the tuning file: {error}")
         return {}
+
+
+@functools.cache
+def tuned_sizes(gpu: DeviceInfo) -> frozenset[int]:
+    """Returns each M that has an entry."""
+    return frozenset(int(match[1]) for name in entries(gpu) if (match := _M_IN_NAME.search(name)))
 
 
 def tuned_time(problem: GemmProblem, gpu: DeviceInfo) -> float | None:

@@ -196,7 +196,7 @@ class DenseLauncher:
     ) -> None:
         device_index, (_, m, n, k, a_is_transposed, b_is_transposed, _) = out.get_device(), self._problem
         if self._launch is None:
-            self._launch = Launch(self.spec, device_index, (self._ctas, 1), {"m": m, "n": n, "k": k})
+            self._launch = Launch(self.spec, device_index, {"m": m, "n": n, "k": k})
         args = {
             "a": make_tma_desc(a.data_ptr(), self._a, a.stride(int(a_is_transposed))),
             "b": make_tma_desc(b.data_ptr(), self._b, b.stride(int(b_is_transposed))),
@@ -205,4 +205,4 @@ class DenseLauncher:
             "alpha": alpha,
             "beta": beta,
         }
-        self._launch(torch._C._cuda_getCurrentRawStream(device_index), args)
+        self._launch(torch._C._cuda_getCurrentRawStream(device_index), self._ctas, args)

@@ -94,12 +94,12 @@ def descriptor(dtype: torch.dtype, block: tuple[int, int]) -> Param:
     return Param(f"tensordesc<{_POINTER_TYPES[dtype][1:]}{list(block)}>", is_tensor_map=True)
 
 
-def _flatten(args: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(args: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Replaces each named tuple by its fields, under names such as "schedule.steps.value"."""
     flat: dict[str, Any] = {}
     for name, value in args.items():
         is_struct = hasattr(value, "_asdict")
-        flat |= _flatten(value._asdict(), f"{prefix}{name}.") if is_struct else {prefix + name: value}
+        flat |= flatten(value._asdict(), f"{prefix}{name}.") if is_struct else {prefix + name: value}
     return flat
 
 
@@ -184,7 +184,7 @@ class KernelSpec:
     @property
     def params(self) -> dict[str, Param]:
         """The arguments that are given at launch, in the kernel's order."""
-        return {name: arg for name, arg in _flatten(self.args).items() if isinstance(arg, Param)}
+        return {name: arg for name, arg in flatten(self.args).items() if isinstance(arg, Param)}
 
     @property
     def symbols(self) -> ParamSymbols:
@@ -284,7 +284,7 @@ class ArgBuffer:
     """
 
     def __init__(self, params: Mapping[str, Param], fixed: Mapping[str, Any]) -> None:
-        fixed = _flatten(fixed)
+        fixed = flatten(fixed)
         if unknown := sorted(fixed.keys() - params.keys()):
             raise TypeError(f"the kernel takes no arguments {unknown} at launch")
         changing = sorted(params.keys() - fixed.keys(), key=lambda name: (-params[name].size, name))
@@ -309,41 +309,42 @@ class ArgBuffer:
 
 
 class Launch:
-    """A loaded kernel with its grid, and the arguments that are the same in every call.
+    """A loaded kernel, with the arguments that are the same in every call.
 
     Args:
         fixed: those arguments, by name.
         shared_memory: the least that each CTA requests.
         cooperative: whether all CTAs must be resident at once. If they cannot, a call raises `GridTooLarge`.
+        splits: the grid's second axis. A call gives the first.
     """
 
     def __init__(
         self,
         spec: KernelSpec,
         device_index: int,
-        grid: tuple[int, int],
         fixed: Mapping[str, Any],
         shared_memory: int = 0,
         cluster_size: int = 1,
         cooperative: bool = False,
+        splits: int = 1,
     ) -> None:
         self._function, num_warps, triton_shared_memory = load(spec, device_index)
         self._config = config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.gridDimY, config.gridDimZ = splits, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = 32 * num_warps, 1, 1
         config.sharedMemBytes = max(shared_memory, triton_shared_memory)
         attributes = [_pdl_attribute()] * spec.pdl + [_cooperative_attribute()] * cooperative
         if attributes := attributes + [_cluster_attribute(cluster_size)] * (cluster_size > 1):
             config.attrs, config.numAttrs = attributes, len(attributes)
         # Each kind of split-K runs different code in one binary. A string caches its hash.
-        self._variant = f"{id(self._function)}, {grid[1] > 1}, {cluster_size > 1}, {cooperative}"
+        self._variant = f"{id(self._function)}, {splits > 1}, {cluster_size > 1}, {cooperative}"
         self.names = frozenset(spec.params)
         self._buffer = buffer = ArgBuffer(spec.params, fixed)
         self._pick, self._fill, self._table = buffer.pick, buffer.fill, ctypes.addressof(buffer.table)
         # The driver copies the buffer with the GIL released.
         self._lock = threading.Lock()
 
-    def __call__(self, stream: int, args: Mapping[str, Any]) -> None:
+    def __call__(self, stream: int, ctas: int, args: Mapping[str, Any]) -> None:
         """Launches with the other arguments, by name: addresses, numbers and `make_tma_desc`'s results.
 
         Names that this variant of the kernel does not take are ignored.
@@ -351,7 +352,7 @@ class Launch:
         record.launched.add(self._variant)
         with self._lock:
             self._fill(*self._pick(args))
-            self._config.hStream = stream
+            self._config.hStream, self._config.gridDimX = stream, ctas
             call(cuda.cuLaunchKernelEx, self._config, self._function, self._table, 0)
 
 

@@ -111,11 +111,12 @@ class RowParallelLinear(Sharded):
         self.bias, self.local.bias = self.local.bias, None
 
     def forward(self, input: Tensor) -> Tensor:
-        x = input.to(compute_dtype(input))
-        total = AllReduce.apply(self._partial(x), self._mesh.get_group())
+        x, group = input.to(compute_dtype(input)), self._mesh.get_group()
+        total = AllReduce.apply(self._partial(x, group), group)
         return (total if self.bias is None else total + self.bias).to(x.dtype)
 
-    def _partial(self, x: Tensor) -> Tensor:
+    def _partial(self, x: Tensor, group: Any) -> Tensor:
+        """Returns this rank's part of the sum. With no group, x's row scales are this rank's own."""
         if not isinstance(layer := self.local, Linear):
             return layer(x).float()
         w, activations, scale = layer.weight, layer.activations, layer.input_scale
@@ -123,15 +124,15 @@ class RowParallelLinear(Sharded):
             return linear(x, w, activations=activations, input_scale=scale, out_dtype=torch.float32)
         n, k = arguments.check_operands(x, w, activations)
         rows = x.reshape(-1, k)
-        scales = self._row_scales(reference.rotate(rows.detach(), w.rotation), activations)
+        scales = self._row_scales(reference.rotate(rows.detach(), w.rotation), activations, group)
         return library.linear(*operands(w), rows, None, activations, scales, torch.float32).view(
             *x.shape[:-1], n
         )
 
-    def _row_scales(self, rows: Tensor, activations: str | None) -> Tensor:
+    def _row_scales(self, rows: Tensor, activations: str | None, group: Any) -> Tensor:
         """Returns x's row scales from the amax over all ranks. MAX may drop a NaN, so NaN is sent as inf."""
         amaxes = rows.abs().amax(-1).float().nan_to_num(nan=torch.inf, posinf=torch.inf)
-        amaxes = collectives.all_reduce_max(amaxes, self._mesh.get_group())
+        amaxes = amaxes if group is None else collectives.all_reduce_max(amaxes, group)
         scales = reference.global_scale_for(amaxes, "fp8" if activations == "fp8" else "absmax")
         return scales.where(amaxes.isfinite(), torch.nan)
 

@@ -426,16 +426,15 @@ class _GroupedLauncher(Launcher):
 
     @property
     def _sizes(self) -> dict[str, Any]:
-        return {"experts": self._problem.experts, "m": self._problem.m, "n": self._problem.n}
+        return {"experts": self._problem.experts, "n": self._problem.n}
 
-    @property
-    def _max_tiles(self) -> int:
+    def _max_tiles(self, m: int) -> int:
         problem, tile = self._problem, self.tile
-        return max_m_tiles(problem.m, problem.num_matrices, tile.block_m) * ceil_div(problem.n, tile.block_n)
+        return max_m_tiles(m, problem.num_matrices, tile.block_m) * ceil_div(problem.n, tile.block_n)
 
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
         args["expert_stride"], args["global_scale_stride"] = global_scale_strides(w)
-        launches[0](stream, args)
+        launches[0](stream, args["ctas"], args)
 
 
 class GroupedMmaLauncher(_GroupedLauncher):
@@ -446,21 +445,19 @@ class GroupedMmaLauncher(_GroupedLauncher):
         return [gemm_mma.mma_spec(grouped_mma_kernel, params, self.tile, self._problem, self._gpu)]
 
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
-        tile, gpu, ctas, [spec] = self.tile, self._gpu, self._max_tiles, self.kernel_specs(variant)
-        share = ceil_div(ctas, gpu.num_sms)
+        tile, gpu, [spec] = self.tile, self._gpu, self.kernel_specs(variant)
+        share = ceil_div(self._max_tiles(self._problem.m), gpu.num_sms)
         cap = gpu.shared_memory_to_cap_ctas(share) if gpu.has_pdl and share < tile.ctas_per_sm else 0
         shared_memory = max(cap, tile.shared_memory(self._problem.format))
         k = tile.act_format.row_length(self._problem.k)
-        return [Launch(spec, device_index, (ctas, 1), {**self._sizes, "k": k}, shared_memory)]
+        return [Launch(spec, device_index, {**self._sizes, "k": k}, shared_memory)]
+
+    def _args_for(self, m: int) -> dict[str, Any]:
+        return {"ctas": self._max_tiles(m), "m": m}
 
 
 class GroupedWgmmaLauncher(_GroupedLauncher):
     tile: GroupedWgmmaTile
-
-    def __init__(self, tile: GroupedWgmmaTile, problem: GemmProblem, gpu: DeviceInfo) -> None:
-        super().__init__(tile, problem, gpu)
-        self._matrices = gemm_wgmma.TmaMatrices.of(tile, problem, tile.box_rows)
-        self._tall_x = gemm_wgmma.TmaMatrices.of(tile, problem, config.TALL_BOX_ROWS).x
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
         params = {
@@ -480,13 +477,21 @@ class GroupedWgmmaLauncher(_GroupedLauncher):
             "num_stages": tile.stages_for(problem, gpu),
             "tiles_n": tile_scheduler.fast_divmod(ceil_div(problem.n, tile.block_n)),
         }
-        ctas = min(self._max_tiles, tile.ctas_per_sm * gpu.num_sms)
-        return [Launch(spec, device_index, (ctas, 1), fixed, gpu.shared_memory_per_cta(tile.ctas_per_sm))]
+        return [Launch(spec, device_index, fixed, gpu.shared_memory_per_cta(tile.ctas_per_sm))]
+
+    def _args_for(self, m: int) -> dict[str, Any]:
+        tile, problem = self.tile, self._problem._replace(m=m)
+        return {
+            "ctas": min(self._max_tiles(m), tile.ctas_per_sm * self._gpu.num_sms),
+            "m": m,
+            "matrices": gemm_wgmma.TmaMatrices.of(tile, problem, tile.box_rows),
+            "tall_x": gemm_wgmma.TmaMatrices.of(tile, problem, config.TALL_BOX_ROWS).x,
+        }
 
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
-        self._matrices.add_maps(args, "out_map" in launches[0].names)
+        args["matrices"].add_maps(args, "out_map" in launches[0].names)
         if self.tile.has_tall_boxes:
-            args["tall_x_map"] = make_tma_desc(args["x_ptr"], self._tall_x, args["x_stride"])
+            args["tall_x_map"] = make_tma_desc(args["x_ptr"], args["tall_x"], args["x_stride"])
         super()._launch(launches, stream, args, w)
 
 

@@ -556,8 +556,8 @@ class MmaLauncher(Launcher):
         chunks = ceil_div(problem.k, 64)
         self._config, self._chunks_per_split = chosen, ceil_div(chunks, chosen.split_k)
         self._splits = ceil_div(chunks, self._chunks_per_split)
-        self._partial_size = problem.m * problem.n if self._splits > 1 else 0
-        super().__init__(chosen.tile, problem, gpu, self._splits * self._partial_size * 4)
+        partials = self._splits if self._splits > 1 else 0
+        super().__init__(chosen.tile, problem, gpu, partials * problem.m * problem.n * 4)
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
         common, gpu, workspace = self._common_params(variant), self._gpu, pointer(torch.float32, aligned=True)
@@ -584,20 +584,22 @@ class MmaLauncher(Launcher):
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
         problem, tile, cap = self._problem, self._config.tile, self._config.max_ctas_per_sm
         gemm, *reduce = self.kernel_specs(variant)
-        grid, size = (tile.num_tiles(problem.m, problem.n), self._splits), self._partial_size
         k = tile.act_format.row_length(problem.k)
-        fixed = dict(
-            m=problem.m, n=problem.n, k=k, partial_size=size, chunks_per_split=self._chunks_per_split
-        )
+        fixed = dict(n=problem.n, k=k, chunks_per_split=self._chunks_per_split)
         shared_memory = max(
             tile.shared_memory(problem.format), self._gpu.shared_memory_to_cap_ctas(cap) if cap else 0
         )
-        launches = [Launch(gemm, device_index, grid, fixed, shared_memory)]
-        if reduce:
-            grid = ceil_div(size, REDUCE_BLOCK.value), 1
-            launches.append(Launch(reduce[0], device_index, grid, {"splits": self._splits, "size": size}))
-        return launches
+        return [
+            Launch(gemm, device_index, fixed, shared_memory, splits=self._splits),
+            *(Launch(spec, device_index, {"splits": self._splits}) for spec in reduce),
+        ]
+
+    def _args_for(self, m: int) -> dict[str, Any]:
+        n = self._problem.n
+        size = m * n if self._splits > 1 else 0
+        return {"ctas": self.tile.num_tiles(m, n), "m": m, "partial_size": size, "size": size}
 
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
-        for launch in launches:
-            launch(stream, args)
+        launches[0](stream, args["ctas"], args)
+        if self._splits > 1:
+            launches[1](stream, ceil_div(args["size"], REDUCE_BLOCK.value), args)

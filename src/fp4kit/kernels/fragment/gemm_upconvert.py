@@ -204,9 +204,9 @@ def fix_up_spec(problem: GemmProblem, gpu: DeviceInfo) -> KernelSpec:
     return KernelSpec(fix_up_kernel, params, gpu.capability, 4, gpu.has_pdl)
 
 
-@functools.lru_cache(maxsize=1024)
-def _upconvert_launch(gpu: DeviceInfo, device_index: int, ctas: int) -> Launch:
-    return Launch(upconvert_spec(gpu), device_index, (ctas, 1), {})
+@functools.cache
+def _upconvert_launch(gpu: DeviceInfo, device_index: int) -> Launch:
+    return Launch(upconvert_spec(gpu), device_index, {})
 
 
 def _upconvert(
@@ -228,7 +228,7 @@ def _upconvert(
         "out_rows": out_rows,
         "k": k,
     }
-    _upconvert_launch(gpu, values.get_device(), ctas)(stream, args)
+    _upconvert_launch(gpu, values.get_device())(stream, ctas, args)
     return values, scales
 
 
@@ -241,7 +241,7 @@ class UpconvertLauncher:
     def __call__(
         self, x: Tensor | Packed, input_scale: Tensor | None, w: Packed, bias: Tensor | None, out: Tensor
     ) -> None:
-        m, k, quant = self._problem.m, self._problem.k, self._problem.act_quant
+        m, k, quant = out.shape[0], self._problem.k, self._problem.act_quant
         stream = torch._C._cuda_getCurrentRawStream(out.get_device())
         if isinstance(x, Packed):
             rows = as_matrices(x.shape)[1]
@@ -287,11 +287,12 @@ class UpconvertLauncher:
     def _fix_up(
         self, stream: int, x: Tensor, overflow_rows: Tensor, w: Packed, bias: Tensor | None, out: Tensor
     ) -> None:
+        problem = self._problem
         if self._fix_up_launch is None:
-            problem = self._problem
-            grid, sizes = (ceil_div(problem.n, BLOCK_N.value), 1), dict(m=problem.m, n=problem.n, k=problem.k)
-            self._fix_up_launch = Launch(fix_up_spec(problem, self._gpu), out.get_device(), grid, sizes)
+            sizes = {"n": problem.n, "k": problem.k}
+            self._fix_up_launch = Launch(fix_up_spec(problem, self._gpu), out.get_device(), sizes)
         args = {
+            "m": out.shape[0],
             "x_ptr": x.data_ptr(),
             "x_stride": x.stride(0),
             "overflow_rows_ptr": overflow_rows.data_ptr(),
@@ -300,4 +301,4 @@ class UpconvertLauncher:
             "bias_ptr": address_of(bias),
             "out_ptr": out.data_ptr(),
         }
-        self._fix_up_launch(stream, args)
+        self._fix_up_launch(stream, ceil_div(problem.n, BLOCK_N.value), args)

@@ -52,6 +52,7 @@ from fp4kit.kernels.fragment import (
     dequant_fp8,
     epilogue,
     epilogue_wgmma,
+    heuristics,
     promotion,
     ptx,
     tile_scheduler,
@@ -64,7 +65,17 @@ from fp4kit.kernels.fragment.indexing import indices
 from fp4kit.kernels.fragment.launch import Launcher, Variant
 from fp4kit.kernels.fragment.tile_scheduler import CtaRange, Schedule
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
-from fp4kit.kernels.runtime import I32, I64, TENSOR_MAP, KernelSpec, Launch, Param, TmaMatrix, make_tma_desc
+from fp4kit.kernels.runtime import (
+    I32,
+    I64,
+    TENSOR_MAP,
+    KernelSpec,
+    Launch,
+    Param,
+    TmaMatrix,
+    flatten,
+    make_tma_desc,
+)
 
 BAND = gl.constexpr(config.BAND)
 PRODUCER_WARPS = gl.constexpr(config.PRODUCER_WARPS)
@@ -744,7 +755,7 @@ def strip_matrix(chunk_bytes: int, strips: int, k: int, tile: WgmmaTile) -> TmaM
 
 
 class TmaMatrices(NamedTuple):
-    """What TMA reads and writes, for the fragment layout."""
+    """What TMA reads and writes."""
 
     x: TmaMatrix
     codes: TmaMatrix
@@ -758,9 +769,12 @@ class TmaMatrices(NamedTuple):
         if tile.is_fp8:
             x = TmaMatrix(1, (m, tile.act_format.row_length(k)), (box_rows, 128), is_swizzled=True)
             # A swizzled box is at most 128 bytes wide, so a chunk is four rows.
-            shape, box = (strips, 4 * ceil_div(k, 64), 16), (tile.strips, 4 * tile.chunks, 16)
-            codes = TmaMatrix(8, shape, box, is_swizzled=True)
+            stack = strips, 4 * ceil_div(k, 64), 16
+            codes = TmaMatrix(8, stack, (tile.strips, 4 * tile.chunks, 16), is_swizzled=True)
         scales = strip_matrix(1024 // problem.format.block_size, strips, k, tile)
+        if tile.layout == "aiter":
+            shape, box = (ceil_div(problem.n, 32), ceil_div(k, 256) * 32), (tile.strips // 2, 32)
+            scales = TmaMatrix(8, shape, box, is_swizzled=False)
         return cls(x, codes, scales, TmaMatrix(2, (m, problem.n), (config.BAND, 64), is_swizzled=True))
 
     def add_maps(self, args: dict[str, Any], stores: bool) -> None:
@@ -799,14 +813,8 @@ class WgmmaLauncher(Launcher):
         super().__init__(
             tile, problem, gpu, chosen.num_ctas * (tile.acc_bytes + 8) if chosen.is_stream_k else 0
         )
-        self._config, self.schedule = chosen, tile_scheduler.make_schedule(chosen, problem)
+        self._config, self._corrections = chosen, strip_matrix(1024, ceil_div(n, 16), k, tile)
         self._unsplit: WgmmaLauncher | None = None
-
-        self._matrices = TmaMatrices.of(tile, problem, self.schedule.rows)
-        self._corrections = strip_matrix(1024, ceil_div(n, 16), k, tile)
-        if tile.layout == "aiter":
-            shape, box = (ceil_div(n, 32), ceil_div(k, 256) * 32), (tile.strips // 2, 32)
-            self._matrices = self._matrices._replace(scales=TmaMatrix(8, shape, box, is_swizzled=False))
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
         params = {
@@ -824,24 +832,26 @@ class WgmmaLauncher(Launcher):
         chosen, problem, [spec] = self._config, self._problem, self.kernel_specs(variant)
         fixed = {
             "token": TOKEN,
-            "m": problem.m,
             "n": problem.n,
             "k_chunks": ceil_div(problem.k, 64),
             "num_stages": chosen.tile.stages(problem.format, chosen.shared_memory),
-            "schedule": self.schedule,
         }
-        grid = chosen.num_ctas, 1
         return [
-            Launch(
-                spec, device_index, grid, fixed, chosen.shared_memory, chosen.cluster_size, chosen.is_stream_k
-            )
+            Launch(spec, device_index, fixed, chosen.shared_memory, chosen.cluster_size, chosen.is_stream_k)
         ]
 
+    def _args_for(self, m: int) -> dict[str, Any]:
+        problem = self._problem._replace(m=m)
+        chosen = self._config if m == self._problem.m else heuristics.shrink_grid(self._config, problem)
+        schedule = tile_scheduler.make_schedule(chosen, problem)
+        matrices = TmaMatrices.of(chosen.tile, problem, schedule.rows)
+        return {"ctas": chosen.num_ctas, "m": m, "matrices": matrices, **flatten({"schedule": schedule})}
+
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
-        self._matrices.add_maps(args, "out_map" in launches[0].names)
+        args["matrices"].add_maps(args, "out_map" in launches[0].names)
         if w.corrections is not None:
             args["corrections_map"] = make_tma_desc(args["corrections_ptr"], self._corrections)
-        launches[0](stream, args)
+        launches[0](stream, args["ctas"], args)
 
     def run(self, *args: Any) -> None:  # type: ignore[override]
         """Launches, without stream-K if MPS or a green context has too few SMs to keep it resident."""
@@ -849,7 +859,7 @@ class WgmmaLauncher(Launcher):
             try:
                 return super().run(*args)
             except GridTooLarge:
-                ctas = min(self._config.num_ctas, self.schedule.tiles)
+                ctas = min(self._config.num_ctas, self.tile.num_tiles(self._problem.m, self._problem.n))
                 unsplit = replace(self._config, num_ctas=ctas, split_tiles=0)
                 self._unsplit = WgmmaLauncher(unsplit, self._problem, self._gpu)
         return self._unsplit.run(*args)

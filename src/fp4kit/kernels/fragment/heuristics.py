@@ -123,6 +123,18 @@ def wgmma_candidates(tile: WgmmaTile, problem: GemmProblem, gpu: DeviceInfo) -> 
                     yield WgmmaConfig(tile, tiles * size, smem, tiles, size)
 
 
+def shrink_grid(config: WgmmaConfig, problem: GemmProblem) -> WgmmaConfig:
+    """Fits the grid of a config that was chosen for a larger M. The launch is otherwise the same."""
+    tile, ctas, smem, size = config.tile, config.num_ctas, config.shared_memory, config.cluster_size
+    tiles = tile.num_tiles(problem.m, problem.n)
+    if size > 1:
+        return WgmmaConfig(tile, tiles * size, smem, tiles, size)
+    split_tiles = min(tiles, ctas + tiles % ctas)
+    if config.is_stream_k and _can_split(ctas, split_tiles * tile.steps(problem.k)):
+        return WgmmaConfig(tile, ctas, smem, split_tiles)
+    return WgmmaConfig(tile, min(tiles, ctas), smem)
+
+
 def estimates(tiles: Iterable[Tile], problem: GemmProblem, gpu: DeviceInfo) -> dict[Config, float]:
     """Returns every legal config of these tiles, with its estimated microseconds."""
     configs: list[Config] = []

@@ -40,7 +40,7 @@ def aligned(x: Tensor) -> Tensor:
 
 
 class Launcher(ABC):
-    """Launches one problem, with everything that does not depend on the tensors computed once.
+    """Launches a problem at its M or any smaller one. What does not depend on the tensors is computed once.
 
     A call takes a `GemmFn`'s arguments, and the offsets of a grouped GEMM. Contiguous x and its output may
     have any rank. Nothing here depends on the offsets' values, so a CUDA graph stays valid as they change.
@@ -49,6 +49,7 @@ class Launcher(ABC):
     def __init__(self, tile: Tile, problem: GemmProblem, gpu: DeviceInfo, workspace_bytes: int = 0) -> None:
         self.tile, self._problem, self._gpu, self._workspace_bytes = tile, problem, gpu, workspace_bytes
         self._launches: dict[Variant, list[Launch]] = {}
+        self._args_by_m: dict[int, dict[str, Any]] = {}
 
     @abstractmethod
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
@@ -56,7 +57,11 @@ class Launcher(ABC):
 
     @abstractmethod
     def _load(self, variant: Variant, device_index: int) -> list[Launch]:
-        """Loads those kernels, and fixes their grids and sizes."""
+        """Loads those kernels, and fixes the arguments that do not depend on M."""
+
+    @abstractmethod
+    def _args_for(self, m: int) -> dict[str, Any]:
+        """Returns the arguments that depend on M, with the GEMM's grid as "ctas"."""
 
     @abstractmethod
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
@@ -88,16 +93,18 @@ class Launcher(ABC):
         offsets: Tensor | None = None,
     ) -> None:
         device_index, address, stride = x.get_device(), x.data_ptr(), self._problem.k
+        m = x.numel() // stride
         if address % 16 or not x.is_contiguous():
             x = aligned(x.view(-1, stride))
             address, stride = x.data_ptr(), x.stride(0)
         stream = torch._C._cuda_getCurrentRawStream(device_index)
-        self.run(device_index, stream, address, stride, address_of(x_scales), w, bias, out, offsets)
+        self.run(device_index, stream, m, address, stride, address_of(x_scales), w, bias, out, offsets)
 
     def run(
         self,
         device_index: int,
         stream: int,
+        m: int,
         x: int,
         x_stride: int,
         x_scales: int,
@@ -110,6 +117,8 @@ class Launcher(ABC):
         variant = out.dtype, None if bias is None else bias.dtype, x_scales != 0
         if (launches := self._launches.get(variant)) is None:
             launches = self._launches[variant] = self._load(variant, device_index)
+        if (sizes := self._args_by_m.get(m)) is None:
+            sizes = self._args_by_m[m] = self._args_for(m)
 
         # This runs for every layer of an eager model, so `address_of` is written out.
         global_scale, row_exponents, corrections = w.global_scale, w.row_exponents, w.corrections
@@ -129,6 +138,7 @@ class Launcher(ABC):
                 "out_ptr": out.data_ptr(),
                 "offsets_ptr": 0 if offsets is None else offsets.data_ptr(),
                 "workspace_ptr": workspace,
+                **sizes,
             }
             self._launch(launches, stream, args, w)
         finally:
@@ -155,7 +165,7 @@ class ActQuantLauncher:
 
     def __init__(self, problem: GemmProblem, act_format: ActFormat, gpu: DeviceInfo) -> None:
         act_quant, m, k = problem.act_quant, problem.m, problem.k
-        config = ActQuantConfig.choose(m, k, act_quant, act_format, gpu.has_clusters)
+        self._config = config = ActQuantConfig.choose(m, k, act_quant, act_format, gpu.has_clusters)
         params = {
             "x_ptr": pointer(problem.dtype, aligned=True),
             "row_stride": I64_X16,
@@ -178,8 +188,7 @@ class ActQuantLauncher:
         self.spec = KernelSpec(act_quant_kernel, params, gpu.capability, config.warps, gpu.has_pdl)
         ctas, splits = config.num_ctas(m, k), config.splits(k)
         self._options: dict[str, Any] = {
-            "grid": (ctas, 1),
-            "fixed": {"m": m, "k": k, "splits": splits},
+            "fixed": {"k": k, "splits": splits},
             "shared_memory": _shared_memory_to_spread(m, ctas, config.warps, gpu),
             "cluster_size": splits if config.in_cluster else 1,
         }
@@ -197,7 +206,9 @@ class ActQuantLauncher:
         """Takes an aligned x, and the outputs by address."""
         if self._launch is None:
             self._launch = Launch(self.spec, x.get_device(), **self._options)
+        m, k = x.shape
         args = {
+            "m": m,
             "x_ptr": x.data_ptr(),
             "row_stride": x.stride(0),
             "input_scale_ptr": address_of(input_scale),
@@ -205,7 +216,7 @@ class ActQuantLauncher:
             "row_scales_ptr": row_scales,
             "overflow_rows_ptr": overflow_rows,
         }
-        self._launch(stream, args)
+        self._launch(stream, self._config.num_ctas(m, k), args)
 
 
 class ActQuantThenGemm:
@@ -216,8 +227,8 @@ class ActQuantThenGemm:
         self._act_quant, self._gemm = ActQuantLauncher(problem, act_format, gpu), gemm
         # The workspace holds the values, then any row scales.
         self._stride = act_format.row_length(problem.k)
-        self._value_bytes = problem.m * self._stride * act_format.dtype(act_quant, problem.dtype).itemsize
-        self._scale_bytes = 4 * problem.m * act_quant.has_row_scales
+        self._row_bytes = self._stride * act_format.dtype(act_quant, problem.dtype).itemsize
+        self._scale_bytes = 4 * act_quant.has_row_scales
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
         return [self._act_quant.spec, *self._gemm.kernel_specs(variant)]
@@ -231,12 +242,12 @@ class ActQuantThenGemm:
         out: Tensor,
         offsets: Tensor | None = None,
     ) -> None:
-        x, device_index = aligned(x), x.get_device()
+        x, m, device_index = aligned(x), x.shape[0], x.get_device()
         stream = torch._C._cuda_getCurrentRawStream(device_index)
-        values = allocate(self._value_bytes + self._scale_bytes, stream)
-        row_scales = self._scale_bytes and values + self._value_bytes
+        values = allocate(m * (self._row_bytes + self._scale_bytes), stream)
+        row_scales = self._scale_bytes and values + m * self._row_bytes
         try:
             self._act_quant(stream, x, input_scale, values, row_scales, 0)
-            self._gemm.run(device_index, stream, values, self._stride, row_scales, w, bias, out, offsets)
+            self._gemm.run(device_index, stream, m, values, self._stride, row_scales, w, bias, out, offsets)
         finally:
             free(values)
