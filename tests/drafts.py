@@ -42,8 +42,10 @@ def quant_config(dialect, format, w4a4):
     if dialect == QUARK:
         weight = {"dtype": "fp4", "qscheme": "per_group", "group_size": block}
         rule = {"weight": weight, "input_tensors": {**weight, "is_dynamic": True} if w4a4 else None}
-        return {"quant_method": QUARK, "global_quant_config": rule, "exclude": ["lm_head"]}
+        rules = {"global_quant_config": rule, "layer_quant_config": {}, "layer_type_quant_config": {}}
+        return {"quant_method": QUARK, **rules, "exclude": ["lm_head"], "export": {"kv_cache_group": []}}
     weights = {"num_bits": 4, "type": "float", "group_size": block, "symmetric": True, "dynamic": False}
+    weights["strategy"] = "tensor_group" if format == "nvfp4" else "group"
     inputs = {**weights, "dynamic": "local" if format == "nvfp4" else True} if w4a4 else None
     group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
     packing = f"{format}-pack-quantized"
@@ -153,3 +155,41 @@ class Draft:
         return self.kind.from_pretrained(
             None, config=config, state_dict=dict(self.values), dtype=torch.float32
         )
+
+
+def amds_gpt_oss():
+    """A Linear for each expert's interleaved gate and up, with static FP8 activations."""
+    draft, stacks = Draft.dense(tiny.mixture("gpt_oss"), QUARK), {}
+    for name in [name for name in draft.tensors if name.endswith("_proj")]:
+        layer, _, leaf = name.rpartition(".")
+        del draft.tensors[name]
+        members = [f"{layer}.{number}.{leaf}" for number in range(4)]
+        for member, weight, bias in zip(
+            members, draft.values[name], draft.tensors.pop(f"{name}_bias"), strict=True
+        ):
+            draft.values[f"{member}.weight"] = weight.T
+            draft.make_fp4(member, "mxfp4")
+            draft.tensors |= {f"{member}.bias": bias.clone(), f"{member}.input_scale": torch.tensor(0.1)}
+        stacks[name] = torch.stack([draft.values.pop(f"{member}.weight").T for member in members])
+    draft.values |= stacks
+    draft.config["quantization_config"] = quant_config(QUARK, "mxfp4", False)
+    inputs = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
+    draft.quant_config["global_quant_config"]["input_tensors"] = inputs
+    return draft
+
+
+def nvidias_llama_4(model):
+    """Stacked, and transposed after packing, with one global scale for all experts."""
+    draft = Draft.dense(model, MO)
+    for name in [name for name in draft.tensors if name.endswith("_proj")]:
+        count, k, n = draft.tensors.pop(name).shape
+        draft.values["flat.weight"] = torch.empty(count * n, k)
+        draft.make_fp4("flat", w4a4=True)
+        draft.values[name] = draft.values.pop("flat.weight").view(count, n, k).mT.contiguous()
+        for part in ("weight", "weight_scale", "weight_scale_2", "input_scale"):
+            tensor = draft.tensors.pop(f"flat.{part}")
+            draft.tensors[name if part == "weight" else f"{name}_{part}"] = (
+                tensor.view(count, n, -1).mT if tensor.dim() else tensor
+            )
+    draft.config["quantization_config"] = quant_config(MO, "nvfp4", True)
+    return draft

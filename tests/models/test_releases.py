@@ -9,7 +9,7 @@ import torch
 import fp4kit
 from fp4kit import FP4Config
 from tests import architectures, tiny
-from tests.drafts import MO, QUARK, Draft, Q, quant_config
+from tests.drafts import MO, Draft, Q, amds_gpt_oss, nvidias_llama_4
 from tests.models.test_architectures import packed
 from tests.models.test_commands import IN, OUT, in_a_scratch_folder, run  # noqa: F401
 from tests.models.test_native import from_pretrained, may_register, registered  # noqa: F401
@@ -126,42 +126,14 @@ def test_deepseek_v4(registered, is_nvidias):  # noqa: F811
 
 
 def test_amds_gpt_oss(registered):  # noqa: F811
-    """A Linear for each expert's interleaved gate and up, with static FP8 activations."""
-    draft, stacks = Draft.dense(tiny.mixture("gpt_oss"), QUARK), {}
-    for name in [name for name in draft.tensors if name.endswith("_proj")]:
-        layer, _, leaf = name.rpartition(".")
-        del draft.tensors[name]
-        members = [f"{layer}.{number}.{leaf}" for number in range(4)]
-        for member, weight, bias in zip(
-            members, draft.values[name], draft.tensors.pop(f"{name}_bias"), strict=True
-        ):
-            draft.values[f"{member}.weight"] = weight.T
-            draft.make_fp4(member, "mxfp4")
-            draft.tensors |= {f"{member}.bias": bias.clone(), f"{member}.input_scale": torch.tensor(0.1)}
-        stacks[name] = torch.stack([draft.values.pop(f"{member}.weight").T for member in members])
-    draft.values |= stacks
-    draft.config["quantization_config"] = quant_config(QUARK, "mxfp4", False)
-    inputs = {"dtype": "fp8_e4m3", "qscheme": "per_tensor", "is_dynamic": False}
-    draft.quant_config["global_quant_config"]["input_tensors"] = inputs
+    draft = amds_gpt_oss()
     with pytest.warns(UserWarning, match="activations become 16-bit"):
         assert_opens(draft, draft.reference(), 2)
     assert stated_in(OUT)["quantization_config"]["quant_method"] == "mxfp4"
 
 
 def test_nvidias_llama_4(registered):  # noqa: F811
-    """Stacked, and transposed after packing, with one global scale for all experts."""
-    draft = Draft.dense(miniature("llama4_text"), MO)
-    for name in [name for name in draft.tensors if name.endswith("_proj")]:
-        count, k, n = draft.tensors.pop(name).shape
-        draft.values["flat.weight"] = torch.empty(count * n, k)
-        draft.make_fp4("flat", w4a4=True)
-        draft.values[name] = draft.values.pop("flat.weight").view(count, n, k).mT.contiguous()
-        for part in ("weight", "weight_scale", "weight_scale_2", "input_scale"):
-            tensor = draft.tensors.pop(f"flat.{part}")
-            draft.tensors[name if part == "weight" else f"{name}_{part}"] = (
-                tensor.view(count, n, -1).mT if tensor.dim() else tensor
-            )
-    draft.config["quantization_config"] = quant_config(MO, "nvfp4", True)
+    draft = nvidias_llama_4(miniature("llama4_text"))
     assert_opens(draft, draft.reference(), 4)
 
 

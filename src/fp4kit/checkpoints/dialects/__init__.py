@@ -24,10 +24,12 @@ __all__ = [
     "GptOss",
     "ModelOpt",
     "Pool",
+    "Quark",
     "WritableDialect",
     "default_for",
     "from_config",
     "from_tensor_names",
+    "method_of",
     "states_fp4",
     "writable",
 ]
@@ -46,7 +48,7 @@ WRITABLE: dict[str, type[WritableDialect]] = {
 }
 
 
-def _method(quant_config: Section) -> str:
+def method_of(quant_config: Section) -> str:
     method = str(quant_config.values.get("quant_method") or "").lower().replace("_", "-")
     # Serving engines add suffixes, as in "modelopt_fp4", and ModelOpt's older files name no method.
     if method.startswith("modelopt") or (
@@ -58,7 +60,7 @@ def _method(quant_config: Section) -> str:
 
 def states_fp4(quant_config: Section) -> bool:
     """Returns whether the config is in one of the dialects and mentions FP4, whether or not it is valid."""
-    if (method := _method(quant_config)) == CompressedTensors.name:
+    if (method := method_of(quant_config)) == CompressedTensors.name:
         groups = quant_config.children("config_groups").values()
         kinds = (group.child("weights").values for group in groups)
         if any((kind.get("num_bits"), kind.get("type")) == (4, "float") for kind in kinds):
@@ -68,7 +70,7 @@ def states_fp4(quant_config: Section) -> bool:
 
 def from_config(quant_config: Section) -> Dialect:
     """Returns the dialect that a quantisation config names."""
-    if (method := _method(quant_config)) not in _BY_METHOD:
+    if (method := method_of(quant_config)) not in _BY_METHOD:
         raise quant_config.invalid(
             "quant_method", f"must be a scheme that fp4kit knows ({', '.join(_BY_METHOD)})"
         )

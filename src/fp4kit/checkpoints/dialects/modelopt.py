@@ -28,7 +28,7 @@ _WRITTEN: dict[str, tuple[str, str | None]] = {
     "MXFP4": ("mxfp4", "mxfp4"),
     "W4A16_MXFP4": ("mxfp4", None),
 }
-_FP4 = {
+FP4_ALGORITHMS = {
     **_WRITTEN,
     "W4A8_NVFP4_FP8": ("nvfp4", _STATIC_FP8),
     "W4A8_MXFP4_FP8": ("mxfp4", _STATIC_FP8),
@@ -61,21 +61,21 @@ class ModelOpt(WritableLayeredDialect):
 
     def _add(self, layer: str, section: Section) -> None:
         algorithm = section.get("quant_algo", str, "").upper()
-        if algorithm in _FP4:
-            self.formats.add(format := _FP4[algorithm][0])
+        if algorithm in FP4_ALGORITHMS:
+            self.formats.add(format := FP4_ALGORITHMS[algorithm][0])
             section.one_of("group_size", (FORMATS[format].block_size, None))
             self.algorithms[layer] = algorithm
             self.in_use.add(algorithm)
         elif algorithm not in _FP8:
             raise section.invalid(
-                "quant_algo", f"must be a scheme that fp4kit knows ({', '.join((*_FP4, *_FP8))})"
+                "quant_algo", f"must be a scheme that fp4kit knows ({', '.join((*FP4_ALGORITHMS, *_FP8))})"
             )
         elif algorithm in _BLOCKED_FP8 and (size := section.get("group_size", int, 0)) > 0:
             self.fp8_blocks.append((size, size))
 
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
         own = self.algorithms.get(layer)
-        candidates = [_FP4[each] for each in ({own} if own else self.in_use)]
+        candidates = [FP4_ALGORITHMS[each] for each in ({own} if own else self.in_use)]
         kinds = {activations for each, activations in candidates if each == format} or {None}
         return Scheme(format, kinds.pop() if len(kinds) == 1 else "ambiguously stated")
 

@@ -20,11 +20,7 @@ class Quark(LayeredDialect):
 
     def __init__(self, quant_config: Section) -> None:
         super().__init__(quant_config)
-        quant_config.child("export").one_of("weight_format", ["real_quantized"], "real_quantized")
-        for algorithm in _stages(quant_config, "algo_config"):
-            for key in _ONLINE_ROTATIONS:
-                if algorithm.values.get(key):
-                    raise algorithm.invalid(key, "must be off, as fp4kit does not run Quark's rotations")
+        check_settings(quant_config)
         # A layer takes the rule with its own name, or else the first whose glob it matches.
         self.named = quant_config.children("layer_quant_config")
         self.globs = [(name, rule) for name, rule in self.named.items() if glob.has_magic(name)]
@@ -52,8 +48,28 @@ class Quark(LayeredDialect):
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
         matching = (rule for pattern, rule in self.globs if fnmatch.fnmatchcase(layer, pattern))
         rule = self.named[layer] if layer in self.named else next(matching, self.quant_config)
-        inputs = _stages(rule, "input_tensors")
-        return Scheme(format, _activations(inputs[0], format) if inputs else None)
+        return _scheme(rule, format)
+
+
+def check_settings(quant_config: Section) -> None:
+    """Raises on weights that are only fake-quantised, and on rotations that must be run."""
+    quant_config.child("export").one_of("weight_format", ["real_quantized"], "real_quantized")
+    for algorithm in _stages(quant_config, "algo_config"):
+        for key in _ONLINE_ROTATIONS:
+            if algorithm.values.get(key):
+                raise algorithm.invalid(key, "must be off, as fp4kit does not run Quark's rotations")
+
+
+def scheme_of_rule(rule: Section) -> Scheme | None:
+    """Returns the scheme that a rule gives its layers, if their weights are FP4."""
+    if not (weights := _stages(rule, "weight")) or _kind(weights[0])[0] != "fp4":
+        return None
+    return _scheme(rule, FORMATS_BY_BLOCK_SIZE[weights[0].one_of("group_size", FORMATS_BY_BLOCK_SIZE)])
+
+
+def _scheme(rule: Section, format: str) -> Scheme:
+    inputs = _stages(rule, "input_tensors")
+    return Scheme(format, _activations(inputs[0], format) if inputs else None)
 
 
 def _stages(section: Section, key: str) -> list[Section]:
