@@ -87,6 +87,25 @@ def compiles(n: int, k: int) -> int:
     return runtime.load.cache_info().misses
 
 
+def after_warm_up() -> dict[str, float]:
+    """Times the host on the first call at each M that the warm-up did not run, and on a later one."""
+    layer = fp4kit.nn.Linear(4096, 4096, False, "cuda", torch.bfloat16)
+    x, figures = normal(8192, 4096), {}
+    fp4kit.dispatch.gemm.plan.cache_clear()
+    figures["warm_up to 8192 tokens, with the kernels compiled, ms"] = round(
+        seconds(lambda: fp4kit.warm_up(layer, len(x))) * 1e3
+    )
+    for name in ("first call, microseconds", "second call, microseconds"):
+        times = []
+        for rows in (x[:m] for m in range(33, len(x), 26)):
+            start = time.perf_counter()
+            fp4kit.linear(rows, layer.weight)
+            times.append((time.perf_counter() - start) * 1e6)
+        torch.cuda.synchronize()
+        figures[name] = round(statistics.median(times), 1)
+    return figures
+
+
 def quantising() -> dict[str, dict[str, float]]:
     dense, figures = normal(28672, 4096), {}
     for format in FORMATS.values():
@@ -112,6 +131,7 @@ def main() -> None:
         "first call, seconds": cold,
         "host time, microseconds": host_time(),
         "compiles": {f"{n}x{k}": compiles(n, k) for n, k in MODEL_WEIGHTS[:2]},
+        "a new M": after_warm_up(),
         "quantize 28672x4096": quantising(),
     }
     print(json.dumps(figures, indent=1))

@@ -1,9 +1,11 @@
 """vLLM's engine serves each dialect as `load_model` runs it, or refuses by name."""
 
+import importlib.metadata
 import json
 
 import pytest
 import torch
+from packaging.version import Version
 
 import fp4kit
 from tests import tiny
@@ -25,6 +27,7 @@ from tests.drafts import (
 from tests.vllm.answers import PROMPTS, SIXTEEN_BITS, assert_answers, assert_refuses, assert_serves
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp4kit")
+IS_OLD = Version(importlib.metadata.version("vllm")) < Version("0.36")
 GOLDEN = [
     "ct_nvfp4_w4a4",
     "ct_mxfp4_w4a16_hadamard",
@@ -32,9 +35,11 @@ GOLDEN = [
     "modelopt_mxfp4_mlp",
     "quark_mxfp4_w4a16",
     "quark_nvfp4_w4a4",
-    "gpt_oss_mxfp4",
+    pytest.param(
+        "gpt_oss_mxfp4", marks=pytest.mark.skipif(HAS_GPU, reason="its heads are too small for a GPU")
+    ),
     "moe_qwen3_ct_nvfp4",
-    "moe_mixtral_ct_mxfp4",
+    pytest.param("moe_mixtral_ct_mxfp4", marks=pytest.mark.skipif(IS_OLD, reason="vLLM lacks its spelling")),
 ]
 EXPERT = "model.layers.1.mlp.experts.2.up_proj"
 
@@ -84,7 +89,7 @@ def test_fp8_layers_and_the_kv_cache_stay_with_vllm(engine, tmp_path):
     weights, inputs = {**fp8, "strategy": "channel"}, {**fp8, "strategy": "token", "dynamic": True}
     group = {"format": "float-quantized", "targets": [DOWN], "weights": weights, "input_activations": inputs}
     draft.quant_config["config_groups"]["fp8"] = group
-    draft.quant_config |= {"format": "mixed-precision", "kv_cache_scheme": {**fp8, "strategy": "tensor"}}
+    draft.quant_config.update(format="mixed-precision", kv_cache_scheme={**fp8, "strategy": "tensor"})
     for number, side in ((number, side) for number in range(2) for side in "kv"):
         draft.tensors[f"model.layers.{number}.self_attn.{side}_scale"] = torch.tensor([0.02])
     run = engine("run", draft.write(tmp_path), PROMPTS, dtype="bfloat16", kv_cache_dtype="fp8")
@@ -120,7 +125,9 @@ def test_nvidias_llama_4(engine, tmp_path):
         ("phi3", {"skip": ()}),
         ("gpt_neox", {"format": "mxfp4"}),
         ("qwen2_moe", {"rotation": 32}),
-        ("gemma4_text", {}),
+        pytest.param(
+            "gemma4_text", {}, marks=pytest.mark.skipif(IS_OLD, reason="vLLM cannot read its config")
+        ),
     ],
     ids=[
         "fused on disk, with an FP4 head",
@@ -135,6 +142,7 @@ def test_what_fp4kit_wrote(engine, tmp_path, kind, options):
     assert_serves(engine, tmp_path)
 
 
+@pytest.mark.skipif(IS_OLD and not HAS_GPU, reason="vLLM refuses them on a CPU")
 def test_experts_with_no_gate(engine, tmp_path):
     sizes = {"n_routed_experts": 4, "moe_intermediate_size": 48, "moe_shared_expert_intermediate_size": 96}
     model = tiny.model("nemotron_h", hybrid_override_pattern="*E", num_experts_per_tok=2, **sizes)

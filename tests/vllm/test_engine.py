@@ -17,7 +17,7 @@ import torch
 import fp4kit
 from tests import tiny
 from tests.conftest import HAS_GPU
-from tests.drafts import Draft
+from tests.drafts import CT, Draft, quant_config
 from tests.vllm.answers import (
     DTYPE,
     PROMPTS,
@@ -118,8 +118,12 @@ def test_an_adapter_on_the_dense_layers_of_a_mixture(engine, tmp_path):
 
 
 def test_the_setting_quantises_activations(engine, tmp_path):
-    """Rounding x is chaotic, so the first token alone is compared closely."""
-    run = engine("run", saved(tmp_path), PROMPTS, dtype=DTYPE, **setting("mxfp4"))
+    """Only the last layer is FP4, because a rounding of x that tips the other way grows in each later one."""
+    draft, last = Draft.dense(tiny.model(**WIDE), CT), "model.layers.1.mlp.down_proj"
+    draft.make_fp4(last, "mxfp4")
+    draft.config["quantization_config"] = quant_config(CT, "mxfp4", False)
+    draft.quant_config["config_groups"]["group_0"]["targets"] = [last]
+    run = engine("run", draft.write(tmp_path), PROMPTS, dtype=DTYPE, **setting("mxfp4"))
     assert (run.ranks[0]["activations"], run.ranks[0]["late"]) == (["mxfp4"], [])
     models = (
         fp4kit.load_model(tmp_path, device="cpu", dtype=torch.float32, activations=each)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.linear import LinearMethodBase, register_weight_loader_v2_supported_method
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from fp4kit import reference
 from fp4kit.checkpoints.config import Section
@@ -63,10 +64,14 @@ class Rotations:
 
     def of_linear(self, layer: Any, prefix: str, fused: Mapping[str, Sequence[str]]) -> Sides:
         parent, dot, leaf = prefix.rpartition(".")
-        names, heights = fused.get(leaf, [leaf]), getattr(layer, "output_sizes", None) or [layer.output_size]
+        is_head = isinstance(layer, ParallelLMHead)
+        n, k = (
+            (layer.num_embeddings, layer.embedding_dim) if is_head else (layer.output_size, layer.input_size)
+        )
+        names, heights = fused.get(leaf, [leaf]), getattr(layer, "output_sizes", [n])
         if len(names) != len(heights):
-            heights = [sum(heights) // len(names)] * len(names)
-        shapes = {parent + dot + name: (n, layer.input_size) for name, n in zip(names, heights, strict=True)}
+            heights = [n // len(names)] * len(names)
+        shapes = {parent + dot + name: (height, k) for name, height in zip(names, heights, strict=True)}
         sides, is_unnamed = self.around(prefix, shapes), leaf not in fused and hasattr(layer, "output_sizes")
         if is_unnamed and not all(rule.applies(prefix) for rule in self.transforms.rules):
             raise refusal(
