@@ -3,8 +3,8 @@
     python benchmarks/serving.py > serving.json
     python benchmarks/serving.py --model gpt-oss-20b --kernels fp4kit --kernels marlin
 
-It needs a GPU, and fp4kit with its [vllm,transformers] extras. Each engine is a process of its own. They start
-side by side, since that takes most of the time, and then take turns on the GPU.
+It needs a GPU, and fp4kit's [vllm,transformers] extras. Each engine is a process of its own. They start side
+by side, since that takes most of the time, and then take turns on the GPU.
 """
 
 from __future__ import annotations
@@ -41,6 +41,11 @@ KERNELS: dict[str, dict[str, Any]] = {
 # Each case's requests, the tokens in each prompt, and the tokens in each answer.
 CASES = {"batch 1": (1, 5, 256), "batch 16": (16, 5, 256), "batch 64": (64, 5, 256), "prefill": (16, 900, 1)}
 ROUNDS = 3
+COMPILATION = {
+    "cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 64],
+    # Inductor would time which kernels to combine, and the engines that start beside it disturb those times.
+    "inductor_compile_config": {"combo_kernels": True, "benchmark_combo_kernel": False},
+}
 
 _llm: Any = None
 
@@ -71,7 +76,7 @@ def start(folder: Path, kernels: str, attention: str | None) -> float:
         gpu_memory_utilization=0.05,
         enable_prefix_caching=False,
         attention_backend=attention,
-        compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 64]},
+        compilation_config=COMPILATION,
         **KERNELS[kernels],
     )
     return time.perf_counter() - began

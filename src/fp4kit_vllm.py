@@ -31,16 +31,16 @@ def register() -> None:
         ) -> str | None:
             if user_quant != NAME:
                 return None
-            from fp4kit.vllm import configs
+            from fp4kit.vllm import select
 
-            configs.claim(hf_quant_cfg, hf_config)
+            select.claim(hf_quant_cfg, hf_config)
             return NAME
 
         @classmethod
         def from_config(cls, config: dict[str, Any]) -> QuantizationConfig:
-            from fp4kit.vllm import configs
+            from fp4kit.vllm import select
 
-            return configs.config_class(config).from_config(config)
+            return select.config_class(config).from_config(config)
 
         @staticmethod
         def get_config_filenames() -> list[str]:

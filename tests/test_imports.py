@@ -14,6 +14,7 @@ CONFINED = {
     "transformers": ("models/hf/", "bench/model.py"),
     "diffusers": ("models/hf/",),
     "triton": ("kernels/", "dispatch/select.py", "core/environment.py"),
+    "vllm": ("vllm/",),
     "numba": ("kernels/cpu/",),
     "llvmlite": ("kernels/cpu/",),
     "matplotlib": ("cli/charts.py",),

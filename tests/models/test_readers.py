@@ -134,7 +134,7 @@ def unshared():
         (lambda: fp4kit.quantize_model(tiny.model(), rotation=32), None),
         (
             lambda: fp4kit.quantize_model(tiny.mixture("mixtral"), rotation=32),
-            "the experts' Hadamard rotation",
+            "the experts' Hadamard rotation; use fp4kit.load_model or --quantization fp4kit",
         ),
         (unshared, "global scales of model.layers.1.self_attn.{k_proj, q_proj, v_proj}"),
         (lambda: fp4kit.quantize_model(tiny.mixture("gpt_oss"), "mxfp4"), "pass over gpt-oss's experts"),

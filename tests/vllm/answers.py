@@ -39,7 +39,7 @@ def fp4_values(model):
 
 
 def assert_serves(engine, folder, model=None, dtype=DTYPE, **options):
-    """Checks that vLLM gives `load_model`'s answers, or the model's, with all of the FP4 weights on fp4kit."""
+    """Checks that vLLM gives `load_model`'s answers, or the model's, with all FP4 weights on fp4kit."""
     run = engine("run", folder, PROMPTS, dtype=dtype, **options)
     loaded = fp4kit.load_model(folder, device="cpu", dtype=torch.float32)
     assert_answers(run, model or loaded, dtype)

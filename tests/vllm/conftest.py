@@ -25,6 +25,8 @@ ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Set to anything, this lets data-parallel ranks share one NUMA node.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
     "OMP_NUM_THREADS": "1",
     # These would compile kernels of their own for minutes.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",

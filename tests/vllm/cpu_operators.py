@@ -99,6 +99,13 @@ def cpu_attention_with_kv_cache(query, key_cache, value_cache, output, starts, l
         output[own] = ((scores - total).exp() @ v.nan_to_num()).transpose(0, 1).reshape(output[own].shape)
 
 
+def mla_decode_kvcache(output, query, cache, scale, block_table, lengths):
+    """In latent attention, a value is the first part of its key."""
+    for request, length in enumerate(lengths.tolist()):
+        keys = cache[block_table[request].long()].flatten(0, 1)[:length].float()
+        output[request] = (query[request].float() @ keys.T * scale).softmax(-1) @ keys[:, : output.shape[-1]]
+
+
 def _gated(activation):
     def run(out, both):
         gates, ups = both.chunk(2, -1)
@@ -107,14 +114,24 @@ def _gated(activation):
     return run
 
 
-def _top_k(score):
-    def run(weights, chosen, _, logits, renormalises, bias=None, *__):
-        scores = score(logits.float())
-        chosen.copy_((scores if bias is None else scores + bias).topk(chosen.shape[1]).indices)
-        top = scores.gather(1, chosen.long())
-        weights.copy_(top / top.sum(-1, keepdim=True) if renormalises else top)
+def topk_softmax(weights, chosen, _, logits, renormalises, *__):
+    top, index = logits.float().softmax(-1).topk(chosen.shape[1])
+    chosen.copy_(index)
+    weights.copy_(top / top.sum(-1, keepdim=True) if renormalises else top)
 
-    return run
+
+# --- Data parallelism. These are methods of the communicator, and each rank has `sizes[rank]` rows.
+
+
+def all_gatherv(communicator, tensors, dim, sizes):
+    gathered = [None] * len(sizes)
+    torch.distributed.all_gather_object(gathered, tensors, communicator.cpu_group)
+    return [torch.cat(parts, dim) for parts in zip(*gathered, strict=True)]
+
+
+def reduce_scatterv(communicator, tensor, dim, sizes):
+    torch.distributed.all_reduce(tensor := tensor.clone(), group=communicator.cpu_group)
+    return tensor.split(sizes, dim)[communicator.rank_in_group]
 
 
 # --- Sampling
@@ -147,11 +164,10 @@ def post_update_cpu(slots, computed, last_sampled, _, sampled, counts, rejected,
 def install():
     functional = torch.nn.functional
     operators = {name: each for name, each in globals().items() if "cpu" in name or "_impl" in name}
-    operators["get_scheduler_metadata"] = get_scheduler_metadata
+    operators |= {each.__name__: each for each in (get_scheduler_metadata, mla_decode_kvcache)}
+    operators["gelu_new"] = lambda out, x: out.copy_(functional.gelu(x, approximate="tanh"))
     operators["silu_and_mul"] = _gated(functional.silu)
     operators["gelu_and_mul"] = _gated(functional.gelu)
     operators["gelu_tanh_and_mul"] = _gated(lambda gates: functional.gelu(gates, approximate="tanh"))
     vars(torch.ops._C).update(operators)
-    vars(torch.ops._moe_C).update(
-        topk_softmax=_top_k(lambda logits: logits.softmax(-1)), topk_sigmoid=_top_k(torch.sigmoid)
-    )
+    torch.ops._moe_C.topk_softmax = topk_softmax

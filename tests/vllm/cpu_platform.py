@@ -32,9 +32,12 @@ class Platform(CpuPlatform):
 
 
 def patch_vllm():
-    """Runs as a general plugin, since this module cannot be imported until the platform is known."""
+    """Runs as a general plugin, since these modules cannot be imported until the platform is known."""
     from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 
     cpu_operators.install()
+    CpuCommunicator.all_gatherv = cpu_operators.all_gatherv
+    CpuCommunicator.reduce_scatterv = cpu_operators.reduce_scatterv
     # The pass only tidies calls of operators that are missing here.
     FixFunctionalizationPass.__call__ = lambda self, graph: None

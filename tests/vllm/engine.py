@@ -1,4 +1,4 @@
-"""Runs vLLM's engine on a checkpoint. Each run is a process of its own, forked from one that has imported this."""
+"""Runs vLLM's engine on a checkpoint. Each run is a process, forked from one that has imported this."""
 
 import collections
 import importlib

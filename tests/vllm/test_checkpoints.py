@@ -123,7 +123,7 @@ def test_nvidias_llama_4(engine, tmp_path):
     ("kind", "options"),
     [
         ("phi3", {"skip": ()}),
-        ("gpt_neox", {"format": "mxfp4"}),
+        ("gpt2", {"format": "mxfp4"}),
         ("qwen2_moe", {"rotation": 32}),
         pytest.param(
             "gemma4_text", {}, marks=pytest.mark.skipif(IS_OLD, reason="vLLM cannot read its config")
@@ -131,7 +131,7 @@ def test_nvidias_llama_4(engine, tmp_path):
     ],
     ids=[
         "fused on disk, with an FP4 head",
-        "interleaved heads",
+        "Conv1D",
         "rotated and shared experts",
         "GELU experts",
     ],
@@ -148,6 +148,21 @@ def test_experts_with_no_gate(engine, tmp_path):
     model = tiny.model("nemotron_h", hybrid_override_pattern="*E", num_experts_per_tok=2, **sizes)
     fp4kit.save_model(fp4kit.quantize_model(model), tmp_path, dialect=MO)
     assert_serves(engine, tmp_path)
+
+
+@pytest.mark.skipif(HAS_GPU or IS_OLD, reason="the other tests' attention backend has no latent attention")
+def test_deepseeks_latent_attention(engine, tmp_path):
+    """vLLM fuses two projections of its own there, and recovers a third's weight by multiplying an identity."""
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
+    sizes |= {"head_dim": 64, "q_lora_rank": 64, "num_key_value_heads": 2, "first_k_dense_replace": 1}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}
+    model = tiny.model(
+        "deepseek_v3", **sizes, **experts, topk_group=1, topk_method="noaux_tc", scoring_func="sigmoid"
+    )
+    draft = Draft.of(MO, model=model)
+    draft.make_fp4("model.layers.0.self_attn.kv_a_proj_with_mqa")
+    draft.make_fp4("model.layers.1.self_attn.kv_a_proj_with_mqa")
+    assert_serves(engine, draft.write(tmp_path), draft.reference())
 
 
 def test_rotations_that_no_kernel_fuses(engine, tmp_path):

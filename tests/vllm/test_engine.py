@@ -95,9 +95,14 @@ def test_two_ranks(engine, tmp_path, kind, model, options):
 
 @needs_two_devices
 def test_a_pipeline(engine, tmp_path):
-    draft = Draft.of(model=tiny.model(**WIDE))
-    first, second = assert_serves(engine, draft.write(tmp_path), pipeline_parallel_size=2).ranks
+    first, second = assert_serves(engine, saved(tmp_path, rotation=32), pipeline_parallel_size=2).ranks
     assert first["fp4 values"] == second["fp4 values"]
+
+
+@needs_two_devices
+def test_two_ranks_add_a_bias_once_and_keep_unequal_global_scales(engine, tmp_path):
+    draft = Draft.of(model=tiny.model(**WIDE, attention_bias=True, mlp_bias=True))
+    assert_serves(engine, draft.write(tmp_path), draft.reference(), tensor_parallel_size=2)
 
 
 # --- LoRA
@@ -146,7 +151,7 @@ def test_dummy_weights(engine, tmp_path):
         ({"additional_config": {"fp4kit": "auto"}}, r"""must be \{"activations": ...\}, got 'auto'"""),
         (
             setting("mxfp4"),
-            "model.layers.0.mlp.experts with 48 inputs on each rank, as it works in blocks of 32",
+            "model.layers.0.mlp.experts with 48 inputs on each rank, in blocks of 32",
         ),
         ({"cpu_offload_gb": 1}, "offloading weights; leave out --cpu-offload-gb"),
         ({"load_format": "sharded_state"}, "--load-format sharded_state"),
@@ -176,23 +181,21 @@ assert [name for name in sys.modules if name.startswith("fp4kit")] == ["fp4kit_v
     subprocess.run([sys.executable, "-c", script, saved(tmp_path)], env=environment, check=True)
 
 
-def test_vllm_serve_answers_a_chat_request(environment, tmp_path):
-    (tokenizer := tiny.tokenizer()).save_pretrained(saved(tmp_path, vocab_size=259))
+@pytest.mark.parametrize(
+    "ranks", ["", pytest.param("--data-parallel-size 2 --enable-expert-parallel", marks=needs_two_devices)]
+)
+def test_vllm_serve_answers_a_chat_request(environment, tmp_path, ranks):
+    tokenizer = tiny.tokenizer()
+    tokenizer.save_pretrained(saved(tmp_path, "qwen3_moe" if ranks else "llama", vocab_size=259))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    command = [
-        sys.executable,
-        "-m",
-        "vllm.entrypoints.cli.main",
-        "serve",
-        tmp_path,
-        "--quantization",
-        "fp4kit",
-    ]
-    command += f"--host 127.0.0.1 --port {port} --dtype {DTYPE} --enforce-eager --max-model-len 128".split()
-    command += ["--max-num-batched-tokens", "128", "--max-num-seqs", "4", "--kv-cache-memory-bytes", "64M"]
-    command += ["--gpu-memory-utilization", "0.02", "--additional-config.fp4kit.activations", "none"]
-    command += ["--attention-backend", "TRITON_ATTN"] if HAS_GPU else ['-cc={"custom_ops": ["none"]}']
+    arguments = f"""
+        --quantization fp4kit --additional-config.fp4kit.activations none --host 127.0.0.1 --port {port} {ranks}
+        --dtype {DTYPE} --enforce-eager --max-model-len 128 --max-num-batched-tokens 128 --max-num-seqs 4
+        --kv-cache-memory-bytes 64M --gpu-memory-utilization 0.02
+        {"--attention-backend TRITON_ATTN" if HAS_GPU else "-cc.custom_ops+=none"}
+    """
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path, *arguments.split()]
     messages = [{"role": "user", "content": "Hello"}]
     body = {
         "messages": messages,
@@ -221,7 +224,9 @@ def test_vllm_serve_answers_a_chat_request(environment, tmp_path):
     best = scores[0, len(prompt) - 1 : -1].amax(-1).tolist()
     served = [each["logprob"] for each in choice["logprobs"]["content"]]
     assert served == pytest.approx(best, abs=2 * TOLERANCES[DTYPE])
-    assert choice["message"]["content"] == tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
+    # vLLM holds back the bytes of a character that is not complete.
+    text = tokenizer.decode(choice["token_ids"], skip_special_tokens=True)
+    assert choice["message"]["content"].rstrip("\ufffd") == text.rstrip("\ufffd")
 
 
 def answer_to(request, server, seconds=600):

@@ -68,6 +68,13 @@ def mixed_set_warning(formats: Mapping[str, str | None]) -> str | None:
 
 
 TRANSFORMERS, VLLM = "transformers", "vLLM"
+# These mistakes are made by vLLM's own kernels, and not by its loaders.
+_SKIP_ROTATION, _KEEP_ONE_SCALE = "skip the experts' Hadamard rotation", "keep only one of the global scales"
+
+
+def remedy(mistake: str) -> str:
+    has_plugin = mistake.startswith((_SKIP_ROTATION, _KEEP_ONE_SCALE))
+    return "use fp4kit.load_model" + " or --quantization fp4kit" * has_plugin
 
 
 def architecture_misreadings(
@@ -90,7 +97,7 @@ def scheme_misreadings(schemes: Mapping[str, Scheme], global_scales: Mapping[str
         found[TRANSFORMERS] = "skip the Hadamard rotation"
     sets = fused_sets_among(global_scales)
     if any(map(is_expert, rotated)):
-        found[VLLM] = "skip the experts' Hadamard rotation"
+        found[VLLM] = _SKIP_ROTATION
     elif unequal := [members for members in sets if len({global_scales[each] for each in members}) > 1]:
-        found[VLLM] = f"keep only one of the global scales of {describe_fused_sets(unequal)}"
+        found[VLLM] = f"{_KEEP_ONE_SCALE} of {describe_fused_sets(unequal)}"
     return found

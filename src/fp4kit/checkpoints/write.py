@@ -24,6 +24,7 @@ from fp4kit.checkpoints.readers import (
     TRANSFORMERS,
     architecture_misreadings,
     mixed_set_warning,
+    remedy,
     scheme_misreadings,
 )
 from fp4kit.checkpoints.weights import Entry
@@ -125,7 +126,7 @@ def _contents(entries: Sequence[Entry], layers: Layers, has_fp8_cache: bool) -> 
 
 def _warn_of_readers(unstopped: Mapping[str, str], contents: Contents) -> None:
     for reader, mistake in unstopped.items():
-        message = f"do not load this checkpoint in {reader}, which would {mistake}; use fp4kit.load_model"
+        message = f"do not load this checkpoint in {reader}, which would {mistake}; {remedy(mistake)}"
         warnings.warn(f"fp4kit: {message}", stacklevel=3)
     formats = {layer: scheme.format for layer, scheme in contents.schemes.items()}
     if mixed := mixed_set_warning({**dict.fromkeys(contents.unquantized), **formats}):

@@ -177,8 +177,8 @@ def _test_offsets(random: RandomTensors, offsets: Tensor, rows: int) -> Tensor:
 
 
 def _grouped_inputs(backend: Backend, problem: GemmProblem, random: RandomTensors, *arguments: Any) -> Inputs:
-    *dense, out, offsets = arguments
-    return *_gemm_inputs(backend, problem, random, *dense, out), _test_offsets(random, offsets, len(out))
+    *dense, offsets = arguments
+    return *_gemm_inputs(backend, problem, random, *dense), _test_offsets(random, offsets, len(dense[-1]))
 
 
 def _gradient_inputs(

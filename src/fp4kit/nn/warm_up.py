@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ def warm_up(
         checks.float_dtype(dtype, "dtype")
 
     # Layers of one kind run the same kernels, so one stands for all.
-    distinct: dict[Hashable, tuple[Linear | Experts, torch.nn.Module, int]] = {}
+    distinct: dict[object, tuple[Linear | Experts, torch.nn.Module, int]] = {}
     for name, layer in model.named_modules():
         if isinstance(layer, (Linear, Experts)):
             parent = model.get_submodule(name.rpartition(".")[0])
@@ -58,10 +58,10 @@ def warm_up(
                 _run_linear(layer, parent, max_tokens, dtype or first.dtype)
 
 
-def kind_of(layer: Linear | Experts) -> Hashable:
+def kind_of(layer: Linear | Experts) -> object:
     """Returns all that the choice of a layer's kernels depends on, other than its input."""
 
-    def describe(tensor: Tensor) -> Hashable:
+    def describe(tensor: Tensor) -> object:
         if not isinstance(tensor, FP4Tensor):
             return tensor.dtype, tensor.shape
         return tensor._constants, tensor.device, getattr(tensor.global_scale, "shape", None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,6 +18,7 @@ SECTION, SETTING = "fp4kit", "activations"
 UNQUANTISED = "none"
 # These hold tensors as another kernel has laid them out.
 PROCESSED_LOAD_FORMATS = ("sharded_state", "runai_streamer_sharded", "tensorizer")
+USE_LOAD_MODEL = "run this checkpoint with fp4kit.load_model"
 
 
 @dataclass
@@ -27,9 +28,9 @@ class Engine:
     config: Any
     # The setting, or None to go by what the checkpoint declares.
     activations: str | None = field(init=False)
-    # Raises if the model is wrong as a whole. It is called once, when every layer has been built.
-    check_model: Callable[[], None] | None = None
-    _warm: set[Hashable] = field(init=False, default_factory=set)
+    # Called once all layers are built, with whether this worker has built all of the checkpoint's.
+    check_model: Callable[[bool], None] | None = None
+    _warm: set[object] = field(init=False, default_factory=set)
 
     def __post_init__(self) -> None:
         self.activations = _read_setting(self.config.additional_config)
@@ -39,8 +40,13 @@ class Engine:
     def has_dummy_weights(self) -> bool:
         return bool(self.config.load_config.load_format == "dummy")
 
+    @property
+    def has_tied_head(self) -> bool:
+        configs = self.config.model_config.hf_config, self.config.model_config.hf_text_config
+        return any(getattr(each, "tie_word_embeddings", False) for each in configs)
+
     def activations_for(self, scheme: Scheme) -> str | None:
-        """A checkpoint's own W4A4 is no faster than W4A16 on Hopper, and "auto" is closer to the original."""
+        """Any quantised activations become "auto", which on Hopper is faster than W4A4 and more accurate."""
         if self.activations is None:
             return AUTO if scheme.activations else None
         return None if self.activations == UNQUANTISED else self.activations
@@ -48,7 +54,8 @@ class Engine:
     def warm_up(self, layer: Linear | Experts, top_k: int | None = None, ranks: int = 1) -> None:
         """Warms up the first layer of each kind, for the largest batch of this many ranks together."""
         if self.check_model and not self._warm:
-            self.check_model()
+            is_pipelined = self.config.parallel_config.pipeline_parallel_size > 1
+            self.check_model(not is_pipelined and self.config.speculative_config is None)
         if (kind := (kind_of(layer), top_k, ranks)) not in self._warm:
             scheduler = self.config.scheduler_config
             tokens = max(scheduler.max_num_batched_tokens, scheduler.max_num_encoder_input_tokens)

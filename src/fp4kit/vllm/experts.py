@@ -31,11 +31,13 @@ from fp4kit.vllm.parts import Loader, Parts, plain_parameter
 STACKS = ("w13_", "w2_")
 # The activations that fp4kit has no kernel for, and that vLLM runs with no parameters.
 PLAIN_ACTIVATIONS = ("gelu", "gelu_tanh", "silu_no_mul", "gelu_no_mul", "gelu_tanh_no_mul", "relu2_no_mul")
-# These gather every rank's tokens before the experts. The others need a kernel of vLLM's own to hand them to.
-ALL2ALL_BACKENDS = ("allgather_reducescatter", "naive")
+# This gathers every rank's tokens before the experts. The others hand them to a kernel of vLLM's own.
+ALL2ALL_BACKEND = "allgather_reducescatter"
 
 
 class Fp4kitExpertsMethod(FusedMoEMethodBase):
+    """Takes a scheme for each of the two stacks. They differ at most in their rotations."""
+
     def __init__(self, engine: Engine, layer: Any, names: PartNames, schemes: Sequence[Scheme]) -> None:
         super().__init__(layer.moe_config)
         self.engine, self.label, self.gating = engine, layer.layer_name, _gating_of(layer)
@@ -54,17 +56,12 @@ class Fp4kitExpertsMethod(FusedMoEMethodBase):
         parallel, lora = self.moe.moe_parallel_config, self.engine.config.lora_config
         if parallel.enable_eplb:
             raise refusal("moving experts between ranks", "leave out --enable-eplb")
-        if parallel.use_all2all_kernels and parallel.all2all_backend not in ALL2ALL_BACKENDS:
-            what = f"--all2all-backend {parallel.all2all_backend}"
-            raise refusal(what, f"pass --all2all-backend {ALL2ALL_BACKENDS[0]}")
+        if parallel.use_all2all_kernels and (backend := parallel.all2all_backend) != ALL2ALL_BACKEND:
+            raise refusal(f"--all2all-backend {backend}", f"pass --all2all-backend {ALL2ALL_BACKEND}")
         if parallel.use_ep and self.is_gpt_oss and self.engine.config.quant_config.get_name() == "quark":
-            raise refusal(
-                "--enable-expert-parallel for Quark's gpt-oss", "vLLM's loader cannot split its experts"
-            )
-        if lora and (
-            lora.target_modules is None
-            or {self.label, self.label.rpartition(".")[2]} & set(lora.target_modules)
-        ):
+            raise refusal("--enable-expert-parallel for Quark's gpt-oss", "vLLM's loader cannot split it")
+        own_names = {self.label, self.label.rpartition(".")[2]}
+        if lora and (lora.target_modules is None or own_names & set(lora.target_modules)):
             advice = "name the dense layers with --lora-target-modules, such as qkv_proj o_proj"
             raise refusal(f"LoRA adapters on the experts of {self.label}", advice)
 
@@ -93,9 +90,7 @@ class Fp4kitExpertsMethod(FusedMoEMethodBase):
         for parts, shape, rotation in zip(self.stacks, shapes, self.rotations, strict=True):
             multiple = ActQuant(self.activations, rotation).k_multiple(parts.format.name)
             if shape[2] % multiple or self.width <= 0:
-                what = (
-                    f"{self.label} with {shape[2]} inputs on each rank, as it works in blocks of {multiple}"
-                )
+                what = f"{self.label} with {shape[2]} inputs on each rank, in blocks of {multiple}"
                 raise refusal(what, "pass --enable-expert-parallel, or a smaller --tensor-parallel-size")
             blocks = functools.partial(plain_parameter, quant_method="block")
             parts.create(layer, shape, blocks, functools.partial(self._load_blocks, layer, loader))
@@ -116,11 +111,8 @@ class Fp4kitExpertsMethod(FusedMoEMethodBase):
         if shard is None or values.dim() != 3:
             return loader(param, values, *where, **named)
         if len(values) == count and layer.expert_map is not None:
-            is_local = layer.expert_map.cpu() >= 0
-            values, named["expert_id"] = (
-                values.view(torch.uint8)[is_local].view(values.dtype),
-                int(is_local.int().argmax()),
-            )
+            [local] = (layer.expert_map.cpu() >= 0).nonzero(as_tuple=True)
+            values, named["expert_id"] = values.view(torch.uint8)[local].view(values.dtype), int(local[0])
         is_fused = shard == "w1" and values.shape[1] == 2 * self.moe.intermediate_size
         halves = zip(("w1", "w3"), values.chunk(2, 1), strict=True) if is_fused else [(shard, values)]
         for name, half in halves:
@@ -128,19 +120,14 @@ class Fp4kitExpertsMethod(FusedMoEMethodBase):
         return is_loaded
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        (first, second), is_dummy, rows = (
-            self.stacks,
-            self.engine.has_dummy_weights,
-            self.matrices * self.width,
-        )
+        (first, second), is_dummy, width = self.stacks, self.engine.has_dummy_weights, self.width
         codes, scales, multipliers = first.take(layer, is_dummy)
-        widths = [self.width] * self.matrices
-        w13 = first.to_weight(
-            codes[:, :rows], scales[:, :rows], multipliers, widths, self.rotations[0], self.dtype
-        )
+        rows, heights = self.matrices * width, [width] * self.matrices
+        used = codes[:, :rows], scales[:, :rows]
+        w13 = first.to_weight(*used, multipliers, heights, self.rotations[0], self.dtype)
         codes, scales, multipliers = second.take(layer, is_dummy)
-        codes, scales = codes[..., : self.width // 2], scales[..., : self.width // second.format.block_size]
-        w2 = second.to_weight(codes, scales, multipliers, [codes.shape[1]], self.rotations[1], self.dtype)
+        used = codes[..., : width // 2], scales[..., : width // second.format.block_size]
+        w2 = second.to_weight(*used, multipliers, [codes.shape[1]], self.rotations[1], self.dtype)
 
         kind, module = Experts if self.moe.is_act_and_mul else UngatedExperts, torch.nn.Module()
         if self.moe.has_bias:
@@ -156,6 +143,7 @@ class Fp4kitExpertsMethod(FusedMoEMethodBase):
         return None
 
     def maybe_make_prepare_finalize(self, *_: Any, **__: Any) -> None:
+        """vLLM 0.26 asks this, and gathers the ranks' tokens itself if it gets None."""
         return None
 
     def apply(
@@ -173,10 +161,8 @@ class Fp4kitExpertsMethod(FusedMoEMethodBase):
 def _gating_of(layer: Any) -> Gating | CustomGating:
     activation, limit = layer.activation, layer.swiglu_limit
     if layer.apply_router_weight_on_input and layer.top_k > 1:
-        raise refusal(
-            f"weighting the inputs of {layer.top_k} experts in {layer.layer_name}",
-            "as in Llama 4, a token can take only one",
-        )
+        what = f"weighting the inputs of {layer.top_k} experts in {layer.layer_name}"
+        raise refusal(what, "as in Llama 4, a token can take only one")
     if activation.value == "swigluoai":
         return GATINGS["gpt-oss"]
     if activation.value == "silu":

@@ -42,10 +42,10 @@ class Fp4kitLinearMethod(LinearMethodBase):
         **attributes: Any,
     ) -> None:
         parts, k = self.parts, input_size_per_partition
-        self.widths, self.dtype = list(output_partition_sizes), params_dtype
-        self.n, self.handle_name = sum(self.widths), parts.names.codes
+        self.heights, self.dtype = list(output_partition_sizes), params_dtype
+        self.n, self.handle_name = sum(self.heights), parts.names.codes
         if k % (multiple := ActQuant(self.activations, self.rotation).k_multiple(parts.format.name)):
-            what = f"{parts.label} with {k} inputs on each rank, as it works in blocks of {multiple}"
+            what = f"{parts.label} with {k} inputs on each rank, in blocks of {multiple}"
             raise refusal(what, "choose a smaller --tensor-parallel-size, or other activations")
 
         def sharded(data: Tensor, loader: Loader) -> torch.nn.Parameter:
@@ -54,7 +54,7 @@ class Fp4kitLinearMethod(LinearMethodBase):
         parts.create(layer, (self.n, k), sharded, attributes["weight_loader"])
         if parts.format.has_global_scale:
             self.shard_ids = getattr(layer, "shard_ids", ("q", "k", "v"))
-            unloaded = torch.full((len(self.widths),), torch.nan, dtype=torch.float32)
+            unloaded = torch.full((len(self.heights),), torch.nan, dtype=torch.float32)
             parts.register(
                 layer, parts.names.global_scale, plain_parameter(unloaded, self._load_global_scale)
             )
@@ -71,10 +71,9 @@ class Fp4kitLinearMethod(LinearMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         taken = self.parts.take(layer, self.engine.has_dummy_weights)
-        weight = self.parts.to_weight(*taken, self.widths, self.rotation, self.dtype)
-        self.fp4 = Linear._adopt(
-            torch.nn.Linear(*weight.shape[::-1], False, "meta"), weight, self.activations
-        )
+        weight = self.parts.to_weight(*taken, self.heights, self.rotation, self.dtype)
+        empty = torch.nn.Linear(weight.shape[1], self.n, bias=False, device="meta")
+        self.fp4 = Linear._adopt(empty, weight, self.activations)
         if _adds_bias(layer):
             self.fp4.bias = plain_parameter(layer.bias.data)
         layer.register_parameter(self.handle_name, operators.handle_for(self.fp4, weight))

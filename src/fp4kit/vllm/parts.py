@@ -21,7 +21,7 @@ from fp4kit.vllm.engine import refusal
 # Takes the parameter, the checkpoint's tensor, and which shard or expert that is.
 Loader = Callable[..., Any]
 
-# Two negative zeros, and a NaN in either format of scale.
+# A byte of two negative zeros, and one that is NaN in either format of scale.
 UNLOADED_CODES, UNLOADED_SCALE = 0x88, 0xFF
 DUMMY_WEIGHT_SCALE = 2.0**-8
 
@@ -105,8 +105,11 @@ class Parts:
         """Removes the parts from the layer. Returns the codes, the scales' bytes and any global scales."""
         if not self._registered:
             raise refusal("replacing weights while serving", "start the server again")
-        taken = {part: layer._parameters.pop(self.prefix + part).data for part in self._registered}  # type: ignore[union-attr]
-        self._registered.clear()
+        taken = {}
+        while self._registered:
+            name = self.prefix + (part := self._registered.pop())
+            taken[part] = getattr(layer, name).data
+            delattr(layer, name)
         codes, scales = taken[self.names.codes], taken[SCALES].view(torch.uint8)
         global_scales = taken.get(self.names.global_scale)
         if is_dummy:
@@ -134,21 +137,21 @@ class Parts:
         codes: Tensor,
         scales: Tensor,
         multipliers: Tensor | None,
-        widths: Sequence[int],
+        heights: Sequence[int],
         rotation: int | None,
         dtype: torch.dtype,
     ) -> FP4Tensor:
         """Packs a weight that is fused from matrices of these heights, each with a multiplier of its own."""
-        if _any_matrix_is(UNLOADED_CODES, codes.split(list(widths), -2)):
+        if _any_matrix_is(UNLOADED_CODES, codes.split(list(heights), -2)):
             raise self.error(self.names.codes, "is missing")
         if ((scales & self.format.nan_scale_byte) == self.format.nan_scale_byte).any():
             raise self.error(SCALES, "is missing, or holds a NaN")
         if multipliers is not None:
-            multipliers = multipliers.view(*codes.shape[:-2], len(widths), 1)
+            multipliers = multipliers.view(*codes.shape[:-2], len(heights), 1)
             if (multipliers == multipliers[..., :1, :]).all():
                 multipliers = multipliers[..., :1, :]
             else:
-                multipliers = multipliers.repeat_interleave(torch.tensor(widths, device=codes.device), -2)
+                multipliers = multipliers.repeat_interleave(torch.tensor(heights, device=codes.device), -2)
         return FP4Tensor.from_packed(
             codes, scales, self.format.name, global_scale=multipliers, rotation=rotation, dtype=dtype
         )

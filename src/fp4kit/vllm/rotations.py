@@ -18,11 +18,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from fp4kit import reference
 from fp4kit.checkpoints.config import Section
 from fp4kit.checkpoints.dialects.compressed_tensors import AROUND_LAYERS, Transforms
-from fp4kit.vllm.engine import refusal
-
-ADVICE = "run this checkpoint with fp4kit.load_model"
-# A layer's name up to its first number, such as "model.layers.7."
-_DECODER_LAYER = re.compile(r"(.*?\.\d+\.)?")
+from fp4kit.vllm.engine import USE_LOAD_MODEL, refusal
 
 
 class Sides(NamedTuple):
@@ -31,13 +27,21 @@ class Sides(NamedTuple):
     input: int | None
     outputs: tuple[int | None, ...]
 
+    def __bool__(self) -> bool:
+        return bool(self.input) or any(self.outputs)
+
 
 class Rotations:
+    """A checkpoint's online transforms, and the layers that they have been looked up for."""
+
     def __init__(self, quant_config: Section) -> None:
         self.transforms, self.dense_layers = Transforms(quant_config), quant_config.strings("ignore")
+        lists = [targets.names for rule in self.transforms.rules for targets in (rule.targets, rule.ignore)]
+        # From vLLM's name to the checkpoint's, for each layer that the config lists.
+        self._original_names = {name: name for names in (self.dense_layers, *lists) for name in names}
         self._seen: set[str] = set()
         if self.transforms.attention_holders and quant_config.child("kv_cache_scheme"):
-            raise refusal("KV cache scales for rotated keys", ADVICE)
+            raise refusal("KV cache scales for rotated keys", USE_LOAD_MODEL)
 
     @property
     def stored_matrices(self) -> list[re.Pattern[str]]:
@@ -46,52 +50,51 @@ class Rotations:
         return [re.compile(rf"\.{re.escape(holder)}\.weight$") for holder in sorted(holders)]
 
     def rename(self, mapper: Any) -> None:
-        self.dense_layers = mapper.apply_list(self.dense_layers)
-        for rule in self.transforms.rules:
-            for targets in (rule.targets, rule.ignore):
-                targets.names |= set(mapper.apply_list(list(targets.names)))
+        pairs = self._original_names.items()
+        self._original_names |= {new: original for old, original in pairs for new in mapper.apply_list([old])}
 
     def around(self, label: str, shapes: Mapping[str, tuple[int, int]]) -> Sides:
-        """Returns the rotations of a layer that is fused from the checkpoint's matrices of these names."""
-        self._seen |= shapes.keys()
+        """Returns the rotations of a layer that is fused from matrices of these names and shapes."""
+        shapes = {self._original_names.get(name, name): shape for name, shape in shapes.items()}
+        self._seen.update(shapes)
         inputs, outputs = (
             [self.transforms.size(side, name, shape) for name, shape in shapes.items()]
             for side in AROUND_LAYERS
         )
         if len(set(inputs)) > 1:
-            raise refusal(f"unlike rotations of one input, as in {label}", ADVICE)
+            raise refusal(f"unlike rotations of one input, as in {label}", USE_LOAD_MODEL)
         return Sides(inputs[0], tuple(outputs))
 
     def of_linear(self, layer: Any, prefix: str, fused: Mapping[str, Sequence[str]]) -> Sides:
         parent, dot, leaf = prefix.rpartition(".")
         is_head = isinstance(layer, ParallelLMHead)
-        n, k = (
-            (layer.num_embeddings, layer.embedding_dim) if is_head else (layer.output_size, layer.input_size)
-        )
+        n = layer.num_embeddings if is_head else layer.output_size
+        k = layer.embedding_dim if is_head else layer.input_size
         names, heights = fused.get(leaf, [leaf]), getattr(layer, "output_sizes", [n])
         if len(names) != len(heights):
             heights = [n // len(names)] * len(names)
         shapes = {parent + dot + name: (height, k) for name, height in zip(names, heights, strict=True)}
         sides, is_unnamed = self.around(prefix, shapes), leaf not in fused and hasattr(layer, "output_sizes")
         if is_unnamed and not all(rule.applies(prefix) for rule in self.transforms.rules):
-            raise refusal(
-                f"rotations of only some layers, as vLLM does not say what {prefix} is made of", ADVICE
-            )
+            what = f"rotations of only some layers, as vLLM does not say what {prefix} is made of"
+            raise refusal(what, USE_LOAD_MODEL)
         return sides
 
     def check_all_found(self, is_whole_model: bool) -> None:
         """Raises on a rotated layer that vLLM built without asking, as it does routers."""
-        built = {_decoder_layer(name) for name in self._seen} - {""}
+        built = {_decoder_layer(name) for name in self._seen} - {None}
         for rule in self.transforms.rules:
             if is_whole_model and not rule.sizes:
-                raise refusal(f"{rule.section.path}, which matches no layer under vLLM's names", ADVICE)
+                what = f"{rule.section.path}, which matches no layer under vLLM's names"
+                raise refusal(what, USE_LOAD_MODEL)
             for name in self.dense_layers:
                 if name not in self._seen and _decoder_layer(name) in built and rule.applies(name):
-                    raise refusal(f"a rotation of {name}, which vLLM runs itself", ADVICE)
+                    raise refusal(f"a rotation of {name}, which vLLM runs itself", USE_LOAD_MODEL)
 
 
-def _decoder_layer(name: str) -> str:
-    return _DECODER_LAYER.match(name)[0]  # type: ignore[index]
+def _decoder_layer(name: str) -> str | None:
+    """Returns a name up to its first number, such as "model.layers.7."."""
+    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else None
 
 
 @register_weight_loader_v2_supported_method
@@ -116,7 +119,9 @@ class Fp4kitRotatedMethod(LinearMethodBase):
                 what = f"a rotation of {size} in {self.prefix}, of which each rank has {width} values"
                 raise refusal(what, "choose a smaller --tensor-parallel-size")
         if any(after) and getattr(layer, "has_bias", False) and getattr(layer, "skip_bias_add", False):
-            raise refusal(f"a rotation of the output of {self.prefix}, whose bias vLLM adds later", ADVICE)
+            raise refusal(
+                f"a rotation of the output of {self.prefix}, whose bias vLLM adds later", USE_LOAD_MODEL
+            )
         # vLLM must not quantise x for the inner method before it is rotated.
         layer.requires_unquantized_input = True
         self.inner.create_weights(layer, input_size_per_partition, output_partition_sizes, *rest, **named)

@@ -29,7 +29,7 @@ from fp4kit.checkpoints.dialects.base import (
 from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.experts import is_expert
 from fp4kit.checkpoints.headers import Stored
-from fp4kit.checkpoints.readers import TRANSFORMERS, VLLM
+from fp4kit.checkpoints.readers import TRANSFORMERS, VLLM, remedy
 from fp4kit.checkpoints.weights import Entry, Scheme
 from fp4kit.core.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
 
@@ -382,7 +382,7 @@ class CompressedTensors(WritableLayeredDialect):
         config = quantization_config
         sections = {TRANSFORMERS: config["config_groups"]["group_0"], VLLM: config["transform_config"]}
         for reader, mistake in misreadings.items():
-            sections[reader][f"{reader} would {mistake}; use fp4kit.load_model"] = True
+            sections[reader][f"{reader} would {mistake}; {remedy(mistake)}"] = True
         return {}
 
 
