@@ -41,11 +41,6 @@ KERNELS: dict[str, dict[str, Any]] = {
 # Each case's requests, the tokens in each prompt, and the tokens in each answer.
 CASES = {"batch 1": (1, 5, 256), "batch 16": (16, 5, 256), "batch 64": (64, 5, 256), "prefill": (16, 900, 1)}
 ROUNDS = 3
-COMPILATION = {
-    "cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 64],
-    # Inductor would time which kernels to combine, and the engines that start beside it disturb those times.
-    "inductor_compile_config": {"combo_kernels": True, "benchmark_combo_kernel": False},
-}
 
 _llm: Any = None
 
@@ -76,7 +71,7 @@ def start(folder: Path, kernels: str, attention: str | None) -> float:
         gpu_memory_utilization=0.05,
         enable_prefix_caching=False,
         attention_backend=attention,
-        compilation_config=COMPILATION,
+        compilation_config={"cudagraph_capture_sizes": [1, 2, 4, 8, 16, 32, 64]},
         **KERNELS[kernels],
     )
     return time.perf_counter() - began

@@ -24,8 +24,8 @@ from tests.pages import PAGES, ROOT
 
 each_page = pytest.mark.parametrize("page", PAGES)
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# These install, or start the tests themselves.
-NOT_RUN = ("pip", "make", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
+# These install, or start the tests themselves. vLLM's commands are checked in its own environment.
+NOT_RUN = ("pip", "make", "vllm", "PYTORCH_NO_CUDA_MEMORY_CACHING=1")
 # Their commands measure for minutes on a GPU, so they are only parsed.
 MEASURING = ("docs/performance.md", "docs/tuning.md")
 
@@ -126,8 +126,11 @@ def test_commands_and_options_exist(page):
         for spelling in each.opts
     }
     mentioned = set(re.findall(r"`(--[a-z][\w-]+)", pages.prose(page)))
-    # That page's are compute-sanitizer's.
-    assert mentioned <= options | {"--help"} or page == "docs/testing.md"
+    # Those pages' are compute-sanitizer's and vLLM's.
+    assert mentioned <= options | {"--help", "--quantization"} or page in (
+        "docs/testing.md",
+        "docs/serving.md",
+    )
 
 
 @pytest.mark.parametrize("name", ["quantize", "generate", "eval", "inspect", "convert"])

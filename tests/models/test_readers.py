@@ -234,3 +234,9 @@ def test_the_command_names_a_set_that_is_part_dense_once(tmp_path):
     tiny.model().save_pretrained(tmp_path / "in")
     notes = run("quantize", tmp_path / "in", tmp_path / "out", "--skip", "*.v_proj").stderr
     assert notes.count("model.layers.0.self_attn.{k_proj, q_proj, v_proj}") == 1
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "modernbert-decoder", "ctrl"])
+def test_a_rotated_model_opens_whatever_its_embeddings_and_head_are_called(tmp_path, kind):
+    fp4kit.save_model(model := fp4kit.quantize_model(miniature(kind), rotation=16), tmp_path)
+    assert_same_weights(model, fp4kit.load_model(tmp_path))

@@ -90,12 +90,14 @@ def options_for(compiles=False, **changes):
     return options | changes
 
 
-def run(folder, prompts, adapter=None, environment=(), **changes):
+def run(folder, prompts, adapter=None, environment=(), first=None, **changes):
+    """`first` names a method of the workers to call before generating."""
     os.environ.update(environment)
     extras = {"skip_tokenizer_init": True, "worker_extension_cls": f"{__name__}.Inspector"}
     llm = vllm.LLM(str(folder), **options_for(**extras, **changes))
     try:
-        llm.collective_rpc("watch")
+        for method in filter(None, (first, "watch")):
+            llm.collective_rpc(method)
         params = vllm.SamplingParams(
             temperature=0,
             max_tokens=NEW_TOKENS,
@@ -119,3 +121,14 @@ def run(folder, prompts, adapter=None, environment=(), **changes):
         return Run(tokens, scores, llm.collective_rpc("report"))
     finally:
         llm.llm_engine.engine_core.shutdown()
+
+
+def parse(commands):
+    """Returns each `vllm serve` command's quantisation and additional config, and all known options."""
+    from vllm.entrypoints.cli.serve import ServeSubcommand
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    serve = ServeSubcommand().subparser_init(parser.add_subparsers())
+    parsed = [parser.parse_args(words[1:]) for words in commands]
+    return [(each.quantization, each.additional_config) for each in parsed], set(serve._option_string_actions)

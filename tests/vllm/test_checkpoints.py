@@ -123,7 +123,7 @@ def test_nvidias_llama_4(engine, tmp_path):
     ("kind", "options"),
     [
         ("phi3", {"skip": ()}),
-        ("gpt2", {"format": "mxfp4"}),
+        ("gpt2", {"format": "mxfp4", "rotation": 16}),
         ("qwen2_moe", {"rotation": 32}),
         pytest.param(
             "gemma4_text", {}, marks=pytest.mark.skipif(IS_OLD, reason="vLLM cannot read its config")
@@ -152,7 +152,7 @@ def test_experts_with_no_gate(engine, tmp_path):
 
 @pytest.mark.skipif(HAS_GPU or IS_OLD, reason="the other tests' attention backend has no latent attention")
 def test_deepseeks_latent_attention(engine, tmp_path):
-    """vLLM fuses two projections of its own there, and recovers a third's weight by multiplying an identity."""
+    """vLLM fuses two projections there, and recovers a third's weight by multiplying an identity."""
     sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 32, "v_head_dim": 32}
     sizes |= {"head_dim": 64, "q_lora_rank": 64, "num_key_value_heads": 2, "first_k_dense_replace": 1}
     experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}

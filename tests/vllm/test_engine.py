@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import pytest
 import torch
 
 import fp4kit
-from tests import tiny
+from tests import pages, tiny
 from tests.conftest import HAS_GPU
 from tests.drafts import CT, Draft, quant_config
 from tests.vllm.answers import (
@@ -154,15 +155,30 @@ def test_dummy_weights(engine, tmp_path):
             "model.layers.0.mlp.experts with 48 inputs on each rank, in blocks of 32",
         ),
         ({"cpu_offload_gb": 1}, "offloading weights; leave out --cpu-offload-gb"),
+        ({"environment": {"VLLM_BATCH_INVARIANT": "1"}}, "VLLM_BATCH_INVARIANT; the order of its sums"),
         ({"load_format": "sharded_state"}, "--load-format sharded_state"),
         ({"enable_lora": True}, "LoRA adapters on the experts of model.layers.0.mlp.experts; name the dense"),
     ],
 )
-def test_what_the_plugin_cannot_do_is_refused_at_start_up(engine, tmp_path, options, message):
+def test_what_the_plugin_cannot_do_is_refused(engine, tmp_path, options, message):
     assert_refuses(engine, saved(tmp_path, "qwen3_moe", moe_intermediate_size=48), message, **options)
 
 
+def test_reloading_weights_raises(engine, tmp_path):
+    """Newer releases of vLLM notice first."""
+    with pytest.raises((ValueError, RuntimeError), match=r"replacing weights while serving|direct reload"):
+        engine("run", saved(tmp_path), PROMPTS, dtype=DTYPE, first="reload_weights")
+
+
 # --- Whole programs
+
+
+def test_the_docs_commands_and_options_are_vllms(engine):
+    commands = [words for page in pages.PAGES for words in pages.commands(page) if words[0] == "vllm"]
+    parsed, options = engine("parse", commands)
+    assert {quantization for quantization, _ in parsed} == {"fp4kit"}
+    assert setting("auto")["additional_config"] in [additional for _, additional in parsed]
+    assert set(re.findall(r"`(--[\w-]+)", pages.prose("docs/serving.md"))) <= options
 
 
 def test_without_the_flag_nothing_is_imported_or_changed(environment, tmp_path):
@@ -190,9 +206,9 @@ def test_vllm_serve_answers_a_chat_request(environment, tmp_path, ranks):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     arguments = f"""
-        --quantization fp4kit --additional-config.fp4kit.activations none --host 127.0.0.1 --port {port} {ranks}
+        --quantization fp4kit --additional-config.fp4kit.activations none --host 127.0.0.1 --port {port}
         --dtype {DTYPE} --enforce-eager --max-model-len 128 --max-num-batched-tokens 128 --max-num-seqs 4
-        --kv-cache-memory-bytes 64M --gpu-memory-utilization 0.02
+        --kv-cache-memory-bytes 64M --gpu-memory-utilization 0.02 {ranks}
         {"--attention-backend TRITON_ATTN" if HAS_GPU else "-cc.custom_ops+=none"}
     """
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", tmp_path, *arguments.split()]

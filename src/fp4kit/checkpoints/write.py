@@ -121,7 +121,9 @@ def _contents(entries: Sequence[Entry], layers: Layers, has_fp8_cache: bool) -> 
     experts = list(dict.fromkeys((*stacks, *layers.dense_experts)))
     linears = [entry.layer for entry in dense if entry.is_layer_weight]
     unquantized = [layer for layer in (*linears, *experts, *layers.tied) if layer not in layers.embeddings]
-    return Contents(schemes, unquantized, has_fp8_cache, layers.other_names, experts)
+    return Contents(
+        schemes, unquantized, has_fp8_cache, layers.other_names, experts, sorted(layers.embeddings)
+    )
 
 
 def _warn_of_readers(unstopped: Mapping[str, str], contents: Contents) -> None:

@@ -66,8 +66,10 @@ class Rotations:
         return Sides(inputs[0], tuple(outputs))
 
     def of_linear(self, layer: Any, prefix: str, fused: Mapping[str, Sequence[str]]) -> Sides:
+        if is_head := isinstance(layer, ParallelLMHead):
+            # Some models give their head half a name, or none.
+            prefix = prefix.lstrip(".") or "lm_head"
         parent, dot, leaf = prefix.rpartition(".")
-        is_head = isinstance(layer, ParallelLMHead)
         n = layer.num_embeddings if is_head else layer.output_size
         k = layer.embedding_dim if is_head else layer.input_size
         names, heights = fused.get(leaf, [leaf]), getattr(layer, "output_sizes", [n])

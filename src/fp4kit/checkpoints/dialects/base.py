@@ -86,6 +86,7 @@ class Contents:
     other_names: Mapping[str, str] = field(default_factory=dict)
     # The modules among `unquantized` that hold all of a layer's experts.
     dense_experts: Collection[str] = ()
+    embeddings: Collection[str] = ()
 
     def with_aliases(self, layers: Collection[str]) -> list[str]:
         """Returns every name that a reader may use for the layers, as when it loads only the text model."""

@@ -75,7 +75,7 @@ AROUND_LAYERS = {"input": -1, "output": -2}
 IN_ATTENTION = ("q_attn", "k_cache")
 # A transform's matrix is stored in the file, at 8 bytes an element.
 MAX_HADAMARD_SIZE = 1 << 14
-_EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|in|positions)\w*|\w*embeddings?|wte|wpe|shared)")
+_EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|in|positions)\w*|\w*embed(dings?)?|wte|wpe|shared)")
 
 
 def sylvester(size: int) -> Tensor:
@@ -233,6 +233,12 @@ def _describe_transforms(contents: Contents) -> tuple[dict[str, Any], dict[str, 
         ):
             if size:
                 users.setdefault((location, size), []).append(layer)
+    # A file does not say what is an embedding or a tied head, so those with unusual names are listed too.
+    unrotated = [
+        *contents.unquantized,
+        *(each for each in contents.embeddings if not _EMBEDDING.fullmatch(each)),
+    ]
+    unrotated += ["lm_head"] * ("lm_head" not in contents.schemes)
     groups, matrices = {}, {}
     for (location, size), layers in users.items():
         # QuIP's names for the two sides.
@@ -241,7 +247,7 @@ def _describe_transforms(contents: Contents) -> tuple[dict[str, Any], dict[str, 
         is_all = len(layers) == len(contents.schemes)
         where = {
             "targets": ["Linear"] if is_all else contents.with_aliases(layers),
-            "ignore": contents.with_aliases(contents.unquantized) if is_all else [],
+            "ignore": contents.with_aliases(unrotated) if is_all else [],
         }
         steps = (location, f"weight_{location}")[:: 1 if location == "input" else -1]
         groups[name] = {
