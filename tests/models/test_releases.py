@@ -145,12 +145,13 @@ def test_an_fp8_source_is_quantised(registered, device):  # noqa: F811
     reference = draft.reference()
     reference.save_pretrained("dense")
     draft.config["quantization_config"] = FP8
-    expected = fp4kit.quantize_model(from_pretrained("dense", dtype=torch.bfloat16))
+    # All on one device, since the search for a scale may break a tie differently on another.
+    expected = fp4kit.quantize_model(from_pretrained("dense", dtype=torch.bfloat16, device_map=device))
     result = run("quantize", draft.write(IN, 3), OUT, "--device", device, "--json")
     assert "FP8" not in result.stderr
     assert json.loads(result.stdout)["formats"] == ["nvfp4"]
-    for model in (fp4kit.load_model(OUT), from_pretrained(IN, quantization_config=FP4Config())):
-        assert_same_weights(expected, model)
+    assert_same_weights(expected, fp4kit.load_model(OUT))
+    assert_same_weights(expected, from_pretrained(IN, quantization_config=FP4Config(), device_map=device))
 
 
 def with_a_quantised_draft(draft, layer):
