@@ -293,6 +293,16 @@ def test_hadamard_transforms_are_run(tmp_path, groups, sides):
     assert_loads(tmp_path / "out", reference, 12)
 
 
+def test_a_dense_linear_with_embed_in_its_name_keeps_its_rotation(tmp_path):
+    draft, weight = Draft.of(), torch.randn(8, 64).bfloat16()
+    draft.tensors |= {"visual.patch_embed.weight": weight, "visual.pos_embed.weight": weight.clone()}
+    draft.quant_config["ignore"].append("visual.patch_embed")
+    draft.quant_config["transform_config"] = {"config_groups": {"v": hadamard()}}
+    tensors = fp4kit.load_tensors(draft.write(tmp_path))
+    torch.testing.assert_close(tensors["visual.patch_embed.weight"], rotated(weight, 32).bfloat16())
+    assert torch.equal(tensors["visual.pos_embed.weight"], weight)
+
+
 def test_load_tensors_refuses_a_rotation_that_it_cannot_return(tmp_path):
     draft = Draft.of()
     draft.quant_config["transform_config"] = {"config_groups": {"u": hadamard(locations=["output"])}}

@@ -75,7 +75,7 @@ AROUND_LAYERS = {"input": -1, "output": -2}
 IN_ATTENTION = ("q_attn", "k_cache")
 # A transform's matrix is stored in the file, at 8 bytes an element.
 MAX_HADAMARD_SIZE = 1 << 14
-_EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|in|positions)\w*|\w*embed(dings?)?|wte|wpe|shared)")
+_EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|in|positions)\w*|\w*embeddings?|pos_embed|wte|wpe|shared)")
 
 
 def sylvester(size: int) -> Tensor:
