@@ -158,6 +158,16 @@ def assert_grouped(y, x, weights, ends, bias=None, check=assert_gemm):
     assert not y[first:].any()
 
 
+def gated(both, gating):
+    """In fp64, with GELU by torch's own tanh form."""
+    both, limit = both.double(), gating.limit
+    gates, ups = (both[:, ::2], both[:, 1::2]) if gating.is_interleaved else both.chunk(2, 1)
+    if gating.cubic:
+        return torch.nn.functional.gelu(gates, approximate="tanh") * ups
+    gates = gates.clamp(max=limit)
+    return gates * (gating.alpha * gates).sigmoid() * (ups.clamp(-limit, limit) + gating.shift)
+
+
 def mixture(x, chosen, shares, gate_up, down, gate_up_bias=None, down_bias=None, gating="silu"):
     """In fp64, with every expert run on every token."""
     both = x.double() @ gate_up.double().mT + (0 if gate_up_bias is None else gate_up_bias.double()[:, None])

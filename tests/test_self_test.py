@@ -17,7 +17,9 @@ from fp4kit.dispatch import fused_ops, gemm, get_backend, packing, select, self_
 from fp4kit.dispatch.backend import SelfTestCase
 from fp4kit.kernels import variants
 from fp4kit.kernels.cpu import torch_tiles
-from fp4kit.reference.decode import AttentionLayer, DecodeState
+from fp4kit.reference import decode
+from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
+from fp4kit.reference.experts import GATINGS
 from tests.conftest import described, untested
 from tests.graphs import captured
 from tests.kernels.compiler import GPUS
@@ -72,20 +74,31 @@ def grouped_gradient(device):
 
 def decoder(name, arguments):
     def call(device):
-        kernels = fused_ops.decode_kernels(get_backend(device)) or fused_ops.decode
-        result = getattr(kernels, name)(*arguments(device))
+        backend = get_backend(device)
+        result = getattr(fused_ops.decode_kernels(backend) if backend.gpu else decode, name)(
+            *arguments(device)
+        )
         return result[-1] if isinstance(result, tuple) else result
 
     return call
 
 
-def attention(device):
-    heads = AttentionLayer(random(device, 2, 1, 40, 32), random(device, 2, 1, 40, 32), 0.2, window=30)
-    visible, angles = torch.ones(2, 40, dtype=torch.bool, device=device), random(device, 2, 32).float()
-    context = DecodeState(
-        torch.tensor([35], dtype=torch.int32, device=device), visible, angles.cos(), angles.sin()
+def attention(device, tokens=1):
+    visible, angles = (
+        torch.ones(2, 40, dtype=torch.bool, device=device),
+        random(device, 2, 40, 32).float().cos(),
     )
-    return random(device, 2, 64), random(device, 2, 32), random(device, 2, 32), heads, context
+    cache = LayerCache(random(device, 2, 1, 40, 32), random(device, 2, 1, 40, 32), visible, angles)
+    length = (torch.tensor([35], dtype=torch.int32, device=device),) if tokens == 1 else (35, False)
+    return random(device, 2 * tokens, 128), Heads(0.2, window=30), cache, *length
+
+
+def norm(device):
+    return random(device, 3, 64), Update(random(device, 3, 64)), Norm(random(device, 64), 1e-6)
+
+
+def gate(device):
+    return fused_ops.moe_kernels(get_backend(device)).gate(random(device, 3, 128), GATINGS["silu"])
 
 
 def best_block(device):
@@ -125,18 +138,19 @@ CALLS = {
     ),
     "gemm_general.grouped_gradient_kernel": grouped_gradient,
     "moe.route_few_kernel": experts,
-    "moe.gate_kernel": experts,
     "moe.combine_kernel": experts,
-    "decode.merge_splits_kernel": decoder("decode_attention", attention),
-    "decode.fused_add_rms_norm_kernel": decoder(
-        "fused_add_rms_norm",
-        lambda device: (random(device, 3, 64), random(device, 3, 64), random(device, 64), 1e-6),
+    "gating.gate_kernel": gate,
+    "decode.flash_decoding.merge_splits_kernel": decoder("decode_attention", attention),
+    "decode.flash_attention.flash_attention_kernel": decoder(
+        "prefill_attention", lambda device: attention(device, 3)
     ),
-    "decode.silu_and_mul_kernel": decoder("silu_and_mul", lambda device: random(device, 2, 3, 64)),
-    "decode.router_logits_kernel": decoder(
+    "decode.norm.add_rms_norm_kernel": decoder("add_rms_norm", norm),
+    "decode.router.router_logits_kernel": decoder(
         "router_logits", lambda device: (random(device, 8, 64), random(device, 16, 64), None)
     ),
-    "decode.topk_softmax_kernel": decoder("topk_softmax", lambda device: (random(device, 32, 16), 4, True)),
+    "decode.router.topk_softmax_kernel": decoder(
+        "topk_softmax", lambda device: (random(device, 32, 16), 4, True)
+    ),
     "gptq.best_block_kernel": best_block,
 }
 

@@ -28,6 +28,14 @@ MIXTURES = {
         "max_position_embeddings": 131072,
     },
 }
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 8,
+    "patch_size": 4,
+}
 TOKENS = torch.arange(3, 27).view(2, 12) * 7
 TEMPLATE = (
     "{% for turn in messages %}<s>{{ turn.role }}:{{ turn.content }}</s>{% endfor %}"
@@ -36,15 +44,13 @@ TEMPLATE = (
 
 
 def model(kind="llama", dtype=torch.bfloat16, **changes):
-    if kind == "llava":
-        text = transformers.LlamaConfig(**SIZES)
-        vision = {
-            "hidden_size": 32,
-            "intermediate_size": 40,
-            "num_hidden_layers": 1,
-            "num_attention_heads": 2,
-        }
-        vision = transformers.CLIPVisionConfig(**vision, image_size=8, patch_size=4)
+    if kind == "gemma3":
+        config = transformers.Gemma3Config(
+            text_config=SIZES | changes, vision_config=VISION, mm_tokens_per_image=4
+        )
+        built = transformers.Gemma3ForConditionalGeneration(config)
+    elif kind == "llava":
+        text, vision = transformers.LlamaConfig(**SIZES), transformers.CLIPVisionConfig(**VISION)
         config = transformers.LlavaConfig(text_config=text, vision_config=vision, image_token_index=287)
         built = transformers.LlavaForConditionalGeneration(config)
     else:

@@ -5,7 +5,16 @@ from fp4kit._version import __version__
 from fp4kit.checkpoints import CheckpointError, load_tensors
 from fp4kit.core.environment import SlowPathWarning
 from fp4kit.dispatch import Explanation
-from fp4kit.models import FP4Config, generate, load_model, quantize_model, register, save_model, shard_model
+from fp4kit.models import (
+    FP4Config,
+    empty_cache,
+    generate,
+    load_model,
+    quantize_model,
+    register,
+    save_model,
+    shard_model,
+)
 from fp4kit.nn.warm_up import warm_up
 from fp4kit.ops import explain, fake_quantize, grouped_linear, linear, quantize
 from fp4kit.tensor import FP4Tensor
@@ -18,6 +27,7 @@ __all__ = [
     "SlowPathWarning",
     "__version__",
     "compat",
+    "empty_cache",
     "explain",
     "extras",
     "fake_quantize",

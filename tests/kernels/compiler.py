@@ -206,28 +206,24 @@ def training(architecture, format, n, rotation):
 
 def decoding(architecture, dtype, group, size, width):
     from fp4kit.kernels import decode
-    from fp4kit.reference.decode import AttentionLayer, DecodeState
+    from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
 
-    info, rows = GPUS[architecture], torch.empty(1, width, dtype=dtype)
-    q, k = torch.empty(1, 2 * group * size, dtype=dtype), torch.empty(1, 2 * size, dtype=dtype)
-    cache, angles = torch.empty(1, 2, 999, size, dtype=dtype), torch.empty(1, size)
-    context = DecodeState(
-        torch.empty(1, dtype=torch.int32), torch.empty(1, 999, dtype=torch.bool), angles, angles
+    info, rows, is_unusual = GPUS[architecture], torch.empty(1, width, dtype=dtype), size == 80
+    qkv, keys = torch.empty(1, 2 * (group + 2) * size, dtype=dtype), torch.empty(1, 2, 999, size, dtype=dtype)
+    cache = LayerCache(
+        keys, keys, torch.empty(1, 999, dtype=torch.bool), torch.empty(1, 999, size - 20 * is_unusual)
     )
+    norm, places = Norm(rows[0], 1e-6), torch.empty(1, 4, dtype=torch.int32)
+    heads = Heads(0.1, norm, norm, *((rows, 128) if is_unusual else ()))
 
     def launch():
-        decode.decode_attention(
-            info,
-            q,
-            k,
-            k,
-            AttentionLayer(cache, cache, 0.1, k, k, 1e-6, *((k, 128) if size == 80 else ())),
-            context,
+        decode.decode_attention(info, qkv, heads, cache, torch.empty(1, dtype=torch.int32))
+        decode.prefill_attention(info, qkv, heads, cache, 0, False)
+        decode.router_logits(info, rows, rows, rows[0] if is_unusual else None)
+        decode.topk_softmax(info, rows[:, :size], 8, is_unusual)
+        decode.add_rms_norm(
+            info, rows, Update(rows, 0.5, *((norm, places, rows) if is_unusual else ())), norm
         )
-        decode.router_logits(info, rows, rows, rows[0] if size == 80 else None)
-        decode.topk_softmax(info, rows[:, :size], 8, size == 80)
-        decode.fused_add_rms_norm(info, rows, rows, rows[0], 1e-6)
-        decode.silu_and_mul(info, rows, rows)
 
     return _compiled_by(architecture, launch)
 
@@ -250,7 +246,7 @@ def grouped(architecture, tile, format, dtype, n, variant):
 
 def around_the_experts(architecture, format, layout, dtype, m):
     """The general kernels and the routing."""
-    from fp4kit.kernels import gemm_general, moe
+    from fp4kit.kernels import gating, gemm_general, moe
     from fp4kit.kernels.gemm_general import grouped_gradient, grouped_linear
     from fp4kit.reference.experts import GATINGS
 
@@ -263,7 +259,7 @@ def around_the_experts(architecture, format, layout, dtype, m):
         _, offsets, places = moe.route(info, x, torch.empty(m, 8, dtype=torch.int64), 128)
         grouped_linear(config, x, None, w, x, x, offsets)
         grouped_gradient(config, x, w, x, offsets)
-        moe.gate(info, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
+        gating.gate(info, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
         moe.combine(info, x, places, x, dtype)
 
     return _compiled_by(architecture, launch)

@@ -19,8 +19,9 @@ from fp4kit.core.formats import FORMATS, STORED_FORMATS
 from fp4kit.core.layouts import LAYOUTS
 from fp4kit.dispatch.select import TESTED_TRITON
 from fp4kit.kernels import problem
-from fp4kit.kernels.fragment import heuristics
+from fp4kit.kernels.fragment import cost_model, heuristics
 from fp4kit.kernels.fragment.config import MmaConfig, WgmmaConfig, WgmmaTile
+from fp4kit.reference.experts import GATINGS, GELU_TANH
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import GPUS
 
@@ -41,6 +42,7 @@ def build():
 def assert_sound(report, architecture):
     assert report.spilled_bytes == 0, report.name
     assert report.shared_memory <= GPUS[architecture].shared_memory, report.name
+    assert not re.search(r"desc\[UR\d*[13579]\]", report.listing), "ptxas has botched a cache hint"
     if GPUS[architecture].has_wgmma:
         assert not sass.wgmma_races(sass.parse(report.listing)), report.name
 
@@ -141,6 +143,40 @@ def test_tiles_that_round_x_or_read_aiters_layout(build, target, dtype):
 )
 def test_tiles_that_add_corrections(build, target, dtype, n, variant):
     assert_fragment_kernel(build, *target, "nvfp4+fp8", dtype, n, variant)
+
+
+def fused(tiles, fusions, **problem_fields):
+    """Each tile with the epilogues that it takes, in turn."""
+    gemm = problem.GemmProblem(FORMATS["nvfp4"], BF16, 1, 4096, 4096, **problem_fields)
+    options = [
+        [each for fusion in fusions if (each := heuristics.fused_tile(tile, gemm, fusion))] for tile in tiles
+    ]
+    if os.environ.get("FP4KIT_EVERY_VARIANT"):
+        return list(itertools.chain(*options))
+    return [own[index % len(own)] for index, own in enumerate(options)]
+
+
+GATES = [problem.Fusion(gating) for gating in (*GATINGS.values(), GELU_TANH)]
+NORMS = [problem.Fusion(starts_norm=True), dataclasses.replace(GATES[0], finishes_norm=True)]
+
+
+@pytest.mark.parametrize(
+    ("target", "format"),
+    some_of(
+        [
+            *(("sm_90", tile) for tile in fused(cost_model.MMA_DECODE_TILES, NORMS)),
+            *(("sm_90", tile) for tile in fused(list(cost_model.WGMMA_PLAIN_TILES)[::2], GATES)),
+            *(
+                ("sm_80", tile)
+                for tile in fused(heuristics.tiles_for(GPUS["sm_80"])[-3:], [*NORMS, GATES[0]])
+            ),
+        ],
+        [("nvfp4",), ("mxfp4",)],
+    ),
+    ids=str,
+)
+def test_fused_epilogues(build, target, format):
+    assert_fragment_kernel(build, *target, format, BF16, 4096, (BF16, BF16, False))
 
 
 # An FP8 tile's totals fill its registers. A few values may wait in memory, outside every main loop.
@@ -392,7 +428,8 @@ def test_gptq(build, architecture, format, count):
 @pytest.mark.parametrize(
     ("target", "format", "dtype", "n", "variant"),
     some_of(
-        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.grouped_tiles_for(GPUS[name])],
+        [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.grouped_tiles_for(GPUS[name])]
+        + [("sm_90", tile) for tile in fused(heuristics.grouped_tiles_for(GPUS["sm_90"]), GATES, experts=32)],
         [("mxfp4", FP16, 2880, (FP16, FP16, False)), ("nvfp4", BF16, 199, (BF16, FP32, True))],
     ),
     ids=str,

@@ -11,8 +11,11 @@ from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import STORED_FORMATS
 from fp4kit.core.layouts import FRAGMENT
 from fp4kit.core.packed import ExactDtype, Packed
+from fp4kit.dispatch import fused_gemm
 from fp4kit.kernels.fragment import heuristics
-from fp4kit.kernels.problem import DenseProblem, GemmProblem
+from fp4kit.kernels.problem import DenseProblem, Fusion, GemmProblem
+from fp4kit.reference.decode import Residual, Rms
+from fp4kit.reference.experts import GATINGS
 from tests.kernels.compiler import GPUS
 
 runtime = pytest.importorskip("fp4kit.kernels.runtime")
@@ -103,6 +106,29 @@ def test_every_dense_config_binds_its_arguments(launches, architecture, m, forma
         assert_bound(launches[0], problem, x.data_ptr(), w, bias, out)
         for reduce in launches[1:]:
             assert (reduce["workspace_ptr"], reduce["size"]) == (WORKSPACE, m * 528)
+
+
+@pytest.mark.parametrize("m", [1, 300])
+def test_a_fused_gemm_binds_its_arguments(launches, m):
+    problem = GemmProblem(STORED_FORMATS["nvfp4"], BF16, m, 4096, 1024, layout=FRAGMENT)
+    (x, w, bias, stream), plan = operands(problem), plan_for("sm_90", problem)
+
+    def run(fusion, rms=None, residual=None):
+        layer = fused_gemm.Operands(w, bias, None, None)
+        return fused_gemm._launch(plan.fuse(fusion), fusion, x, layer, None, rms, residual)
+
+    out = run(Fusion(GATINGS["silu"]))
+    assert_bound(launches[0], problem, x.data_ptr(), w, bias, out)
+    assert out.shape == (m, 2048)
+    if m > 1:
+        assert plan.fuse(Fusion(starts_norm=True)) is plan.fuse(Fusion(finishes_norm=True)) is None
+        return
+    total, weighted, squares = run(Fusion(starts_norm=True), None, Residual(stream, 0.25, bias))
+    bound = [launches[1][name] for name in launches[1] if name.startswith("residual.")]
+    assert bound == [stream.data_ptr(), 0.25, *(each.data_ptr() for each in (bias, weighted, squares))]
+    assert launches[1]["out_ptr"] == total.data_ptr()
+    run(Fusion(finishes_norm=True), Rms(squares, 0.5))
+    assert (launches[2]["squares_ptr"], launches[2]["epsilon"]) == (squares.data_ptr(), 0.5)
 
 
 @pytest.mark.parametrize(("architecture", "m"), [("sm_90", 8), ("sm_90", 4096), ("sm_80", 4096)])

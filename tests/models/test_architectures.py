@@ -9,7 +9,10 @@ import torch
 
 import fp4kit
 from fp4kit import FP4Tensor
+from fp4kit.models.decoding import hook
+from fp4kit.models.decoding.loop import Conversation
 from tests import architectures
+from tests.models import generation
 from tests.models.test_commands import IN, OUT, in_a_scratch_folder, run  # noqa: F401
 from tests.models.test_save import assert_same_weights
 from tests.oracles import relative_error, values_of
@@ -86,3 +89,20 @@ def test_from_end_to_end(kind):
         # transformers 5.17 cannot run DeepSeek-V4 in bf16 once it has loaded it.
         assert kind == "deepseek_v4" or architectures.logits(copy.deepcopy(other)).isfinite().all()
         assert relative_error(architectures.logits(other.float()), expected) < 1e-4
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generate_is_transformers_own_on_whichever_loop_it_takes(device, kind):
+    """A conversation has even a CPU run the model's own code on a static cache."""
+    if (model := architectures.miniature(kind)) is None or not model.can_generate():
+        pytest.skip("no miniature generates")
+    model, conversation = model.float().to(device), Conversation() if device.type == "cpu" else None
+    try:
+        expected, exact = generation.run(model, generation.theirs)
+    except Exception as error:
+        pytest.skip(f"transformers cannot generate with it: {error}")
+    tokens, logits = generation.run(
+        model, lambda model, **options: hook.generate(model, None, options, conversation)
+    )
+    assert relative_error(logits.nan_to_num(neginf=0), exact.nan_to_num(neginf=0).double()) < 1e-4
+    assert torch.equal(tokens, expected)

@@ -44,6 +44,7 @@ class Lengths(NamedTuple):
     prompt: int
     answer: int
     eager_answer: int
+    short_answer: int
     long_prompt: int
 
     def within(self, positions: int | None) -> Lengths:
@@ -53,7 +54,7 @@ class Lengths(NamedTuple):
         return halves._replace(long_prompt=min(self.long_prompt, positions - 1))
 
 
-LENGTHS = {"cuda": Lengths(128, 256, 24, 2048), "cpu": Lengths(8, 8, 8, 64)}
+LENGTHS = {"cuda": Lengths(128, 256, 24, 16, 2048), "cpu": Lengths(8, 16, 8, 4, 64)}
 
 
 @dataclass(frozen=True)
@@ -63,11 +64,13 @@ class ModelResult:
     format: str | None
     weight_bytes: int
     lengths: dict[str, int]
-    # Over all sequences and all tokens after the first, the graph's capture included.
+    # Over all sequences and all tokens after the first.
     tokens_per_second: float
     batch_tokens_per_second: float
-    # At batch 1, through `model.generate`.
+    # At batch 1, on transformers' own loop.
     eager_tokens_per_second: float
+    # A whole call that gives the short answer.
+    reply_ms: float
     first_token_ms: float
     # Of the steps' logits, against one pass of the model's own code over the whole text.
     error: float
@@ -126,7 +129,7 @@ def _times(runs: Sequence[Callable[..., Tensor]], prompt: Tensor, count: int) ->
         return clock.arrivals[0], clock.arrivals[-1] - clock.arrivals[0]
 
     for run in runs:
-        timed(run, min(count, 3))
+        timed(run, count)
     rounds = [[timed(run, count) for run in runs] for _ in range(ROUNDS)]
     return [
         (statistics.median(first for first, _ in own), statistics.median(rest for _, rest in own))
@@ -177,8 +180,8 @@ def measure(
     # The dense model is built last, since each of the others starts out just as large.
     models = [_built(subject, kind, options) for kind in reversed(kinds)][::-1]
     graphed, eager = (
-        [functools.partial(generate, each) for each in models],
-        [each.generate for each in models],
+        [functools.partial(generate, models[0]), *(each.generate for each in models[1:])],
+        [functools.partial(each.generate, disable_compile=True) for each in models],
     )
     advance()
 
@@ -195,6 +198,9 @@ def measure(
         "tokens_per_second": rates(graphed, 1, lengths.answer),
         "batch_tokens_per_second": rates(graphed, LARGE_BATCH, lengths.answer),
         "eager_tokens_per_second": rates(eager, 1, lengths.eager_answer),
+        "reply_ms": [
+            1e3 * sum(pair) for pair in _times(graphed, prompts[:1, : lengths.prompt], lengths.short_answer)
+        ],
         "first_token_ms": [
             1e3 * first for first, _ in _times(graphed, prompts[:1, : lengths.long_prompt], 1)
         ],

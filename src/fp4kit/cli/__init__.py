@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fp4kit._version import __version__
-from fp4kit.cli import bench, checkpoint, eval, generate, info, tune
+from fp4kit.cli import bench, chat, checkpoint, eval, generate, info, tune
 from fp4kit.cli.common import Command, Group
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ _add(short_help="Quantise a model into a new checkpoint.", epilog=checkpoint.QUA
     checkpoint.quantize
 )
 _add(short_help="Answer a prompt.", epilog=generate.EXAMPLES)(generate.generate)
+_add(short_help="Hold a conversation.", epilog=chat.EXAMPLES)(chat.chat)
 _add(short_help="Measure what a quantised model has lost.", epilog=eval.EXAMPLES)(eval.eval)
 _add(short_help="Show what a checkpoint holds.", epilog=checkpoint.INSPECT_EXAMPLES)(checkpoint.inspect)
 _add(short_help="Rewrite a checkpoint in another dialect.", epilog=checkpoint.CONVERT_EXAMPLES)(

@@ -147,11 +147,11 @@ def model_table(results: Sequence[ModelResult], options: Options) -> CaptionedTa
     """Tabulates the models. The first result is the dense model's."""
     dense, name = results[0], DTYPE_NAMES[options.dtype]
     rates = [f"tokens/s\n{how}" for how in ("batch 1", f"batch {LARGE_BATCH}", "eager")]
-    grid = _grid(("MB", *rates, "first token\nms", "error"), ["weights"])
+    grid = _grid(("MB", *rates, "reply\nms", "first token\nms", "error"), ["weights"])
 
     def figures(result: ModelResult) -> tuple[float, ...]:
         rates = result.tokens_per_second, result.batch_tokens_per_second, result.eager_tokens_per_second
-        return result.weight_bytes / 1e6, *rates, result.first_token_ms
+        return result.weight_bytes / 1e6, *rates, result.reply_ms, result.first_token_ms
 
     for each in results:
         grid.add_row(each.format or name, *map(_figure, figures(each)), _error(each))
@@ -161,8 +161,9 @@ def model_table(results: Sequence[ModelResult], options: Options) -> CaptionedTa
     lengths = dense.lengths
     lines = (
         f"{printable(dense.model)}, with random weights",
-        f"tokens/s: {lengths['answer']} tokens after a prompt of {lengths['prompt']}, by fp4kit.generate",
+        f"tokens/s: {lengths['answer']} tokens after a prompt of {lengths['prompt']}, by generate",
         f"eager: {lengths['eager_answer']} tokens at batch 1, by transformers' own loop",
+        f"reply: a whole call for {lengths['short_answer']} tokens",
         f"first token: after a prompt of {lengths['long_prompt']}",
         "error: relative L2 distance of the steps' logits from one pass over the whole text",
     )

@@ -51,6 +51,8 @@ class Packed:
     rotation: int | None = None
     # uint8: an E4M3 byte for each element, if the format has them.
     corrections: Tensor | None = None
+    # For whoever keeps something that depends on the values: any object, which `copy_into` resets to None.
+    stamp: object = dataclasses.field(default=None, init=False, repr=False)
 
     @classmethod
     def empty(

@@ -1,7 +1,8 @@
 """Chooses the backend, layout and kernel for each call, and says why.
 
 Each module imports only from those before it: `backend`, `cuda_graphs`, `self_test`, `test_cases`, `tuning`,
-`cpu`, `general`, `fragment`, `scaled`, `select`, `gemm`, `dense`, `packing`, `concat`, `fused_ops`.
+`cpu`, `general`, `fragment`, `scaled`, `select`, `gemm`, `fused_gemm`, `dense`, `packing`, `concat`,
+`fused_ops`, `capture`.
 """
 
 from fp4kit.dispatch.backend import Backend, Explanation

@@ -19,7 +19,7 @@ from fp4kit.core.formats import Format
 from fp4kit.core.layouts import PORTABLE, Layout
 from fp4kit.core.packed import ExactDtype, Packed, as_matrices, row_scales, scan_scales
 from fp4kit.kernels.cpu import torch_tiles
-from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
+from fp4kit.kernels.problem import DeviceInfo, Fusion, GemmProblem, ceil_div
 
 # Values of M share a plan if they round up to the same leading bits. A range is then at most a sixteenth of
 # M wide, which bounds what the shared config can lose, and up to 512 rows it never spans the edge of a tile.
@@ -56,6 +56,8 @@ class Plan(NamedTuple):
     exact_dtype: ExactDtype = ExactDtype.UNKNOWN
     # Whether x is FP8 and the weight is rounded to match, as in `reference.round_weight_to_fp8`.
     rounds_weight: bool = False
+    # Returns `run` with a `Fusion` in its epilogue, or None if these kernels cannot take that one.
+    fuse: Callable[[Fusion], Callable[..., None] | None] | None = None
 
     def described(self, **changes: str) -> Plan:
         """Returns the plan with some fields of its explanation changed."""

@@ -88,6 +88,11 @@ class CpuBackend(Backend):
         run = quantizing_first(vector_kernel or torch_tiles.linear, problem, torch_tiles)
         return Plan(explanation, run, is_fallback=is_fallback, takes_any_rank=run is vector_kernel)
 
+    def graph_config(self, w: Packed, dtype: torch.dtype, rows: int) -> CpuConfig | None:
+        """Returns the kernel for `rows` of x per matrix, if it is one that a graph can replay."""
+        chosen = self._choose(w.format, w.layout, dtype, rows).config
+        return chosen if chosen and chosen.method != "expand" else None
+
     def _choose(self, format: Format, layout: Layout, dtype: torch.dtype, rows: int) -> _Choice:
         """Chooses a kernel for `rows` of x per matrix, and compiles it or reads it from the cache."""
         if self.device.type != "cpu" or self.gpu is not None:

@@ -9,14 +9,14 @@ import torch
 
 from fp4kit.core.packed import ExactDtype, Packed
 
-# fp4kit's own graphs, which are never replayed after the call that captured them.
-short_lived: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+# The graphs of `generate`, which checks for itself whether the weights have changed.
+own: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
 
 
 def any_alive() -> bool:
     """Whether the user holds a graph. torch keeps no list, so this search takes tens of milliseconds."""
     graphs = (each for each in gc.get_referrers(torch.cuda.CUDAGraph) if type(each) is torch.cuda.CUDAGraph)
-    return any(graph not in short_lived for graph in graphs)
+    return any(graph not in own for graph in graphs)
 
 
 def is_capturing(device_index: int) -> bool:

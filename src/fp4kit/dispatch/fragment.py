@@ -6,8 +6,10 @@ that counts as a failed self-test, and the general backend takes over.
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fp4kit.core.activations import NO_ACT_QUANT
 from fp4kit.core.layouts import FRAGMENT, Layout
@@ -18,7 +20,7 @@ from fp4kit.dispatch.general import GeneralBackend
 from fp4kit.kernels import act_quant
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import Config, GroupedTile, MmaConfig
-from fp4kit.kernels.problem import DeviceInfo, GemmProblem
+from fp4kit.kernels.problem import DeviceInfo, Fusion, GemmProblem
 
 if TYPE_CHECKING:
     from fp4kit.kernels.fragment.launch import Launcher
@@ -87,7 +89,14 @@ class FragmentBackend(GeneralBackend):
     def plan_with(self, config: Config, problem: GemmProblem) -> Plan:
         """Returns the plan for a dense GEMM with this config."""
         plan = self._plan_around(make_launcher(config, problem, self.gpu), str(config), problem)
-        return plan._replace(takes_any_rank=config.tile.quantizes_x or not problem.act_quant.changes_x)
+        return plan._replace(
+            takes_any_rank=config.tile.quantizes_x or not problem.act_quant.changes_x,
+            fuse=functools.partial(self._fuse, config, problem),
+        )
+
+    def _fuse(self, config: Config, problem: GemmProblem, fusion: Fusion) -> Callable[..., None] | None:
+        fused = heuristics.fused_config(config, problem, fusion, self.gpu)
+        return None if fused is None else self.plan_with(fused, problem).run
 
     def plan_upconvert(self, problem: GemmProblem) -> Plan:
         from fp4kit.kernels.fragment.gemm_upconvert import UpconvertLauncher
@@ -99,7 +108,14 @@ class FragmentBackend(GeneralBackend):
         from fp4kit.kernels.fragment.gemm_grouped import grouped_launcher
 
         plan = self._plan_around(grouped_launcher(tile, problem, self.gpu), f"grouped {tile}", problem)
-        return plan._replace(run_backward=self._grouped_backward(problem))
+        fuse = functools.partial(self._fuse_grouped, tile, problem)
+        return plan._replace(run_backward=self._grouped_backward(problem), fuse=fuse)
+
+    def _fuse_grouped(
+        self, tile: GroupedTile, problem: GemmProblem, fusion: Fusion
+    ) -> Callable[..., None] | None:
+        fused: Any = heuristics.fused_tile(tile, problem, fusion)
+        return None if fused is None else self._plan_grouped(fused, problem).run
 
     def _plan_around(self, gemm: Launcher, kernel: str, problem: GemmProblem) -> Plan:
         """Returns the plan that runs this GEMM, after any launch that converts x for it."""

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from fp4kit.core.formats import Format
 from fp4kit.dispatch.backend import Backend, SelfTestCase
+from fp4kit.dispatch.cpu import available_isas
 from fp4kit.dispatch.select import get_backend
-from fp4kit.dispatch.self_test import RandomTensors, self_tested_functions
+from fp4kit.dispatch.self_test import SEED, KernelStatus, RandomTensors, self_tested, self_tested_functions
 from fp4kit.dispatch.test_cases import Inputs
 from fp4kit.reference import decode, experts, gptq
-from fp4kit.reference.decode import AttentionLayer, DecodeState
+from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
 from fp4kit.reference.experts import Gating, Routing
 
 # --- Mixtures of experts
@@ -46,28 +47,36 @@ def _combine_inputs(
 MOE_IN_TORCH = MoeKernels(experts.route, experts.gate, experts.combine)
 MOE_CASES = {
     "route": SelfTestCase(experts.route, _route_inputs),
-    "gate": SelfTestCase(experts.gate, _gate_inputs, sampled=(0,)),
     "combine": SelfTestCase(experts.combine, _combine_inputs, sampled=(1, 2)),
 }
+GATING_CASES = {"gate": SelfTestCase(experts.gate, _gate_inputs, sampled=(0,))}
 
 
 @functools.cache
 def moe_kernels(backend: Backend) -> MoeKernels:
     if backend.gpu is None:
         return MOE_IN_TORCH
-    from fp4kit.kernels import moe
+    from fp4kit.kernels import gating, moe
 
-    return MoeKernels(**self_tested_functions(backend, moe, MOE_CASES, backend.gpu))
+    return MoeKernels(
+        **self_tested_functions(backend, moe, MOE_CASES, backend.gpu),
+        **self_tested_functions(backend, gating, GATING_CASES, backend.gpu),
+    )
 
 
 # --- Decoding
 
 
 def _attention_inputs(
-    random: RandomTensors, q: Tensor, k: Tensor, v: Tensor, layer: AttentionLayer, state: DecodeState
+    random: RandomTensors, qkv: Tensor, heads: Heads, cache: LayerCache, *rest: Any
 ) -> Inputs:
-    q, k, v, keys, values = map(random.normal, (q, k, v, layer.keys, layer.values))
-    return q, k, v, layer._replace(keys=keys, values=values), state
+    qkv, keys, values = map(random.normal, (qkv, cache.keys, cache.values))
+    return qkv, heads, cache._replace(keys=keys, values=values), *rest
+
+
+def _norm_inputs(random: RandomTensors, residual: Tensor, update: Update | None, norm: Norm) -> Inputs:
+    update = update and update._replace(rows=random.normal(update.rows))
+    return random.normal(residual), update, norm._replace(weight=random.normal(norm.weight))
 
 
 def _all_random(random: RandomTensors, *arguments: Any) -> Inputs:
@@ -75,9 +84,9 @@ def _all_random(random: RandomTensors, *arguments: Any) -> Inputs:
 
 
 DECODE_CASES = {
-    "decode_attention": SelfTestCase(decode.decode_attention, _attention_inputs, outputs=(3,)),
-    "fused_add_rms_norm": SelfTestCase(decode.fused_add_rms_norm, _all_random),
-    "silu_and_mul": SelfTestCase(decode.silu_and_mul, _all_random),
+    "decode_attention": SelfTestCase(decode.decode_attention, _attention_inputs, outputs=(2,)),
+    "prefill_attention": SelfTestCase(decode.prefill_attention, _attention_inputs, outputs=(2,)),
+    "add_rms_norm": SelfTestCase(decode.add_rms_norm, _norm_inputs),
     "router_logits": SelfTestCase(decode.router_logits, _all_random),
     "topk_softmax": SelfTestCase(decode.topk_softmax, _all_random),
 }
@@ -85,12 +94,63 @@ DECODE_CASES = {
 
 @functools.cache
 def decode_kernels(backend: Backend) -> Any:
-    """Returns a namespace with the functions of `reference.decode`, or None if the device has no Triton."""
-    if backend.gpu is None:
-        return None
+    """Returns a namespace with the functions of `DECODE_CASES`, for a device that has Triton."""
     from fp4kit.kernels import decode as kernels
 
     return SimpleNamespace(**self_tested_functions(backend, kernels, DECODE_CASES, backend.gpu))
+
+
+def _topk_route(x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Routing, Tensor]:
+    chosen, weights = decode.topk_softmax(logits, top_k, renormalize)
+    return experts.route(x, chosen, logits.shape[1]), weights
+
+
+def _cpu_examples(dtype: torch.dtype, has_experts: bool) -> list[tuple[Any, ...]]:
+    """Returns each CPU kernel with its reference, and ragged arguments that use all its options."""
+    from fp4kit.kernels.cpu import attention, router
+    from fp4kit.kernels.cpu import decode as rows
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
+
+    generator = torch.Generator("cpu").manual_seed(SEED)
+    x, norm, length = (
+        normal(3, 72),
+        Norm(normal(72), 0.1, 1.0),
+        torch.tensor([18], dtype=torch.int32, device="cpu"),
+    )
+    head_norm = norm._replace(weight=normal(24))
+    cache = LayerCache(
+        normal(3, 2, 20, 24), normal(3, 2, 20, 24), normal(3, 20) < 1, normal(3, 20, 12).float()
+    )
+    heads = Heads(0.1, head_norm, head_norm, normal(4), 13)
+    examples = [
+        (rows.add_rms_norm, decode.add_rms_norm, x, Update(normal(3, 72), 0.5, norm), norm),
+        (rows.gate, experts.gate, normal(3, 200), Gating(False, 1.5, 1.5, 1.0, 0.1)),
+        (attention.decode_attention, decode.decode_attention, normal(3, 192), heads, cache, length),
+        (router.router_logits, decode.router_logits, x, normal(11, 72), normal(11)),
+        (router.topk_route, _topk_route, x, normal(3, 11), 4, True),
+    ]
+    return examples if has_experts else examples[:-2]
+
+
+@functools.cache
+def has_cpu_decode_kernels(backend: Backend, dtype: torch.dtype, has_experts: bool) -> bool:
+    """Compiles and self-tests the CPU's decoder kernels, and returns whether they can be used."""
+    if backend.device.type != "cpu" or backend.is_forced or not available_isas()[0]:
+        return False
+    from fp4kit.kernels.cpu.graph import Graph
+
+    def replayed(kernel: Callable[..., Any], *arguments: Any) -> Any:
+        results = kernel(graph := Graph(is_recording=True), *arguments)
+        graph.replay()
+        return results
+
+    status = KernelStatus(backend, "CPU's decode step")
+    for kernel, reference, *arguments in _cpu_examples(dtype, has_experts):
+        case = SelfTestCase(reference, lambda _, *same: same)
+        self_tested(status, functools.partial(replayed, kernel), case)(*arguments)
+    return status.failure is None
 
 
 # --- GPTQ

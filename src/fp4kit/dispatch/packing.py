@@ -110,5 +110,5 @@ def copy_into(target: Packed, source: Packed) -> None:
             setattr(target, name, part.clone())
     # Autograd saves the parts, and below a subclass's dispatch nothing else bumps their version counters.
     torch.autograd.graph.increment_version(held.values())
-    target.exact_dtype = source.exact_dtype
+    target.exact_dtype, target.stamp = source.exact_dtype, None
     fence(target)

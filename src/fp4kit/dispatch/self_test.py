@@ -219,6 +219,8 @@ def _results(
 ) -> list[Tensor]:
     """Calls a function on copies of the arguments that it writes, and returns all that it produced."""
     own = [_copy(each) if at in outputs else each for at, each in enumerate(arguments)]
+    # Some kernels read before their PDL wait, so the launch just before them must not be the one that copies.
+    next(_tensors_in(own)).new_zeros(1)
     return list(_tensors_in((function(*own), *(own[at] for at in outputs))))
 
 

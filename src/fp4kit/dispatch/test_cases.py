@@ -139,7 +139,7 @@ def _test_weight(backend: Backend, random: RandomTensors, w: Packed, depth: int)
     return w, 1 / (rms * math.sqrt(depth))
 
 
-def _gemm_inputs(
+def gemm_inputs(
     backend: Backend,
     problem: GemmProblem,
     random: RandomTensors,
@@ -147,7 +147,7 @@ def _gemm_inputs(
     scales: Tensor | None,
     w: Packed,
     bias: Tensor | None,
-    out: Tensor,
+    out: Tensor | None,
 ) -> Inputs:
     w, size = _test_weight(backend, random, w, problem.k)
     x = _random_packed(backend, random, x, size) if isinstance(x, Packed) else random.normal(x, size)
@@ -169,7 +169,7 @@ def _reference_fp8_gemm(x: Tensor, scales: Tensor, w: Packed, bias: Tensor | Non
         out[:, first:stop] = y if bias is None else y + bias[first:stop]
 
 
-def _test_offsets(random: RandomTensors, offsets: Tensor, rows: int) -> Tensor:
+def grouped_offsets(random: RandomTensors, offsets: Tensor, rows: int) -> Tensor:
     """Gives the sampled rows to the first and last experts and a tail, so the reference reads only two."""
     rows, ends = min(rows, SAMPLED_ROWS), random.integers(offsets, 1)
     ends[:-1], ends[-1] = rows // 3, rows - rows // 8
@@ -178,19 +178,19 @@ def _test_offsets(random: RandomTensors, offsets: Tensor, rows: int) -> Tensor:
 
 def _grouped_inputs(backend: Backend, problem: GemmProblem, random: RandomTensors, *arguments: Any) -> Inputs:
     *dense, offsets = arguments
-    return *_gemm_inputs(backend, problem, random, *dense), _test_offsets(random, offsets, len(dense[-1]))
+    return *gemm_inputs(backend, problem, random, *dense), grouped_offsets(random, offsets, len(dense[-1]))
 
 
 def _gradient_inputs(
     backend: Backend, random: RandomTensors, dy: Tensor, w: Packed, dx: Tensor, offsets: Tensor
 ) -> Inputs:
     w, size = _test_weight(backend, random, w, dy.shape[1])
-    return random.normal(dy, size), w, random.normal(dx), _test_offsets(random, offsets, len(dy))
+    return random.normal(dy, size), w, random.normal(dx), grouped_offsets(random, offsets, len(dy))
 
 
 def gemm_cases(backend: Backend, problem: GemmProblem, rounds_weight: bool) -> dict[str, SelfTestCase]:
     gemm: Callable[..., None] = _reference_fp8_gemm if rounds_weight else _reference_gemm
-    inputs: Callable[..., Inputs] = _gemm_inputs
+    inputs: Callable[..., Inputs] = gemm_inputs
     if problem.experts is not None:
         gemm, inputs = functools.partial(torch_tiles.grouped_linear, gemm=gemm), _grouped_inputs
     forward = SelfTestCase(

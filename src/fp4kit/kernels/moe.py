@@ -1,4 +1,4 @@
-"""The MoE kernels around the two grouped GEMMs: routing, the gated activation and the weighted sum.
+"""The MoE kernels around the two grouped GEMMs: routing, and the weighted sum.
 
 They mirror `reference/experts.py`. All tensors are contiguous.
 """
@@ -14,7 +14,7 @@ from fp4kit.kernels import codecs, pdl
 from fp4kit.kernels.pdl import pdl_options
 from fp4kit.kernels.problem import DeviceInfo
 from fp4kit.kernels.variants import launch
-from fp4kit.reference.experts import Gating, Routing
+from fp4kit.reference.experts import Routing
 
 # Up to this many pairs, each finds its sorted position by comparing with all others, which saves a launch.
 FEW_PAIRS = 512
@@ -136,50 +136,23 @@ def _grid(rows: int, width: int) -> tuple[int, int]:
 
 
 @triton.jit
-def gate_kernel(
-    both_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+def weighted_sum(
+    rows_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    token: tl.tensor,
+    columns: tl.tensor,
     width: tl.tensor,
-    alpha: tl.tensor,
-    limit: tl.tensor,
-    shift: tl.tensor,
-    IS_INTERLEAVED: tl.constexpr,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    row, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
-    columns, both_ptr = first + tl.arange(0, BLOCK), both_ptr + row * 2 * width
-    pdl.pdl_wait(PDL)
-    if IS_INTERLEAVED:
-        either = 2 * first + tl.arange(0, 2 * BLOCK)
-        gates, ups = tl.split(tl.load(both_ptr + either, either < 2 * width).reshape(BLOCK, 2))
-    else:
-        gates, ups = (
-            tl.load(both_ptr + columns, columns < width),
-            tl.load(both_ptr + width + columns, columns < width),
-        )
-    gates, ups = codecs.widen(gates), codecs.saturate(codecs.widen(ups), limit)
-    gates = tl.where(gates > limit, limit, gates)
-    gated = gates * tl.sigmoid(alpha * gates) * (ups + shift)
-    tl.store(out_ptr + row * width + columns, codecs.narrow(gated, out_ptr.dtype.element_ty), columns < width)
-
-
-def gate(gpu: DeviceInfo, both: Tensor, gating: Gating) -> Tensor:
-    out = both.new_empty((len(both), both.shape[1] // 2))
-    launch(
-        gate_kernel,
-        _grid(*out.shape),
-        both_ptr=both,
-        out_ptr=out,
-        width=out.shape[1],
-        alpha=gating.alpha,
-        limit=gating.limit,
-        shift=gating.shift,
-        IS_INTERLEAVED=gating.is_interleaved,
-        BLOCK=COLUMN_BLOCK,
-        **pdl_options(gpu),
-    )
-    return out
+    TOP_K: tl.constexpr,
+) -> tl.tensor:
+    """Gathers and sums a token's rows in the order of its choices, so the result is deterministic."""
+    total = tl.zeros(columns.shape, tl.float32)
+    for choice in tl.static_range(TOP_K):
+        place = tl.load(places_ptr + token * TOP_K + choice).to(tl.int64)
+        weight = codecs.widen(tl.load(weights_ptr + token * TOP_K + choice))
+        row = tl.load(rows_ptr + place * width + columns, (place >= 0) & (columns < width), other=0.0)
+        total += tl.where(place >= 0, weight, 0.0) * codecs.widen(row)
+    return total
 
 
 @triton.jit
@@ -193,15 +166,9 @@ def combine_kernel(
     BLOCK: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """Gathers and sums each token's rows in the order of its choices, so the result is deterministic."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pdl.pdl_wait(PDL)
-    total = tl.zeros([BLOCK], tl.float32)
-    for choice in tl.static_range(TOP_K):
-        place = tl.load(places_ptr + token * TOP_K + choice).to(tl.int64)
-        weight = codecs.widen(tl.load(weights_ptr + token * TOP_K + choice))
-        row = tl.load(rows_ptr + place * width + columns, (place >= 0) & (columns < width), other=0.0)
-        total += tl.where(place >= 0, weight, 0.0) * codecs.widen(row)
+    total = weighted_sum(rows_ptr, places_ptr, weights_ptr, token, columns, width, TOP_K)
     tl.store(
         out_ptr + token * width + columns, codecs.narrow(total, out_ptr.dtype.element_ty), columns < width
     )

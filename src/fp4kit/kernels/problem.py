@@ -13,6 +13,7 @@ from fp4kit.core.activations import NO_ACT_QUANT, ActQuant
 from fp4kit.core.formats import Format
 from fp4kit.core.layouts import PORTABLE, Layout
 from fp4kit.core.packed import ExactDtype, Packed
+from fp4kit.reference.experts import Gating
 
 # CUDA reserves this much of an SM's shared memory for each CTA, and allocates the rest in units.
 RESERVED_BYTES = 1024
@@ -124,6 +125,33 @@ class GemmProblem(NamedTuple):
 # Runs a GEMM, given x [M, K] as a tensor or packed, x's scales, the weight, the bias and the output [M, N].
 # If the function quantises x, the scales are a static input scale. Otherwise there is one for each row.
 GemmFn = Callable[[Any, Tensor | None, Packed, Tensor | None, Tensor], None]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """The work of a decoder that a GEMM takes over from the launches around it."""
+
+    # The output is the gated activation of the weight's gate and up rows, and so is half as wide.
+    gating: Gating | None = None
+    # The output is added to the residual stream, as in `reference.decode.start_norm`.
+    starts_norm: bool = False
+    # Each output row is divided by its input's RMS, as in `reference.decode.finish_norm`.
+    finishes_norm: bool = False
+    # The weight is loaded with L2's evict-first policy, so that it does not flush what other kernels reuse.
+    # The heuristics set it wherever a weight is read once.
+    streams_weight: bool = False
+
+    @property
+    def is_gated(self) -> bool:
+        return self.gating is not None
+
+    @property
+    def pairs_halves(self) -> bool:
+        """Whether a tile takes half of its rows from the gate's half of the weight, and half from up's."""
+        return self.gating is not None and not self.gating.is_interleaved
+
+
+NO_FUSION = Fusion()
 
 
 class DenseProblem(NamedTuple):

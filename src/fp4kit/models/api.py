@@ -15,8 +15,9 @@ from fp4kit.checkpoints import Checkpoint, dialects, open_checkpoint
 from fp4kit.checkpoints.sources import HUB_OPTIONS
 from fp4kit.checkpoints.write import Destination
 from fp4kit.core import checks
-from fp4kit.core.environment import require_transformers, warn_once
+from fp4kit.core.environment import require_transformers
 from fp4kit.core.formats import DTYPES_BY_NAME
+from fp4kit.models.decoding import hook
 from fp4kit.models.hf import diffusion
 from fp4kit.models.recipe import FP4Config, check_activations
 from fp4kit.models.sharding import is_sharded
@@ -147,20 +148,12 @@ def save(model: Any, destination: Destination, dialect: str | None, tokenizer: A
 
 
 def generate(model: Any, inputs: Tensor | None = None, **options: Any) -> Any:
-    """Generates like `model.generate(inputs, **options)`, but replays each decode step as a CUDA graph.
+    """Generates like `model.generate(inputs, **options)`, on the loop that an FP4 model takes by itself.
 
-    The model may be FP4 or dense, with or without PEFT adapters. Options that a graph cannot serve, such as
-    beam search, fall back to `model.generate` with a `SlowPathWarning`. On a CPU every call does, with no
-    warning.
+    Here a dense model takes it too, as does one with hooks or code of its own, whose Python then does not run
+    in every step. On a GPU, a call that falls back to transformers' loop gives a `SlowPathWarning`.
     """
     model = getattr(model, "_orig_mod", model)
     if not (hasattr(model, "generate") and hasattr(model, "generation_config")):
         raise TypeError(f"model must be a transformers model that generates, got {type(model).__name__}")
-    if model.device.type == "cuda":
-        from fp4kit.models.hf.generate import Unsupported, generate_with_graph
-
-        try:
-            return generate_with_graph(model, inputs, options)
-        except Unsupported as reason:
-            warn_once(f"generate is using transformers' slower loop, because {reason}")
-    return model.generate(inputs=inputs, **options)
+    return hook.generate(model, inputs, options)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.dispatch import fused_ops, get_backend
+from fp4kit.dispatch import fused_gemm, fused_ops, get_backend
+from fp4kit.kernels.problem import Fusion
 from fp4kit.nn.state import FP4Module
 from fp4kit.ops import arguments
 from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
@@ -114,18 +115,40 @@ class Experts(FP4Module):
     def _run(
         self, kernels: fused_ops.MoeKernels, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
     ) -> Tensor:
+        return kernels.combine(*self._expert_outputs(kernels, x, chosen), weights, dtype)
+
+    def _expert_outputs(
+        self, kernels: fused_ops.MoeKernels, x: Tensor, chosen: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Returns a row for each pair of token and expert, and where each token's rows are."""
         (first, second), count, gating = self._input_scales, self.down_proj._shape[0], self._gating
-        rows, offsets, positions = kernels.route(x, chosen, count)
-        rows = self._grouped_gemm(first, rows, offsets)
-        rows = kernels.gate(rows, gating) if isinstance(gating, Gating) else gating(self, rows)
-        rows = self._grouped_gemm(second, rows, offsets)
+        rows, offsets, places = kernels.route(x, chosen, count)
+        if isinstance(gating, Gating):
+            rows = self._grouped_gemm(kernels, first, rows, offsets, gating)
+        else:
+            rows = gating(self, self._grouped_gemm(kernels, first, rows, offsets))
+        rows = self._grouped_gemm(kernels, second, rows, offsets)
         if self._output_norm is not None:
             rows = self._output_norm(self, rows, expert_ids(offsets, len(rows)).clamp(max=count - 1))
-        return kernels.combine(rows, positions, weights, dtype)
+        return rows, places
 
-    def _grouped_gemm(self, name: str, rows: Tensor, offsets: Tensor) -> Tensor:
+    def _grouped_gemm(
+        self,
+        kernels: fused_ops.MoeKernels,
+        name: str,
+        rows: Tensor,
+        offsets: Tensor,
+        gating: Gating | None = None,
+    ) -> Tensor:
+        """Runs one GEMM and any gate after it. Unless torch must trace them, they are one launch."""
         weight, bias, scale = (getattr(self, name + ending) for ending in ("", "_bias", "_input_scale"))
-        return grouped_linear(rows, weight, offsets, bias, activations=self.activations, input_scale=scale)
+        if kernels is not fused_ops.MOE_IN_TORCH:
+            checked = arguments.check_grouped_layer(rows, weight, bias, self.activations, scale)
+            operands = fused_gemm.Operands(weight._packed, bias, self.activations, checked)
+            if gemm := fused_gemm.find(rows, operands, Fusion(gating)):
+                return gemm(rows, operands, offsets, None, None)
+        rows = grouped_linear(rows, weight, offsets, bias, activations=self.activations, input_scale=scale)
+        return rows if gating is None else kernels.gate(rows, gating)
 
     def extra_repr(self) -> str:
         experts, hidden_size, intermediate_size = self.down_proj.shape

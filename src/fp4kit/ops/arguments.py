@@ -108,3 +108,14 @@ def as_input_scale(scale: float | Tensor, activations: str | None, x: Tensor, ex
 def _check_normal(scale: float) -> None:
     if not formats.FP32_MIN_NORMAL <= scale <= formats.FP32_MAX:
         raise ValueError(f"input_scale must be a positive, normal fp32 number, got {scale}")
+
+
+def check_grouped_layer(
+    x: Tensor, w: FP4Tensor, bias: Tensor | None, activations: str | None, input_scale: float | Tensor | None
+) -> Tensor | None:
+    """Checks `grouped_linear`'s arguments other than the offsets, and returns the input scale as a tensor."""
+    check_weight(w)
+    experts, n, _ = check_grouped_operands(x, w, activations)
+    if bias is not None:
+        check_bias(bias, (experts, n), x)
+    return None if input_scale is None else as_input_scale(input_scale, activations, x, experts)

@@ -126,8 +126,8 @@ def grouped_linear(
 
     Gradients flow to x and bias.
     """
-    arguments.check_weight(w)
-    experts, n, _ = arguments.check_grouped_operands(x, w, activations)
+    input_scale = arguments.check_grouped_layer(x, w, bias, activations, input_scale)
+    experts = w._shape[0]
     checks.dense_tensor(offsets, "offsets")
     if offsets.dtype != torch.int32:
         raise TypeError(f"offsets must be torch.int32, got {offsets.dtype}")
@@ -137,10 +137,6 @@ def grouped_linear(
         )
     if offsets.device != x.device:
         raise ValueError(f"x is on {x.device}, but offsets are on {offsets.device}")
-    if bias is not None:
-        arguments.check_bias(bias, (experts, n), x)
-    if input_scale is not None:
-        input_scale = arguments.as_input_scale(input_scale, activations, x, experts)
 
     if (dtype := compute_dtype(x)) is not x.dtype:
         x = x.to(dtype)

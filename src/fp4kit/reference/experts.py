@@ -11,16 +11,22 @@ from torch import Tensor
 
 
 class Gating(NamedTuple):
-    """`gate · sigmoid(alpha · gate) · (up + shift)`, with the gate capped and up clipped at `limit`."""
+    """`gate · sigmoid(alpha · (gate + cubic · gate³)) · (up + shift)`.
+
+    The gate is first capped at `limit`, and up is clipped at it.
+    """
 
     # Whether gate and up columns alternate. Otherwise all gate columns come first.
     is_interleaved: bool = False
     alpha: float = 1.0
     limit: float = math.inf
     shift: float = 0.0
+    cubic: float = 0.0
 
 
 GATINGS = {"silu": Gating(), "gpt-oss": Gating(True, 1.702, 7.0, 1.0)}
+# GELU's tanh approximation, since (1 + tanh(x)) / 2 is sigmoid(2x).
+GELU_TANH = Gating(alpha=math.sqrt(8 / math.pi), cubic=0.044715)
 
 
 class Routing(NamedTuple):
@@ -68,10 +74,11 @@ def split_gate_up(both: Tensor, is_interleaved: bool, dim: int = -1) -> tuple[Te
 
 
 def gate(both: Tensor, gating: Gating) -> Tensor:
-    is_interleaved, alpha, limit, shift = gating
+    is_interleaved, alpha, limit, shift, cubic = gating
     gates, ups = split_gate_up(both.float(), is_interleaved)
     gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
-    return (gates * torch.sigmoid(alpha * gates) * (ups + shift)).to(both.dtype)
+    logits = gates + cubic * gates**3 if cubic else gates
+    return (gates * torch.sigmoid(alpha * logits) * (ups + shift)).to(both.dtype)
 
 
 def combine(rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
 """CPU kernels: Numba for the outer loops, and LLVM vector instructions inside them.
 
-They read the portable layout in place. `config`, `threads` and `torch_tiles` import without Numba.
+They read the portable layout in place. `config`, `parallel` and `torch_tiles` import without Numba.
 """

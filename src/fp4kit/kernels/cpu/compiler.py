@@ -22,9 +22,10 @@ from fp4kit.core import formats
 from fp4kit.core.formats import Format
 from fp4kit.kernels.cpu import config, gemm, parallel
 from fp4kit.kernels.cpu.config import Isa
-from fp4kit.kernels.cpu.job import Job, read_job
+from fp4kit.kernels.cpu.job import Job, job_reader
 
-_kernel: Callable[[Job], None]
+_kernel: Callable[[Any], None]
+read_job: Callable[[int], Any]
 
 if hasattr(os, "register_at_fork"):
     # A child that was forked while another thread compiled could never take this lock.
@@ -63,17 +64,29 @@ def _entry(address: int) -> None:
     _kernel(read_job(address))  # noqa: F821 (each copy of this function has its own)
 
 
-@functools.cache
-def compiled(method: str, isa: Isa, format: Format) -> Any:
-    """Returns one of `gemm.KERNELS`, compiled to a `parallel.Function`."""
+def compile_kernel(name: str, kernel: Callable[[Any], None], job_type: type) -> Any:
+    """Compiles a function of one job to a `parallel.Function`. No other kernel may have the same name."""
     # Numba keys a closure by its pickle, which differs in each process. So the function's name is the key.
-    scope = {"__name__": __name__, "read_job": read_job, "_kernel": gemm.KERNELS[method](isa, format)}
-    entry = types.FunctionType(_entry.__code__, scope)
-    parts = method, isa.name.replace("-", "_"), format.name, _fingerprint()
-    entry.__qualname__ = "_".join(parts)
+    entry = types.FunctionType(
+        _entry.__code__, {"__name__": __name__, "read_job": job_reader(job_type), "_kernel": kernel}
+    )
+    entry.__qualname__ = f"{name}_{_fingerprint()}"
     function = parallel.Function((code := _through_cache(entry)).address)
     function.owner = code  # type: ignore[attr-defined]
     return function
+
+
+@functools.cache
+def compiled_once(kernel: Callable[[Any], None], job_type: type) -> Any:
+    """Returns a kernel that has no variants, compiled."""
+    return compile_kernel(kernel.__name__, kernel, job_type)
+
+
+@functools.cache
+def compiled(method: str, isa: Isa, format: Format) -> Any:
+    """Returns one of `gemm.KERNELS`, compiled."""
+    name = "_".join((method, isa.name.replace("-", "_"), format.name))
+    return compile_kernel(name, gemm.KERNELS[method](isa, format), Job)
 
 
 def _build(entry: Callable[[int], None], cache: bool) -> Any:

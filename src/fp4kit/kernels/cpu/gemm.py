@@ -19,7 +19,7 @@ from fp4kit.kernels.cpu.config import AMX, STEP, Isa, RegisterTile
 from fp4kit.kernels.cpu.ir import F32, U16, U32, Value, Variable, vector
 from fp4kit.kernels.cpu.job import (
     ARRIVED,
-    MULTIPLYING,
+    CLAIMED,
     PACKED,
     PACKING,
     SUBNORMALS,
@@ -127,7 +127,7 @@ def _epilogue(job: Job, expert: int, m0: int, m1: int, n0: int, width: int, acc:
             totals[n] = totals[n] * scale * x_scale
         for n in range(width if job.bias else 0):
             totals[n] += as_pointer(bias, np.float32)[n]
-        floats.write(row, job.out, job.out_dtype, m * job.n + n0, width)
+        floats.write(row, job.out, job.out_dtype, m * job.out_stride + n0, width)
 
 
 @inline_llvm
@@ -170,7 +170,7 @@ def _gemm_kernel(isa: Isa, format: Format, store_step: StoreStep, multiply: Bloc
     def gemm(job: Job) -> None:
         scratch = job.scratch + fetch_add(job, ARRIVED) * job.scratch_bytes
         pack_x(job, scratch)
-        claimed, passed, first = fetch_add(job, MULTIPLYING), 0, 0
+        claimed, passed, first = fetch_add(job, CLAIMED), 0, 0
         across = -(-job.n // job.block_n)
         for expert in range(job.experts):
             end = _end_of(job, expert, first)
@@ -179,11 +179,11 @@ def _gemm_kernel(isa: Isa, format: Format, store_step: StoreStep, multiply: Bloc
                 m0 = first + (claimed - passed) // across * job.block_m
                 n0 = (claimed - passed) % across * job.block_n
                 m1, width, top = min(m0 + job.block_m, end), min(job.block_n, job.n - n0), expert * job.n + n0
+                multiply(job, m0, m1, top, top + width, scratch)
                 if may_flush_weights and _has_subnormals(job, top, top + width):
                     fetch_add(job, SUBNORMALS)
-                multiply(job, m0, m1, top, top + width, scratch)
                 _epilogue(job, expert, m0, m1, n0, width, scratch)
-                claimed = fetch_add(job, MULTIPLYING)
+                claimed = fetch_add(job, CLAIMED)
             passed, first = passed + blocks, end
         if claimed == passed:
             _clear_from(job, first)
@@ -196,18 +196,12 @@ def _gemm_kernel(isa: Isa, format: Format, store_step: StoreStep, multiply: Bloc
 
 # A tile's rows of x are taken in bands along K of this size, which is half of the smallest L1.
 BAND_BYTES = 16 << 10
+# Codes are prefetched at least this far ahead. With short rows, one tile passes sooner than DRAM answers.
+PREFETCH_BYTES = 4096
 
 
 def _store_row_major(job: Any, values: Value, m: Value, step: Value) -> None:
     (job.packed_x + m * job.pitch).store(values, step * values.nbytes)
-
-
-def _reduce_lanes(vectors: list[Value]) -> Value:
-    """Returns one lane with the sum of each vector. The vector and lane counts are powers of two."""
-    whole = ir.concat(vectors)
-    while (size := len(whole)) > len(vectors):
-        whole = whole.shuffle(range(0, size, 2)) + whole.shuffle(range(1, size, 2))
-    return whole
 
 
 def _fused_tile(
@@ -216,13 +210,15 @@ def _fused_tile(
     """Accumulates one band of K for a tile's rows of x and a range of the weight's rows."""
     first_row, end_row, first_step, end_step = bounds
     fma = ir.dpbf16ps if isa.takes_bf16 else Value.fma
+    tile_bytes = job.k // 2 * tile.n
+    rows_ahead = (tile_bytes + (PREFETCH_BYTES - 1)) // tile_bytes * tile.n
     with ir.loop(first_row, end_row, tile.n) as top:
         # Rows past the end repeat the last row. Their accumulators are never read.
         rows = [dequant.WeightRow(format, job, (top + n).minimum(end_row - 1)) for n in range(tile.n)]
         totals = [[Variable(x.constant(vector(F32, isa.lanes), None)) for _ in rows] for _ in range(tile.m)]
         with ir.loop(first_step, end_step) as step:
-            # Rows are too short for the hardware prefetcher, so prefetch the next tile's rows in turn.
-            rows[0].prefetch((step & tile.n - 1) + tile.n, step)
+            # Rows are too short for the hardware prefetcher, so prefetch a later tile's rows in turn.
+            rows[0].prefetch((step & tile.n - 1) + rows_ahead, step)
             column = x + step * (STEP * isa.operand_bytes)
             for part, weights in enumerate(
                 zip(*(dequant.dequantize_step(isa, row, step) for row in rows), strict=True)
@@ -231,7 +227,7 @@ def _fused_tile(
                     values = (column + job.pitch * m).load(weights[0].raw.type, part * weights[0].nbytes)
                     for total, weight in zip(totals[m], weights, strict=True):
                         total.value = fma(total.value, weight, values)
-        reduced = _reduce_lanes([total.value for own in totals for total in own])
+        reduced = ir.reduce_lanes([total.value for own in totals for total in own])
         for m in range(tile.m):
             address, own = (
                 acc + (job.block_n * m + top - first_row) * 4,
@@ -418,11 +414,11 @@ def expand_kernel(isa: Isa, format: Format) -> Kernel:
 
     @inline_ir
     def expand(job: Job) -> None:
-        top = fetch_add(job, MULTIPLYING) * job.block_n
+        top = fetch_add(job, CLAIMED) * job.block_n
         while top < job.n:
             for n in range(top, min(top + job.block_n, job.n)):
                 expand_row(job, n)
-            top = fetch_add(job, MULTIPLYING) * job.block_n
+            top = fetch_add(job, CLAIMED) * job.block_n
 
     return expand
 

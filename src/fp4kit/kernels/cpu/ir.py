@@ -44,7 +44,7 @@ class Value:
     builder: Any
     raw: Any
 
-    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub"), _operator("mul")
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub"), _operator("mul", "fmul")
     __and__, __or__, __lshift__, __rshift__ = map(_operator, ("and_", "or_", "shl", "lshr"))
     __floordiv__ = _operator("udiv")
 
@@ -76,6 +76,11 @@ class Value:
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.wrap(self.builder.call(function, raws))
 
+    def call_address(self, argument: Value) -> None:
+        """Calls the compiled kernel at this address."""
+        function = self.builder.inttoptr(self.raw, ir.FunctionType(VOID, [I64]).as_pointer())
+        self.builder.call(function, [argument.raw])
+
     # Arithmetic
 
     def minimum(self, limit: Value) -> Value:
@@ -84,8 +89,8 @@ class Value:
     def fma(self, left: Value, right: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{len(self)}f32", self.raw.type, left, right, self)
 
-    def widened(self) -> Value:
-        return self.wrap(self.builder.zext(self.raw, I64))
+    def widened(self, type: Any = I64) -> Value:
+        return self.wrap(self.builder.zext(self.raw, type))
 
     # Lanes
 
@@ -113,6 +118,13 @@ class Value:
 
     def store(self, value: Value, offset: Any = 0) -> None:
         self.builder.store(value.raw, self.pointer(value.raw.type, offset), align=1)
+
+    def atomic_add(self, number: int) -> Value:
+        """Adds to the 64-bit integer at this address, and returns its old value."""
+        return self.wrap(self.builder.atomic_rmw("add", self.pointer(I64), I64(number), "acq_rel"))
+
+    def load_acquire(self) -> Value:
+        return self.wrap(self.builder.load_atomic(self.pointer(I64), "acquire", 8))
 
     def prefetch(self, offset: Any = 0) -> None:
         """Prefetches into L2. A prefetch cannot fault, so the address may be out of bounds."""
@@ -149,6 +161,14 @@ def concat(parts: Sequence[Value]) -> Value:
         return parts[0]
     first, second = concat(parts[:half]), concat(parts[half:])
     return first.shuffle(range(2 * len(first)), second)
+
+
+def reduce_lanes(vectors: Sequence[Value]) -> Value:
+    """Returns one lane with the sum of each vector. The vector and lane counts are powers of two."""
+    whole = concat(vectors)
+    while (size := len(whole)) > len(vectors):
+        whole = whole.shuffle(range(0, size, 2)) + whole.shuffle(range(1, size, 2))
+    return whole
 
 
 @contextlib.contextmanager

@@ -1,18 +1,21 @@
-"""`Job`, the argument record of a CPU kernel, and the atomic counters through which threads share work."""
+"""Jobs, the argument records of the CPU kernels, and the atomic counters through which threads share work."""
 
 from __future__ import annotations
 
+from array import array
 from typing import Any, NamedTuple
 
 from numba import njit, types
 from numba.extending import intrinsic
+from torch import Tensor
 
 from fp4kit.kernels.cpu import ir
-from fp4kit.kernels.cpu.ir import I64, Value
+from fp4kit.kernels.cpu.ir import Value
 
 # Inlined by LLVM. Numba's cache links by name, which specialised copies share, so nothing may be left to
 # link.
-inline_llvm: Any = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+INLINED: Any = dict(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline_llvm: Any = njit(**INLINED)
 # Inlined by Numba, for large functions with one caller. LLVM would compile those again at each level.
 inline_ir: Any = njit(inline="always")
 
@@ -48,6 +51,7 @@ class Job(NamedTuple):
     x_row_stride: int = 0
     x_column_stride: int = 0
     x_scale_stride: int = 0
+    out_stride: int = 0
     global_scale_expert_stride: int = 0
     global_scale_row_stride: int = 0
     # An expanded tile's columns.
@@ -57,34 +61,45 @@ class Job(NamedTuple):
     counters: int = 0
 
 
-# Each starts at zero. They count threads started, pieces of x claimed and packed, output blocks claimed, and
-# subnormal operands found.
-COUNTERS = ARRIVED, PACKING, PACKED, MULTIPLYING, SUBNORMALS = range(5)
+# Each starts at zero. They count threads started, pieces of x claimed and packed, pieces of the output
+# claimed, and subnormal operands found.
+COUNTERS = ARRIVED, PACKING, PACKED, CLAIMED, SUBNORMALS = range(5)
 COUNTERS_BYTES = 8 * len(COUNTERS)
-_JOB = types.NamedUniTuple(types.int64, len(Job._fields), Job)
 
 
-@intrinsic
-def read_job(_: Any, address: Any) -> Any:
-    """Loads the job that follows the counters at `address`."""
+def address_of(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        job = Value(builder, arguments[0]).load(context.get_value_type(_JOB), COUNTERS_BYTES)
-        return builder.insert_value(job.raw, arguments[0], Job._fields.index("counters"))
 
-    return _JOB(types.int64), emit
+def words_of(job: tuple[int, ...]) -> array[int]:
+    """Returns a job as a kernel reads it: after its counters."""
+    return array("q", [0] * len(COUNTERS) + list(job))
+
+
+def job_reader(kind: Any) -> Any:
+    """Returns a function that loads the job after the counters at an address. `kind` is its named tuple."""
+    job_type = types.NamedUniTuple(types.int64, len(kind._fields), kind)
+
+    @intrinsic
+    def read_job(_: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            job = Value(builder, arguments[0]).load(context.get_value_type(job_type), COUNTERS_BYTES)
+            return builder.insert_value(job.raw, arguments[0], kind._fields.index("counters"))
+
+        return job_type(types.int64), emit
+
+    return read_job
 
 
 @ir.emitted
 def fetch_add(job: Any, counter: Value) -> Value:
-    """Adds one to a counter with release ordering, and returns its old value."""
-    pointer = job.counters.pointer(I64, counter * 8)
-    return counter.wrap(counter.builder.atomic_rmw("add", pointer, I64(1), "release"))
+    """Adds one to a counter, and returns its old value."""
+    return (job.counters + counter * 8).atomic_add(1)
 
 
 @ir.emitted
 def load_acquire(job: Any, counter: Value) -> Value:
-    return counter.wrap(counter.builder.load_atomic(job.counters.pointer(I64, counter * 8), "acquire", 8))
+    return (job.counters + counter * 8).load_acquire()
 
 
 @intrinsic

@@ -15,7 +15,8 @@ from fp4kit.core.formats import DTYPES
 from fp4kit.core.packed import Packed, global_scale_strides
 from fp4kit.kernels.cpu import compiler, config, gemm, parallel, torch_tiles
 from fp4kit.kernels.cpu.config import STEP, CpuConfig, Isa
-from fp4kit.kernels.cpu.job import COUNTERS, COUNTERS_BYTES, SUBNORMALS, Job
+from fp4kit.kernels.cpu.graph import Graph
+from fp4kit.kernels.cpu.job import COUNTERS_BYTES, SUBNORMALS, Job, address_of, words_of
 
 CACHE_LINE = 64
 EXPANDED_ROWS_EACH = 16
@@ -27,14 +28,11 @@ _ADDRESSES = struct.Struct(f"{Job._fields.index('scratch') + 1}q")
 _kept: list[Tensor] = []
 
 
-def _words(job: Job) -> array[int]:
-    return array("q", [0] * len(COUNTERS) + list(job))
-
-
 class _Launch(NamedTuple):
     function: Any
     threads: int
     # The counters and the job, without its addresses.
+    job: Job
     words: array[int]
     packed_x_bytes: int
     all_bytes: int
@@ -48,9 +46,11 @@ def _prepare(
     w: Packed,
     bias: Tensor | None,
     out: Tensor,
+    threads: int | None = None,
 ) -> _Launch:
     experts, n, k = (1, *w.shape)[-3:]
-    threads = config.threads_for(m := x.numel() // k, n, k)
+    m = x.numel() // k
+    threads = threads or config.threads_for(m, n, k)
     block_m, block_n = config.blocks_for(m, n, experts, threads)
     x_row_stride, x_column_stride = x.stride() if x.dim() == 2 else (k, 1)
     expert_stride, row_stride = global_scale_strides(w)
@@ -70,12 +70,13 @@ def _prepare(
         x_row_stride=x_row_stride,
         x_column_stride=x_column_stride,
         x_scale_stride=0 if x_scales is None else x_scales.stride(0),
+        out_stride=n,
         global_scale_expert_stride=expert_stride,
         global_scale_row_stride=row_stride,
     )
     function, packed_x_bytes = compiler.compiled(method, isa, w.format), (m + -m % gemm.PACK_ROWS) * job.pitch
     return _Launch(
-        function, threads, _words(job), packed_x_bytes, packed_x_bytes + threads * job.scratch_bytes
+        function, threads, job, words_of(job), packed_x_bytes, packed_x_bytes + threads * job.scratch_bytes
     )
 
 
@@ -107,7 +108,7 @@ class _Launcher:
             launch = self._prepare(x, x_scales, w, bias, out)
             self._last = key, launch
 
-        function, threads, words, packed_x_bytes, all_bytes = launch
+        function, threads, _, words, packed_x_bytes, all_bytes = launch
         spares = _kept if all_bytes <= KEPT_BYTES else []
         try:
             memory = spares.pop()
@@ -120,6 +121,33 @@ class _Launcher:
         parallel.parallel_for(function, words.buffer_info()[0], threads)
         spares.append(memory)
         return not words[SUBNORMALS]
+
+
+def multiply_in(
+    graph: Graph,
+    cpu_config: CpuConfig,
+    x: Tensor,
+    w: Packed,
+    bias: Tensor | None,
+    out: Tensor,
+    offsets: Tensor | None = None,
+) -> None:
+    """Launches a GEMM in a graph. Only `out` may have a row stride, and only if the GEMM is dense.
+
+    Nothing is redone if the ISA flushes a subnormal operand. That is far below the rounding of any logit.
+    """
+    launch = _prepare(*cpu_config, x, None, w, bias, out, graph.threads)
+    tensors = dict(
+        codes=w.codes, scales=w.scales, global_scales=w.global_scale, x=x, bias=bias, offsets=offsets, out=out
+    )
+    addresses, memory = (
+        {name: address_of(each) for name, each in tensors.items()},
+        graph.scratch(launch.all_bytes),
+    )
+    job = launch.job._replace(
+        **addresses, packed_x=memory, scratch=memory + launch.packed_x_bytes, out_stride=out.stride(0)
+    )
+    graph.launch(launch.function, job)
 
 
 def _expanded_tiles(isa: Isa, w: Packed) -> torch_tiles.ExpandedTiles:
@@ -142,7 +170,7 @@ def _expanded_tiles(isa: Isa, w: Packed) -> torch_tiles.ExpandedTiles:
                 first_step=columns.start // STEP,
                 end_step=-(-columns.stop // STEP),
             )
-            words = _words(job)
+            words = words_of(job)
             parallel.parallel_for(function, words.buffer_info()[0], config.threads_for(1, height, width))
             yield rows, columns, room[:height, :width]
 

@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from fp4kit.core.formats import Format
 from fp4kit.kernels.problem import (
     AITER_VALUES,
+    NO_FUSION,
     SHUFFLED_FP8,
     VALUES,
     ActFormat,
     DeviceInfo,
+    Fusion,
     GemmProblem,
     ceil_div,
 )
@@ -37,14 +39,25 @@ class BaseTile(ABC):
     has_corrections: bool
     # Whether x is E4M3, and the weight is dequantised to that for the FP8 tensor cores.
     is_fp8: bool
+    fusion: Fusion
 
     @property
     @abstractmethod
     def chunks_per_step(self) -> int: ...
 
     @property
+    def is_decode(self) -> bool:
+        """Whether the warps lie along K, as in the `mma.sync` tiles for small M."""
+        return False
+
+    @property
     def strips(self) -> int:
         return self.block_n // 16
+
+    @property
+    def strips_per_box(self) -> int:
+        """The strips of a tile that are adjacent in the weight."""
+        return self.strips // (1 + self.fusion.pairs_halves)
 
     @property
     def fragments_per_chunk(self) -> int:
@@ -95,6 +108,7 @@ class MmaTile(BaseTile):
     quantizes_x: bool = False
     has_corrections: bool = False
     is_fp8: bool = False
+    fusion: Fusion = NO_FUSION
 
     def __str__(self) -> str:
         kind = "fused-quant " * self.quantizes_x + self._kind
@@ -112,6 +126,10 @@ class MmaTile(BaseTile):
     @property
     def chunks_per_step(self) -> int:
         return self.warps_k
+
+    @property
+    def is_decode(self) -> bool:
+        return self.warps_k > 1
 
     @property
     def warp_grid(self) -> tuple[int, int]:
@@ -186,6 +204,7 @@ class WgmmaTile(BaseTile):
     is_fp8: bool = False
     # The bands of output that wait in shared memory for TMA to store them. With none, the consumers store.
     staged_bands: int = 0
+    fusion: Fusion = NO_FUSION
 
     # wgmma reads x straight from shared memory, so it cannot be quantised on the way.
     quantizes_x = False

@@ -21,7 +21,7 @@ from triton.experimental.gluon import language as gl
 from fp4kit.core import packed
 from fp4kit.kernels.fragment import ptx
 from fp4kit.kernels.fragment.config import Tile
-from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.indexing import indices, weight_row
 from fp4kit.kernels.fragment.ptx import HALVES, SIGNS
 
 BF16_UNSHIFTED_BYTE = gl.constexpr(packed.BF16_UNSHIFTED_BYTE)
@@ -67,7 +67,8 @@ def load_row_max_exp(
 ) -> gl.tensor:
     """Loads `row_max_exp` for a tile's rows, paired as factors are. NVFP4 needs it only for FP8."""
     if (FORMAT.scale_type == "e8m0" or TILE.is_fp8) and TILE.layout == "fragment":
-        rows = first_n + indices(TILE.strips, 1, word_layout(TILE)) * 16 + indices(8, 2, word_layout(TILE))
+        in_tile = indices(TILE.strips, 1, word_layout(TILE)) * 16 + indices(8, 2, word_layout(TILE))
+        rows = weight_row(first_n, in_tile, weight.rows, TILE)
         upper = max_exponent(gl.load(weight.row_exponents + gl.minimum(rows, weight.rows - 1)), DTYPE)
         lower = max_exponent(gl.load(weight.row_exponents + gl.minimum(rows + 8, weight.rows - 1)), DTYPE)
         return upper | lower << 16

@@ -1,4 +1,4 @@
-"""The fragment GEMMs' epilogue: scales the transposed accumulator [n, m], adds the bias and stores."""
+"""The fragment GEMMs' epilogue: scales the transposed accumulator [n, m], adds the bias, gates and stores."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fp4kit.kernels import gating
 from fp4kit.kernels.fragment import dequant, dequant_fp8
+from fp4kit.kernels.fragment.config import Tile
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.indexing import indices_along
 
@@ -125,3 +127,54 @@ def store(
     else:
         ns, ms = first_n + indices_along(y, 0), first_m + indices_along(y, 1)
         gl.store(base + (ms.to(gl.int64) * n + ns), y, (ns < n) & (ms < end_m))
+
+
+@gluon.constexpr_function
+def _pair_layout(outputs: int, rows: int, warps: int) -> gl.BlockedLayout:
+    """Returns [n / 2, m, gate and up], with each pair in one thread and every thread busy."""
+    vector = max(1, min(8, outputs * rows // (32 * warps)))
+    lanes_n = min(32, outputs // vector)
+    return gl.BlockedLayout([vector, 1, 2], [lanes_n, 32 // lanes_n, 1], [1, warps, 1], [2, 0, 1])
+
+
+@gluon.constexpr_function
+def _gating(tile: Tile, name: str) -> float:
+    return float(getattr(tile.fusion.gating, name))
+
+
+@gluon.jit
+def _gate(y: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """Applies the gated activation to y [n, m]. y is already rounded, as the gate kernel's input is."""
+    OUTPUTS: gl.constexpr = y.shape[0] // 2
+    LAYOUT: gl.constexpr = _pair_layout(OUTPUTS, y.shape[1], gl.num_warps())
+    if TILE.fusion.pairs_halves:
+        # With this shared layout the transpose is a `stmatrix`. convert_layout moves 16 bits at a time.
+        pairs = y.reshape(2, OUTPUTS, y.shape[1]).permute(1, 2, 0)
+        pairs = gl.allocate_shared_memory(
+            y.dtype, pairs.shape, gl.SwizzledSharedLayout(8, 1, min(8, OUTPUTS // 8), [0, 1, 2]), pairs
+        ).load(LAYOUT)
+    else:
+        pairs = gl.convert_layout(y.reshape(OUTPUTS, 2, y.shape[1]).permute(0, 2, 1), LAYOUT)
+    gates, ups = gl.split(pairs.to(gl.float32))
+    ALPHA: gl.constexpr = _gating(TILE, "alpha")
+    LIMIT: gl.constexpr = _gating(TILE, "limit")
+    return gating.gated(gates, ups, ALPHA, LIMIT, _gating(TILE, "shift"), _gating(TILE, "cubic")).to(y.dtype)
+
+
+@gluon.jit
+def store_output(
+    base: gl.tensor,
+    y: gl.tensor,
+    first_m: gl.tensor,
+    first_n: gl.tensor,
+    end_m: gl.tensor,
+    n: gl.tensor,
+    TILE: gl.constexpr,
+) -> None:
+    """Rounds y [n, m], applies any gate, and stores it."""
+    rounded = y.to(base.dtype.element_ty)
+    if TILE.fusion.is_gated:
+        store(base, _gate(rounded, TILE), first_m, first_n >> 1, end_m, n >> 1)
+    else:
+        # A decode tile's reduction has put the lanes along n already.
+        store(base, rounded if TILE.is_decode else vectorize(rounded), first_m, first_n, end_m, n)

@@ -107,8 +107,7 @@ def store_band(
     first_m = tile.first_m + band * BAND
     if first_m < tile.end_m:
         y = _finish_band(acc, band, scale_and_bias, x, tile, FORMAT, DTYPE, TILE)
-        y = epilogue.vectorize(y.to(out.base.dtype.element_ty))
-        epilogue.store(out.base, y, first_m, tile.first_n, tile.end_m, out.columns)
+        epilogue.store_output(out.base, y, first_m, tile.first_n, tile.end_m, out.columns, TILE)
 
 
 @gluon.jit

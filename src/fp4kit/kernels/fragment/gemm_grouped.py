@@ -38,7 +38,7 @@ from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
 from fp4kit.kernels.fragment.epilogue_wgmma import Output, OutputTile
 from fp4kit.kernels.fragment.gemm_wgmma import BAND, PRODUCER_WARPS, PipelineState
-from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.indexing import indices, weight_row
 from fp4kit.kernels.fragment.launch import Launcher, Variant
 from fp4kit.kernels.fragment.tile_scheduler import FastDivmod
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div, max_m_tiles
@@ -101,9 +101,11 @@ def _scan_lanes() -> gl.tensor:
 
 
 @gluon.jit
-def _clear_tail(out_ptr: gl.tensor, first_row: gl.tensor, m: gl.tensor, n: gl.tensor) -> None:
+def _clear_tail(
+    out_ptr: gl.tensor, first_row: gl.tensor, m: gl.tensor, n: gl.tensor, TILE: gl.constexpr
+) -> None:
     lanes = gl.arange(0, 256 * gl.num_warps(), gl.BlockedLayout([8], [32], [gl.num_warps()], [0]))
-    expert_offsets.clear_tail(out_ptr, first_row, m, n, lanes)
+    expert_offsets.clear_tail(out_ptr, first_row, m, n >> 1 if TILE.fusion.is_gated else n, lanes)
 
 
 # --- The mma.sync kernel
@@ -152,19 +154,17 @@ def grouped_mma_kernel(
         for stage in gl.static_range(gl.constexpr(TILE.stages)):
             gemm_mma.load_weights(copies, stage, FORMAT, TILE)
         row_max_exp = _load_row_max_exp(weights, tile.expert, first_n, FORMAT, DTYPE, TILE)
-        rows = first_n + indices(TILE.block_n, 0, gemm_mma.result_layout(TILE))
+        rows = weight_row(first_n, indices(TILE.block_n, 0, gemm_mma.result_layout(TILE)), n, TILE)
         scale_and_bias = _load_scale_and_bias(weights, tile.expert, rows, FORMAT, DTYPE)
 
         x_copy = gemm_mma.x_copy(x_ptr, x_stride, tile.end_m, work, TILE)
+        gemm_mma.start_loading_x(x_copy, FORMAT, TILE)
         acc = gemm_mma.main_loop(copies, x_copy, row_max_exp, work, FORMAT, DTYPE, TILE)
 
         x = Activations(tile.end_m, x_scales_ptr)
         y = epilogue.scale_and_add_bias(acc, scale_and_bias, x, tile.first_m, FORMAT, DTYPE)
-        y = y.to(out_ptr.dtype.element_ty)
-        if TILE.warps_k == 1:
-            y = epilogue.vectorize(y)
-        epilogue.store(out_ptr, y, tile.first_m, first_n, tile.end_m, n)
-    _clear_tail(out_ptr, tail, m, n)
+        epilogue.store_output(out_ptr, y, tile.first_m, first_n, tile.end_m, n, TILE)
+    _clear_tail(out_ptr, tail, m, n, TILE)
 
 
 # --- The wgmma kernel's tile scheduler
@@ -249,15 +249,17 @@ def _produce_weights(
     maps = gemm_wgmma.prefetch_weight_maps(SYMBOLS, TILE)
     for tile in range(gl.program_id(0), scheduler.tiles, gl.num_programs(0)):
         work = _work_tile(scheduler, tile, TILE)
-        first_row = work.expert * weights.rows + work.first_n
-        gemm_wgmma.prefetch_row_exponents(weights.row_exponents, first_row, FORMAT, TILE)
-        strip = work.expert * gl.cdiv(weights.rows, 16) + work.first_n // 16
+        rows = gemm_wgmma.first_rows(work.first_n, weights.rows, TILE)
+        gemm_wgmma.prefetch_row_exponents(
+            weights.row_exponents, work.expert * weights.rows, rows, FORMAT, TILE
+        )
+        strips = [work.expert * gl.cdiv(weights.rows, 16) + (row >> 4) for row in rows]
         gemm_wgmma.wait_until_empty(state)
         # With the index of the weight's tile, the consumers' compiler knows that their stores are aligned.
         fields = work.expert, work.first_m, work.end_m, work.first_n // TILE.block_n
         ptx.st_shared_v4(_work_tile_slot(state), fields)
         for step in range(steps):
-            state = gemm_wgmma.load_weights(maps, strip, step, state, FORMAT, TILE)
+            state = gemm_wgmma.load_weights(maps, strips, step, state, FORMAT, TILE)
 
 
 @gluon.jit
@@ -352,7 +354,8 @@ def _consumer(
         expert, first_m, end_m, tile_n = ptx.ld_shared_v4(_work_tile_slot(state))
         work = GroupedWorkTile(expert, first_m, end_m, tile_n * TILE.block_n)
         row_max_exp = _load_row_max_exp(weights, work.expert, work.first_n, FORMAT, DTYPE, TILE)
-        rows = work.first_n + indices(TILE.block_n, 0, gemm_wgmma.band_layout(TILE))
+        in_tile = indices(TILE.block_n, 0, gemm_wgmma.band_layout(TILE))
+        rows = weight_row(work.first_n, in_tile, weights.rows, TILE)
         scale_and_bias = _load_scale_and_bias(weights, work.expert, rows, FORMAT, DTYPE)
         x, own = Activations(work.end_m, x_scales_ptr), OutputTile(work.first_m, work.end_m, work.first_n)
         epilogue_wgmma.start_loading_x_scales(x, own, TILE)
@@ -400,7 +403,7 @@ def grouped_wgmma_kernel(
     ptx.griddepcontrol_launch_dependents()
     table = gemm_wgmma.first_stage(TILE) + num_stages * gemm_wgmma.stage_bytes(TILE, FORMAT)
     scheduler, tail = _make_scheduler(table, ExpertOffsets(offsets_ptr, experts, m), tiles_n, TILE)
-    _clear_tail(out_ptr, tail, m, n)
+    _clear_tail(out_ptr, tail, m, n, TILE)
     out = Output(out_ptr, n, None if out_map is None else ptx.prefetch_tensormap(SYMBOLS, "out_map"))
     gl.warp_specialize(
         [

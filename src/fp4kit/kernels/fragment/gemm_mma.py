@@ -36,15 +36,16 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from fp4kit.core.formats import Format
 from fp4kit.core.packed import Packed
-from fp4kit.kernels.fragment import config, dequant, dequant_fp8, epilogue, promotion, ptx
+from fp4kit.kernels.fragment import config, dequant, dequant_fp8, epilogue, epilogue_norm, promotion, ptx
 from fp4kit.kernels.fragment.config import MmaConfig, MmaTile
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
-from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.epilogue_norm import ResidualArgs
+from fp4kit.kernels.fragment.indexing import indices, weight_row
 from fp4kit.kernels.fragment.launch import WORDS, Launcher, Variant
 from fp4kit.kernels.fragment.ptx import HALVES, SIGNS
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
-from fp4kit.kernels.runtime import I32, I32_X16, I64_X16, KernelSpec, Launch, pointer
+from fp4kit.kernels.runtime import FP32, I32, I32_X16, I64_X16, KernelSpec, Launch, pointer
 
 # CTAs cover this many tiles of x before the next tile of the weight, so both stay in L2.
 GROUP_M = gl.constexpr(8)
@@ -115,7 +116,7 @@ def _weight_copy(
     strips, vectors = own // VECTORS * WARPS_N + indices(WARPS_N, 1, LAYOUT), own % VECTORS
 
     # Strips past the end repeat the last one. Their results are never stored.
-    stored = gl.minimum(work.first_n // 16 + strips, (n - 1) // 16)
+    stored = gl.minimum(weight_row(work.first_n, strips * 16, n, TILE), n - 1) >> 4
     if IS_AITER_SCALES:
         # Two strips share 256 bytes for four chunks, and a step is a whole number of those.
         gl.static_assert(TILE.warps_k % 4 == 0)
@@ -128,7 +129,12 @@ def _weight_copy(
     source = base.to(gl.int64) + (chunks * VECTORS + vectors) * 16
     steps = gl.cdiv(work.num_chunks - warp_k, TILE.warps_k)
     stride = gl.to_tensor(TILE.warps_k * VECTORS * (8 if IS_AITER_SCALES else 16))
-    return CopyState(source, ptx.smem_base() + (OFFSET + target), own < COUNT, steps, stride)
+    target = ptx.smem_base() + (OFFSET + target)
+    if TILE.fusion.streams_weight:
+        # ptxas emits an illegal instruction for a copy that has a cache hint and a uniform register in its
+        # address. It cannot split an address that has been through a shuffle.
+        target = ptx.shfl_bfly(target, 0)
+    return CopyState(source, target, own < COUNT, steps, stride)
 
 
 @gluon.jit
@@ -190,7 +196,7 @@ def load_weights(copies: gl.tuple, STAGE: gl.constexpr, FORMAT: gl.constexpr, TI
     for index in gl.static_range(gl.constexpr(len(copies))):
         copy = copies[index]
         target, source = copy.target + _stage_offset(STAGE, FORMAT, TILE), copy.source + copy.stride * STAGE
-        ptx.cp_async_16(target, source, copy.mask & (copy.steps_left > STAGE))
+        ptx.cp_async_16(target, source, copy.mask & (copy.steps_left > STAGE), TILE.fusion.streams_weight)
 
 
 @gluon.jit
@@ -199,6 +205,12 @@ def _load_x(copy: CopyState, STAGE: gl.constexpr, FORMAT: gl.constexpr, TILE: gl
     target, source = copy.target + _stage_offset(STAGE, FORMAT, TILE), copy.source + copy.stride * STAGE
     ptx.cp_async_16_zfill(target, source, copy.mask, copy.steps_left <= STAGE)
     ptx.cp_async_commit_group()
+
+
+@gluon.jit
+def start_loading_x(copy: CopyState, FORMAT: gl.constexpr, TILE: gl.constexpr) -> None:
+    for stage in gl.static_range(gl.constexpr(TILE.stages)):
+        _load_x(copy, stage, FORMAT, TILE)
 
 
 # --- x as B fragments
@@ -399,11 +411,8 @@ def main_loop(
     DTYPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tensor:
-    """Returns this CTA's accumulator [n, m]. The caller has started loading the first lap of weights."""
+    """Returns this CTA's accumulator [n, m]. The caller has started loading the first lap."""
     STAGES: gl.constexpr = TILE.stages
-    for stage in gl.static_range(STAGES):
-        _load_x(x, stage, FORMAT, TILE)
-
     if TILE.is_fp8:
         # The first step's barrier makes them valid.
         gl.static_assert(TILE.warps_k == 1)
@@ -475,7 +484,10 @@ def mma_gemm_kernel(
     global_scale_ptr: gl.tensor,  # [1] or [N] fp32, for NVFP4
     global_scale_stride: gl.tensor,
     bias_ptr: gl.tensor,  # [N], or None
-    out_ptr: gl.tensor,  # [M, N]
+    squares_ptr: gl.tensor,  # [M, K / 16] fp32, if the tile finishes a norm
+    epsilon: gl.tensor,
+    residual: ResidualArgs,  # if the tile starts a norm
+    out_ptr: gl.tensor,  # [M, N], or [M, N / 2] if the tile is gated
     workspace_ptr: gl.tensor,  # [split_k, M, N] fp32
     partial_size: gl.tensor,
     m: gl.tensor,
@@ -504,20 +516,31 @@ def mma_gemm_kernel(
         # Any sooner, and a whole queue of launches would start at once and crowd onto a few SMs.
         ptx.griddepcontrol_launch_dependents()
 
-    rows = work.first_n + indices(TILE.block_n, 0, result_layout(TILE))
+    rows = weight_row(work.first_n, indices(TILE.block_n, 0, result_layout(TILE)), n, TILE)
     scale_and_bias = epilogue.load_scale_and_bias(
         weight, bias_ptr, rows, gl.program_id(1) == 0, FORMAT, DTYPE
     )
-    acc = main_loop(weights, x_copy(x_ptr, x_stride, m, work, TILE), row_max_exp, work, FORMAT, DTYPE, TILE)
+    x_copies = x_copy(x_ptr, x_stride, m, work, TILE)
+    start_loading_x(x_copies, FORMAT, TILE)
+    # Loaded now, the residual costs no latency. With four warps, it would not fit beside the main loop.
+    if TILE.fusion.starts_norm and TILE.warps > 4:
+        loaded = epilogue_norm.load_residual(residual, work.first_m, rows, m, n, TILE)
+    if TILE.fusion.finishes_norm:
+        inverse_rms = epilogue_norm.load_inverse_rms(squares_ptr, epsilon, work.first_m, m, k, TILE)
 
+    acc = main_loop(weights, x_copies, row_max_exp, work, FORMAT, DTYPE, TILE)
+
+    if TILE.fusion.finishes_norm:
+        acc = epilogue_norm.finish_norm(acc, inverse_rms)
     y = epilogue.scale_and_add_bias(acc, scale_and_bias, x, work.first_m, FORMAT, DTYPE)
+    if TILE.fusion.starts_norm:
+        if TILE.warps <= 4:
+            loaded = epilogue_norm.load_residual(residual, work.first_m, rows, m, n, TILE)
+        y = epilogue_norm.start_norm(y, loaded, residual, work.first_m, work.first_n, m, n)
     if TILE.allows_split_k and gl.num_programs(1) > 1:
         epilogue.store(workspace_ptr + gl.program_id(1) * partial_size, y, work.first_m, work.first_n, m, n)
     else:
-        rounded = y.to(out_ptr.dtype.element_ty)
-        if TILE.warps_k == 1:
-            rounded = epilogue.vectorize(rounded)
-        epilogue.store(out_ptr, rounded, work.first_m, work.first_n, m, n)
+        epilogue.store_output(out_ptr, y, work.first_m, work.first_n, m, n, TILE)
 
 
 @gluon.jit
@@ -561,8 +584,13 @@ class MmaLauncher(Launcher):
 
     def kernel_specs(self, variant: Variant) -> list[KernelSpec]:
         common, gpu, workspace = self._common_params(variant), self._gpu, pointer(torch.float32, aligned=True)
+        fusion, values = self.tile.fusion, pointer(variant[0])
+        residual = ResidualArgs(values, FP32, values, values, pointer(torch.float32))
         params = {
             **common,
+            "squares_ptr": pointer(torch.float32, aligned=True) if fusion.finishes_norm else None,
+            "epsilon": FP32 if fusion.finishes_norm else None,
+            "residual": residual if fusion.starts_norm else None,
             "corrections_ptr": WORDS if self.tile.has_corrections else None,
             "workspace_ptr": workspace,
             # M times N is as aligned as N is.

@@ -61,7 +61,7 @@ from fp4kit.kernels.fragment.config import WgmmaConfig, WgmmaTile
 from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
 from fp4kit.kernels.fragment.epilogue_wgmma import Output, OutputTile
-from fp4kit.kernels.fragment.indexing import indices
+from fp4kit.kernels.fragment.indexing import indices, weight_row
 from fp4kit.kernels.fragment.launch import Launcher, Variant
 from fp4kit.kernels.fragment.tile_scheduler import CtaRange, Schedule
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
@@ -191,42 +191,55 @@ def prefetch_weight_maps(SYMBOLS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def first_rows(first_n: gl.tensor, n: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """Returns the weight's row at which each of a tile's TMA boxes starts. A gated tile may have two."""
+    rows: gl.tuple = ()
+    for strip in gl.static_range(0, gl.constexpr(TILE.strips), gl.constexpr(TILE.strips_per_box)):
+        rows += (weight_row(first_n, strip * 16, n, TILE),)
+    return rows
+
+
+@gluon.jit
 def prefetch_row_exponents(
-    row_exponents: gl.tensor, first_n: gl.tensor, FORMAT: gl.constexpr, TILE: gl.constexpr
+    row_exponents: gl.tensor, start: gl.tensor, rows: gl.tuple, FORMAT: gl.constexpr, TILE: gl.constexpr
 ) -> None:
     """Prefetches a tile's row exponents into L1, because the consumers cannot start without them."""
     if (FORMAT.scale_type == "e8m0" or TILE.is_fp8) and TILE.layout == "fragment":
-        ptx.execute("prefetch.global.L1 [$1]", ((row_exponents + first_n).to(gl.int64),))
+        for box in gl.static_range(len(rows)):
+            ptx.execute("prefetch.global.L1 [$1]", ((row_exponents + (start + rows[box])).to(gl.int64),))
 
 
 @gluon.jit
 def load_weights(
     maps: gl.tuple,
-    strip: gl.tensor,
+    strips: gl.tuple,
     step: gl.tensor,
     state: PipelineState,
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
 ) -> PipelineState:
-    """Loads one step of the weight tile that starts at `strip`, and returns the next state."""
+    """Loads one step of a weight tile, whose boxes start at `strips`, and returns the next state."""
     # The maps have 8-byte elements and one row per strip. aiter's scales have one row per two strips.
     CODES: gl.constexpr = TILE.chunks * 64
     CORRECTIONS: gl.constexpr = 2 * CODES * TILE.has_corrections
     SCALES: gl.constexpr = (256 if TILE.layout == "aiter" else CODES) * 2 // FORMAT.block_size
-    codes, scales = state.stage + TILE.x_bytes, state.stage + TILE.scales_offset
+    STREAMS: gl.constexpr = TILE.fusion.streams_weight
     producer_acquire(state, TILE.strips * (CODES + CORRECTIONS + SCALES) * 8)
-    if TILE.is_fp8:
-        ptx.tma_load_3d(codes, maps[0], strip, step * TILE.chunks * 4, state.full_barrier)
-    else:
-        ptx.tma_load_2d(codes, maps[0], strip, step * CODES, state.full_barrier)
-    if TILE.has_corrections:
-        corrections = state.stage + TILE.corrections_offset
-        ptx.tma_load_2d(corrections, maps[2], strip, step * CORRECTIONS, state.full_barrier)
-    if TILE.layout == "aiter":
-        row, column = strip // 2, step * TILE.chunks // 4 * (2 * SCALES)
-    else:
-        row, column = strip, step * SCALES
-    ptx.tma_load_2d(scales, maps[1], row, column, state.full_barrier)
+    for box in gl.static_range(len(strips)):
+        strip, barrier = strips[box], state.full_barrier
+        codes = state.stage + (TILE.x_bytes + box * TILE.strips_per_box * CODES * 8)
+        scales = state.stage + (TILE.scales_offset + box * TILE.strips_per_box * SCALES * 8)
+        if TILE.is_fp8:
+            ptx.tma_load_3d(codes, maps[0], strip, step * TILE.chunks * 4, barrier)
+        else:
+            ptx.tma_load_2d(codes, maps[0], strip, step * CODES, barrier, STREAMS)
+        if TILE.has_corrections:
+            corrections = state.stage + TILE.corrections_offset
+            ptx.tma_load_2d(corrections, maps[2], strip, step * CORRECTIONS, barrier)
+        if TILE.layout == "aiter":
+            ptx.tma_load_2d(scales, maps[1], strip // 2, step * TILE.chunks // 4 * (2 * SCALES), barrier)
+        else:
+            ptx.tma_load_2d(scales, maps[1], strip, step * SCALES, barrier, STREAMS)
     return advance(state, FORMAT, TILE)
 
 
@@ -263,9 +276,10 @@ def _produce_weights(
         ptx.griddepcontrol_wait()
     for index in range(own.work_tiles):
         work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
-        prefetch_row_exponents(weight.row_exponents, work.first_n, FORMAT, TILE)
+        rows = first_rows(work.first_n, weight.rows, TILE)
+        prefetch_row_exponents(weight.row_exponents, 0, rows, FORMAT, TILE)
         for step in range(work.first_step, work.end_step):
-            state = load_weights(maps, work.first_n // 16, step, state, FORMAT, TILE)
+            state = load_weights(maps, [row >> 4 for row in rows], step, state, FORMAT, TILE)
 
 
 @gluon.jit
@@ -675,7 +689,7 @@ def _consumer(
         ptx.griddepcontrol_wait()
         # Any sooner, and a whole queue of launches would start at once and crowd onto a few SMs.
         ptx.griddepcontrol_launch_dependents()
-        rows = work.first_n + indices(TILE.block_n, 0, band_layout(TILE))
+        rows = weight_row(work.first_n, indices(TILE.block_n, 0, band_layout(TILE)), out.columns, TILE)
         scale_and_bias = epilogue.load_scale_and_bias(gemm.weight, gemm.bias, rows, True, FORMAT, DTYPE)
         tile = OutputTile(work.first_m, gl.minimum(work.first_m + schedule.rows, x.rows), work.first_n)
         epilogue_wgmma.start_loading_x_scales(x, tile, TILE)
@@ -711,7 +725,7 @@ def wgmma_gemm_kernel(
     global_scale_ptr: gl.tensor,  # [1] or [N] fp32, for NVFP4
     global_scale_stride: gl.tensor,
     bias_ptr: gl.tensor,  # [N], or None
-    out_ptr: gl.tensor,  # [M, N]
+    out_ptr: gl.tensor,  # [M, N], or [M, N / 2] if the tile is gated
     workspace_ptr: gl.tensor,
     token: gl.tensor,
     m: gl.tensor,
@@ -750,7 +764,7 @@ def strip_matrix(chunk_bytes: int, strips: int, k: int, tile: WgmmaTile) -> TmaM
     """Describes codes or scales with one row per strip. 8-byte elements keep a box within TMA's 256."""
     width = chunk_bytes // 8
     return TmaMatrix(
-        8, (strips, ceil_div(k, 64) * width), (tile.strips, tile.chunks * width), is_swizzled=False
+        8, (strips, ceil_div(k, 64) * width), (tile.strips_per_box, tile.chunks * width), is_swizzled=False
     )
 
 
@@ -770,7 +784,7 @@ class TmaMatrices(NamedTuple):
             x = TmaMatrix(1, (m, tile.act_format.row_length(k)), (box_rows, 128), is_swizzled=True)
             # A swizzled box is at most 128 bytes wide, so a chunk is four rows.
             stack = strips, 4 * ceil_div(k, 64), 16
-            codes = TmaMatrix(8, stack, (tile.strips, 4 * tile.chunks, 16), is_swizzled=True)
+            codes = TmaMatrix(8, stack, (tile.strips_per_box, 4 * tile.chunks, 16), is_swizzled=True)
         scales = strip_matrix(1024 // problem.format.block_size, strips, k, tile)
         if tile.layout == "aiter":
             shape, box = (ceil_div(problem.n, 32), ceil_div(k, 256) * 32), (tile.strips // 2, 32)

@@ -30,7 +30,7 @@ from fp4kit.kernels.fragment.config import (
     WgmmaConfig,
     WgmmaTile,
 )
-from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
+from fp4kit.kernels.problem import DeviceInfo, Fusion, GemmProblem, ceil_div
 
 # --- The legal configs
 
@@ -218,10 +218,10 @@ def _best_special(problem: GemmProblem, gpu: DeviceInfo, quantizes_x: bool) -> t
 
 
 def _without_room_for_next(config: Config, problem: GemmProblem, gpu: DeviceInfo) -> Config:
-    """Returns the config with no room on its SMs for the next GEMM, for use behind a launch that quantises x.
+    """Returns the config with no room on its SMs for the next GEMM, for use behind a different kernel.
 
-    That launch already lets the next GEMM start early. It also occupies some of the room, so two CTAs of
-    one GEMM would end up sharing an SM.
+    A launch that quantises x, or attention, already lets the next GEMM start early. It also occupies some of
+    the room, so two CTAs of one GEMM would end up sharing an SM.
     """
     if isinstance(config, MmaConfig):
         return next(
@@ -371,3 +371,55 @@ def choose_grouped_tile(problem: GemmProblem, gpu: DeviceInfo) -> GroupedTile:
         if rows > limits[chosen] and _expected_tiles(tile, problem) >= gpu.num_sms:
             chosen = tile
     return chosen
+
+
+# --- Fused epilogues
+
+# TMA's targets in shared memory are aligned to this.
+TMA_ALIGNMENT = 128
+# Taller tiles serve prefill, where other tiles of x reuse the weight from L2.
+MAX_STREAMING_ROWS = 32
+
+
+def _can_gate(tile: Tile, problem: GemmProblem, fusion: Fusion) -> bool:
+    if not fusion.pairs_halves:
+        return problem.n % 16 == 0
+    half_scale_bytes = tile.chunks_per_step * tile.block_n * 32 // problem.format.block_size
+    is_aligned = isinstance(tile, MmaTile) or half_scale_bytes % TMA_ALIGNMENT == 0
+    return problem.n % 32 == 0 and tile.strips > 1 and is_aligned
+
+
+def fused_tile(tile: Tile, problem: GemmProblem, fusion: Fusion) -> Tile | None:
+    """Returns the tile with this epilogue, or None if it cannot take it or would stay as it is."""
+    if tile.layout != "fragment" or tile.has_corrections:
+        return None
+    if fusion.is_gated and not _can_gate(tile, problem, fusion):
+        return None
+    # A stream that has not been divided by its RMS could leave fp16's range.
+    shares_norms = tile.is_decode and problem.dtype == torch.bfloat16 and problem.experts is None
+    if fusion.starts_norm and not (shares_norms and problem.n % 64 == 0):
+        return None
+    if fusion.finishes_norm and not (shares_norms and problem.k % 64 == 0):
+        return None
+    if (fusion.starts_norm or fusion.finishes_norm) and problem.act_quant.changes_x:
+        return None
+    reads_once = problem.m / problem.num_matrices <= tile.block_m <= MAX_STREAMING_ROWS
+    fusion = replace(fusion, streams_weight=reads_once)
+    if fusion.is_gated and isinstance(tile, WgmmaTile):
+        return replace(tile, fusion=fusion, staged_bands=0)
+    return None if fusion == tile.fusion else replace(tile, fusion=fusion)
+
+
+def fused_config(config: Config, problem: GemmProblem, fusion: Fusion, gpu: DeviceInfo) -> Config | None:
+    """Returns a dense GEMM's config with this epilogue, or None as `fused_tile` does."""
+    if fusion.pairs_halves and config.tile.strips == 1 and not config.tile.has_corrections:
+        # A strip is all gate or all up. A wider tile loses less than the gate's own launch would.
+        times = estimates([tile for tile in cost_model.MMA_DECODE_TILES if tile.strips > 1], problem, gpu)
+        config = min(times, key=times.__getitem__)
+    if config.tile.is_decode:
+        config = _without_room_for_next(config, problem, gpu)
+    tile: Any = fused_tile(config.tile, problem, fusion)
+    # With `mma.sync`, split-K ends in a launch of its own, which has no epilogue.
+    if tile is None or (isinstance(config, MmaConfig) and config.split_k > 1):
+        return None
+    return replace(config, tile=tile)

@@ -1,4 +1,4 @@
-"""Builds index tensors in a given Gluon layout."""
+"""Builds index tensors in a given Gluon layout, and maps a tile's rows to the weight's."""
 
 from __future__ import annotations
 
@@ -26,3 +26,13 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 @gluon.jit
 def indices_along(tensor: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     return indices(tensor.shape[AXIS], AXIS, gl.constexpr(tensor.type.layout))
+
+
+@gluon.jit
+def weight_row(first_n: gl.tensor, row: gl.tensor, n: gl.tensor, TILE: gl.constexpr) -> gl.tensor:
+    """Returns the weight's row for a row of a tile. A gated tile pairs gate rows with up's, N / 2 below."""
+    if TILE.fusion.pairs_halves:
+        HALF: gl.constexpr = TILE.block_n // 2
+        return (first_n >> 1) + row % HALF + row // HALF * (n >> 1)
+    else:
+        return first_n + row

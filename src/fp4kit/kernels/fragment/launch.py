@@ -42,8 +42,9 @@ def aligned(x: Tensor) -> Tensor:
 class Launcher(ABC):
     """Launches a problem at its M or any smaller one. What does not depend on the tensors is computed once.
 
-    A call takes a `GemmFn`'s arguments, and the offsets of a grouped GEMM. Contiguous x and its output may
-    have any rank. Nothing here depends on the offsets' values, so a CUDA graph stays valid as they change.
+    A call takes a `GemmFn`'s arguments, the offsets of a grouped GEMM, and by name any arguments of the
+    tile's `Fusion`. Contiguous x and its output may have any rank. Nothing here depends on the offsets'
+    values, so a CUDA graph stays valid as they change.
     """
 
     def __init__(self, tile: Tile, problem: GemmProblem, gpu: DeviceInfo, workspace_bytes: int = 0) -> None:
@@ -91,6 +92,7 @@ class Launcher(ABC):
         bias: Tensor | None,
         out: Tensor,
         offsets: Tensor | None = None,
+        fused: dict[str, Any] | None = None,
     ) -> None:
         device_index, address, stride = x.get_device(), x.data_ptr(), self._problem.k
         m = x.numel() // stride
@@ -98,7 +100,7 @@ class Launcher(ABC):
             x = aligned(x.view(-1, stride))
             address, stride = x.data_ptr(), x.stride(0)
         stream = torch._C._cuda_getCurrentRawStream(device_index)
-        self.run(device_index, stream, m, address, stride, address_of(x_scales), w, bias, out, offsets)
+        self.run(device_index, stream, m, address, stride, address_of(x_scales), w, bias, out, offsets, fused)
 
     def run(
         self,
@@ -112,6 +114,7 @@ class Launcher(ABC):
         bias: Tensor | None,
         out: Tensor,
         offsets: Tensor | None = None,
+        fused: dict[str, Any] | None = None,
     ) -> None:
         """Launches with x and its row scales given by address."""
         variant = out.dtype, None if bias is None else bias.dtype, x_scales != 0
@@ -140,7 +143,7 @@ class Launcher(ABC):
                 "workspace_ptr": workspace,
                 **sizes,
             }
-            self._launch(launches, stream, args, w)
+            self._launch(launches, stream, args | fused if fused else args, w)
         finally:
             if workspace:
                 free(workspace)

@@ -348,11 +348,22 @@ def cp_async_4(target: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
     gl.inline_asm_elementwise(TEXT, "=r,r,l,b", [target, source, mask], gl.int32, False, 1)
 
 
+@gluon.constexpr_function
+def _with_policy(copy: str, evicts_first: bool) -> str:
+    """Fills in the place of a copy's `{hint}`, and adds the L2 policy as its last operand."""
+    if not evicts_first:
+        return copy.replace("{hint}", "")
+    create = ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+    return create + copy.replace("{hint}", ".L2::cache_hint") + ", policy"
+
+
 @gluon.jit
-def cp_async_16(target: gl.tensor, source: gl.tensor, mask: gl.tensor) -> None:
+def cp_async_16(target: gl.tensor, source: gl.tensor, mask: gl.tensor, EVICTS_FIRST: gl.constexpr) -> None:
     """Copies 16 bytes to shared memory where `mask` is set, and prefetches their line into L2."""
-    TEXT: gl.constexpr = "@$3 cp.async.cg.shared.global.L2::128B [$1], [$2], 16;"
-    gl.inline_asm_elementwise(TEXT, "=r,r,l,b", [target, source, mask], gl.int32, False, 1)
+    COPY: gl.constexpr = _with_policy(
+        "@$3 cp.async.cg.shared.global{hint}.L2::128B [$1], [$2], 16", EVICTS_FIRST
+    )
+    gl.inline_asm_elementwise("{ " + COPY + "; }", "=r,r,l,b", [target, source, mask], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -441,14 +452,19 @@ def prefetch_tensormap(SYMBOLS: gl.constexpr, NAME: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def tma_load_2d(
-    target: gl.tensor, tensor_map: gl.tensor, row: gl.tensor, column: gl.tensor, barrier: gl.tensor
+    target: gl.tensor,
+    tensor_map: gl.tensor,
+    row: gl.tensor,
+    column: gl.tensor,
+    barrier: gl.tensor,
+    EVICTS_FIRST: gl.constexpr = False,
 ) -> None:
     """Copies one box to shared memory. Elements past the matrix's edges arrive as zeros."""
-    execute(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [$1], [$2, {$3, $4}], [$5]",
-        (target, tensor_map, column, row, barrier),
+    COPY: gl.constexpr = (
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes{hint}"
+        " [$1], [$2, {$3, $4}], [$5]"
     )
+    execute(_with_policy(COPY, EVICTS_FIRST), (target, tensor_map, column, row, barrier))
 
 
 @gluon.jit

@@ -1,9 +1,9 @@
-"""The text side of `fp4kit generate`: tokenises a prompt, then streams and times the reply."""
+"""The text side of `fp4kit generate` and `chat`: tokenises a prompt, then streams and times the reply."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,8 @@ import transformers
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, aux_files
 from fp4kit.checkpoints.config import Section, check_content
-from fp4kit.models.api import generate
+from fp4kit.models.decoding import hook
+from fp4kit.models.decoding.loop import Conversation
 from fp4kit.models.hf import logs
 from fp4kit.models.hf.logs import blaming
 
@@ -52,13 +53,17 @@ def check_special_tokens(checkpoint: Checkpoint) -> None:
 
 def check_length(tokenizer: Any, prompt: str, model: Any) -> None:
     """Refuses a prompt that is far too long without tokenising all of it, which could take gigabytes."""
-    limit, count = min(_positions(model) or MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS), 0
+    limit, count = max_positions(model), 0
     for first in range(0, len(prompt) - PIECE, PIECE):
         tokens = tokenizer(prompt[first : first + PIECE], add_special_tokens=False, verbose=False)[
             "input_ids"
         ]
         if (count := count + len(tokens) - CUT_TOKENS) >= limit:
             raise ValueError(f"the prompt has over {count} tokens, and the model takes from 1 to {limit - 1}")
+
+
+def max_positions(model: Any) -> int:
+    return min(_positions(model) or MAX_PROMPT_TOKENS, MAX_PROMPT_TOKENS)
 
 
 def _positions(model: Any) -> int | None:
@@ -68,17 +73,18 @@ def _positions(model: Any) -> int | None:
 def encode(tokenizer: Any, prompt: str, system: str | None, as_chat: bool) -> torch.Tensor:
     """Returns the prompt's token ids [1, length], through the chat template if there is one."""
     if as_chat and tokenizer.chat_template:
-        turns = [
-            {"role": role, "content": text} for role, text in (("system", system), ("user", prompt)) if text
-        ]
-        with blaming(tokenizer.name_or_path, "apply its chat template"):
-            tokens = tokenizer.apply_chat_template(
-                turns, add_generation_prompt=True, return_dict=True, tokenizer_kwargs={"verbose": False}
-            )
-    elif system is not None:
+        turns = ("system", system), ("user", prompt)
+        return encode_messages(tokenizer, [{"role": role, "content": text} for role, text in turns if text])
+    if system is not None:
         raise ValueError("--system needs a chat template, and none is in use")
-    else:
-        tokens = tokenizer(prompt, verbose=False)
+    return torch.tensor([tokenizer(prompt, verbose=False)["input_ids"]], dtype=torch.long)
+
+
+def encode_messages(tokenizer: Any, messages: list[dict[str, str]]) -> torch.Tensor:
+    with blaming(tokenizer.name_or_path, "apply its chat template"):
+        tokens = tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, tokenizer_kwargs={"verbose": False}
+        )
     return torch.tensor([tokens["input_ids"]], dtype=torch.long)
 
 
@@ -148,6 +154,8 @@ def answer(
     limit: int,
     temperature: float | None,
     show: Callable[[str], None],
+    conversation: Conversation | None = None,
+    criteria: Sequence[Callable[..., torch.Tensor]] = (),
 ) -> Reply:
     """Streams a reply to `show`. A `temperature` of None keeps the model's sampling, and 0 is greedy."""
     options: dict[str, Any] = {
@@ -165,14 +173,16 @@ def answer(
         temperature = model.generation_config.temperature
     if temperature is not None and temperature < MIN_TEMPERATURE:
         options |= {"do_sample": False, "temperature": 1.0}
-    if model.device.type == "cuda":
-        # Warm up, so that compiling the prefill and decode kernels is not timed.
-        with torch.random.fork_rng([model.device]):
-            generate(model, **options, min_new_tokens=2, max_new_tokens=2)
+    if conversation is None:
+        # Warm up, so that compiling is not timed. A CPU's long prefill takes more time than it would save.
+        is_gpu = model.device.type == "cuda"
+        short = {name: options[name][:, : None if is_gpu else 32] for name in ("input_ids", "attention_mask")}
+        with torch.random.fork_rng([model.device] * is_gpu):
+            hook.generate(model, None, options | short | {"min_new_tokens": 2, "max_new_tokens": 2})
 
-    streamer = _Streamer(tokenizer, show)
-    start = time.perf_counter()
-    generate(model, **options, max_new_tokens=limit, streamer=streamer)
+    streamer, start = _Streamer(tokenizer, show), time.perf_counter()
+    options |= {"max_new_tokens": limit, "streamer": streamer, "stopping_criteria": list(criteria)}
+    hook.generate(model, None, options, conversation)
     first, *later = streamer.arrivals
     rate = len(later) / (later[-1] - first) if later and later[-1] > first else None
     return Reply("".join(streamer.pieces), prompt.shape[1], 1 + len(later), first - start, rate)

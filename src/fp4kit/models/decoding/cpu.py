@@ -1,0 +1,120 @@
+"""The forward pass on a CPU, launched into a graph. What has no kernel runs in torch."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4kit.core.packed import Packed
+from fp4kit.dispatch.cpu import CpuBackend
+from fp4kit.kernels.cpu import attention, decode, launch, router
+from fp4kit.kernels.cpu.config import CpuConfig
+from fp4kit.kernels.cpu.graph import Graph
+from fp4kit.models.decoding.blocks import FusedModel, Mixture, Ops, Stream
+from fp4kit.models.decoding.projection import Projection, is_plain_fp4
+from fp4kit.reference import decode as reference
+from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
+from fp4kit.reference.experts import Gating
+
+# Up to this many tokens of a sequence, the decode kernel attends faster than torch's GEMMs.
+FEW_TOKENS = 256
+
+
+def _mix_in_torch(mixture: Mixture, x: Tensor) -> Tensor:
+    logits = reference.router_logits(x, mixture.router_weight, mixture.router_bias)
+    return mixture.experts(x, *reference.topk_softmax(logits, mixture.top_k, mixture.renormalizes)).to(
+        x.dtype
+    )
+
+
+class CpuOps(Ops):
+    def __init__(self, backend: CpuBackend, graph: Graph) -> None:
+        self._backend, self._graph = backend, graph
+
+    def embed(self, model: FusedModel, tokens: Tensor) -> Tensor:
+        return self._graph.call(model.embed, tokens)
+
+    def add_rms_norm(self, residual: Tensor, update: Update | None, norm: Norm) -> Stream:
+        return Stream(*decode.add_rms_norm(self._graph, residual, update, norm), norm)
+
+    def _config(self, layer: Any, w: Packed, bias: Tensor | None, x: Tensor, rows: int) -> CpuConfig | None:
+        """Returns the kernel for one of an FP4 layer's GEMMs, if that takes x and its tensors as they are."""
+        is_contiguous = (
+            w.codes.is_contiguous() and w.scales.is_contiguous() and (bias is None or bias.is_contiguous())
+        )
+        is_plain = is_contiguous and layer.activations is None and w.rotation is None
+        return self._backend.graph_config(w, x.dtype, rows) if is_plain else None
+
+    def _linear(self, projection: Projection, x: Tensor) -> Tensor:
+        layers = projection.layers
+        configs = [
+            self._config(each, each.weight._packed, each.bias, x, len(x))
+            for each in layers
+            if is_plain_fp4(each)
+        ]
+        if len(configs) < len(layers) or not all(configs):
+            return self._graph.call(projection, x)
+        ends = list(itertools.accumulate(layer.weight._shape[0] for layer in layers))
+        out = self._graph.empty(len(x), ends[-1], x.dtype)
+        for layer, chosen, part in zip(
+            layers, filter(None, configs), out.tensor_split(ends[:-1], 1), strict=True
+        ):
+            launch.multiply_in(self._graph, chosen, x, layer.weight._packed, layer.bias, part)
+        return out
+
+    def project(self, projection: Projection, stream: Stream, gating: Gating | None = None) -> Tensor:
+        y = self._linear(projection, stream.normed)
+        return y if gating is None else decode.gate(self._graph, y, gating)
+
+    def project_and_add(self, projection: Projection, update: Update, residual: Tensor, norm: Norm) -> Stream:
+        return self.add_rms_norm(residual, update._replace(rows=self._linear(projection, update.rows)), norm)
+
+    def _expert_gemms(self, mixture: Mixture, x: Tensor) -> list[tuple[Any, Packed, Tensor | None]] | None:
+        """Returns the kernel, weight and bias of both grouped GEMMs, if all of the layer has kernels."""
+        experts = mixture.experts
+        if not (
+            mixture.has_plain_fp4_experts
+            and isinstance(experts._gating, Gating)
+            and experts._output_norm is None
+        ):
+            return None
+        rows = len(x) * mixture.top_k // len(mixture.router_weight)
+        parts = [
+            (getattr(experts, name)._packed, getattr(experts, f"{name}_bias"))
+            for name in experts._input_scales
+        ]
+        gemms = [(self._config(experts, w, bias, x, rows), w, bias) for w, bias in parts]
+        return gemms if all(chosen for chosen, _, _ in gemms) else None
+
+    def mix(self, mixture: Mixture, stream: Stream) -> Update:
+        graph, x = self._graph, stream.normed
+        if (gemms := self._expert_gemms(mixture, x)) is None:
+            return Update(graph.call(functools.partial(_mix_in_torch, mixture), x))
+        logits = router.router_logits(graph, x, mixture.router_weight, mixture.router_bias)
+        (rows, offsets, places), weights = router.topk_route(
+            graph, x, logits, mixture.top_k, mixture.renormalizes
+        )
+
+        def multiply(rows: Tensor, chosen: CpuConfig, w: Packed, bias: Tensor | None) -> Tensor:
+            out = graph.empty(len(rows), w.shape[1], rows.dtype)
+            launch.multiply_in(graph, chosen, rows, w, bias, out, offsets)
+            return out
+
+        gated = decode.gate(graph, multiply(rows, *gemms[0]), mixture.experts._gating)
+        return Update(multiply(gated, *gemms[1]), places=places, weights=weights)
+
+    def decode_attention(self, qkv: Tensor, heads: Heads, cache: LayerCache, length: Tensor) -> Tensor:
+        return attention.decode_attention(self._graph, qkv, heads, cache, length)
+
+    def prefill_attention(
+        self, qkv: Tensor, heads: Heads, cache: LayerCache, length: int, is_padded: bool
+    ) -> Tensor:
+        if len(qkv) > FEW_TOKENS * len(cache.keys):
+            return reference.prefill_attention(qkv, heads, cache, length, is_padded)
+        return self.decode_attention(
+            qkv, heads, cache, torch.tensor([length], dtype=torch.int32, device="cpu")
+        )
