@@ -133,7 +133,7 @@ def test_commands_and_options_exist(page):
     )
 
 
-@pytest.mark.parametrize("name", ["quantize", "generate", "eval", "inspect", "convert"])
+@pytest.mark.parametrize("name", ["quantize", "generate", "chat", "eval", "inspect", "convert"])
 def test_the_examples_in_help_parse(name):
     examples = pages.lines_of(run(name, "--help").stdout.split("Examples:")[1])
     assert len(examples) > 1

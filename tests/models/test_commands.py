@@ -315,7 +315,10 @@ def test_generate_streams_and_keeps_escapes_as_text(monkeypatch, capsys):
     tokenizer, shown = tiny.tokenizer(), []
     words = ["one ", "\x1b[2J ", "two\n"]
 
-    def dictate(self, input_ids, streamer, **options):
+    def dictate(self, input_ids, streamer=None, **options):
+        # The call that warms up has none.
+        if streamer is None:
+            return
         streamer.put(input_ids)
         for word in words:
             for token in tokenizer.encode(word):

@@ -59,9 +59,8 @@ def chat(
             with _interrupts() as interrupted:
                 reply = dialogue.answer(loaded, temperature, generate.show, interrupted)
             print(flush=True)
-            note(
-                f"{generate.speed_of(reply)}; {dialogue.reused} of the prompt's {reply.prompt_tokens} were cached"
-            )
+            cached = f"{dialogue.reused} of the prompt's {reply.prompt_tokens} were cached"
+            note(f"{generate.speed_of(reply)}; {cached}")
 
 
 def _lines() -> Iterator[str]:

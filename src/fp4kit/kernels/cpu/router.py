@@ -143,7 +143,8 @@ def topk_route(
         graph.empty(tokens, top_k, torch.int32),
     )
     weights = graph.empty(tokens, top_k, torch.float32)
-    addresses = (each.data_ptr() for each in (x, logits, *routing, weights))
+    sorted_rows, offsets, places = map(address_of, routing)
+    addresses = address_of(x), address_of(logits), sorted_rows, offsets, places, address_of(weights)
     sizes = tokens, experts, top_k, renormalize, width * x.itemsize, DTYPES.index(logits.dtype)
     job = RouteJob(*addresses, *sizes, **rows.scratch_for(graph, 2 * experts))
     graph.launch(compiler.compiled_once(route_kernel, RouteJob), job)

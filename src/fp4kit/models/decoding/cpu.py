@@ -26,9 +26,8 @@ FEW_TOKENS = 256
 
 def _mix_in_torch(mixture: Mixture, x: Tensor) -> Tensor:
     logits = reference.router_logits(x, mixture.router_weight, mixture.router_bias)
-    return mixture.experts(x, *reference.topk_softmax(logits, mixture.top_k, mixture.renormalizes)).to(
-        x.dtype
-    )
+    chosen, weights = reference.topk_softmax(logits, mixture.top_k, mixture.renormalizes)
+    return mixture.experts(x, chosen, weights).to(x.dtype)
 
 
 class CpuOps(Ops):
@@ -43,9 +42,7 @@ class CpuOps(Ops):
 
     def _config(self, layer: Any, w: Packed, bias: Tensor | None, x: Tensor, rows: int) -> CpuConfig | None:
         """Returns the kernel for one of an FP4 layer's GEMMs, if that takes x and its tensors as they are."""
-        is_contiguous = (
-            w.codes.is_contiguous() and w.scales.is_contiguous() and (bias is None or bias.is_contiguous())
-        )
+        is_contiguous = all(each is None or each.is_contiguous() for each in (w.codes, w.scales, bias))
         is_plain = is_contiguous and layer.activations is None and w.rotation is None
         return self._backend.graph_config(w, x.dtype, rows) if is_plain else None
 
@@ -60,9 +57,8 @@ class CpuOps(Ops):
             return self._graph.call(projection, x)
         ends = list(itertools.accumulate(layer.weight._shape[0] for layer in layers))
         out = self._graph.empty(len(x), ends[-1], x.dtype)
-        for layer, chosen, part in zip(
-            layers, filter(None, configs), out.tensor_split(ends[:-1], 1), strict=True
-        ):
+        parts = out.tensor_split(ends[:-1], 1)
+        for layer, chosen, part in zip(layers, filter(None, configs), parts, strict=True):
             launch.multiply_in(self._graph, chosen, x, layer.weight._packed, layer.bias, part)
         return out
 
@@ -115,6 +111,5 @@ class CpuOps(Ops):
     ) -> Tensor:
         if len(qkv) > FEW_TOKENS * len(cache.keys):
             return reference.prefill_attention(qkv, heads, cache, length, is_padded)
-        return self.decode_attention(
-            qkv, heads, cache, torch.tensor([length], dtype=torch.int32, device="cpu")
-        )
+        first = torch.tensor([length], dtype=torch.int32, device="cpu")
+        return self.decode_attention(qkv, heads, cache, first)

@@ -88,9 +88,8 @@ class FusedDecoder(Decoder):
 
     @property
     def nbytes(self) -> int:
-        return sum(2 * cache.keys.nbytes for cache in self._caches) + sum(
-            each.nbytes for each in self._angles
-        )
+        tensors = [tensor for cache in self._caches for tensor in (cache.keys, cache.values)]
+        return sum(each.nbytes for each in tensors + self._angles)
 
     @abstractmethod
     def _run_prompt(self, tokens: Tensor, start: int) -> Tensor:
@@ -153,10 +152,8 @@ class GpuDecoder(FusedDecoder):
         if start or sequences * rounded > MAX_GRAPHED_TOKENS:
             return self._prefill(ops, tokens, start, is_padded=not self._prompt.mask.all()).float()
         if rounded not in self._prompt_graphs:
-            self._prompt_graphs[rounded] = (
-                self._tokens.new_empty(sequences, rounded),
-                CapturedStep(tokens.device),
-            )
+            static = self._tokens.new_empty(sequences, rounded)
+            self._prompt_graphs[rounded] = static, CapturedStep(tokens.device)
         # No real token sees those that are added, and the steps overwrite their slots.
         static, graph = self._prompt_graphs[rounded]
         static[:, :length], static[:, length:] = tokens, tokens[:, -1:]

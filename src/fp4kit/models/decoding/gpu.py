@@ -30,11 +30,8 @@ class GpuOps(Ops):
 
     def project(self, projection: Projection, stream: Stream, gating: Gating | None = None) -> Tensor:
         x, operands = stream.normed, projection.operands
-        if (
-            operands
-            and stream.rms
-            and (gemm := fused_gemm.find(x, operands, Fusion(gating, finishes_norm=True)))
-        ):
+        finishing = Fusion(gating, finishes_norm=True)
+        if operands and stream.rms and (gemm := fused_gemm.find(x, operands, finishing)):
             return gemm(x, operands, None, stream.rms, None)
         return self._linear(projection, operands, self._normed(stream), gating)
 
@@ -49,13 +46,11 @@ class GpuOps(Ops):
         x, operands = update.rows, projection.operands
         is_usual = update.norm is None and not norm.offset and norm.weight.dtype == x.dtype
         if operands and is_usual and (gemm := fused_gemm.find(x, operands, Fusion(starts_norm=True))):
-            total, weighted, squares = gemm(
-                x, operands, None, None, Residual(residual, update.multiplier, norm.weight)
-            )
+            addend = Residual(residual, update.multiplier, norm.weight)
+            total, weighted, squares = gemm(x, operands, None, None, addend)
             return Stream(total, weighted, norm, Rms(squares, norm.epsilon))
-        return self.add_rms_norm(
-            residual, update._replace(rows=self._linear(projection, operands, x, None)), norm
-        )
+        rows = self._linear(projection, operands, x, None)
+        return self.add_rms_norm(residual, update._replace(rows=rows), norm)
 
     def mix(self, mixture: Mixture, stream: Stream) -> Update:
         x = self._normed(stream)

@@ -29,11 +29,9 @@ if hasattr(os, "register_at_fork"):
 
 
 def _max_bytes(device: torch.device) -> float:
-    return (
-        GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
-        if device.type == "cuda"
-        else CPU_BYTES
-    )
+    if device.type == "cuda":
+        return GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return CPU_BYTES
 
 
 class Kept:

@@ -109,11 +109,8 @@ def run(decoder: Decoder, logits: Tensor, sampler: Sampler, max_length: int, str
 def _run(decoder: Decoder, logits: Tensor, sampler: Sampler, max_length: int, streamer: Any) -> None:
     while True:
         tokens, length = sampler.choose(logits), sampler.sequences.shape[1] + 1
-        if (
-            runs_ahead := tokens.is_cuda
-            and decoder.is_captured
-            and length <= min(decoder.capacity, max_length - 1)
-        ):
+        has_next = length <= min(decoder.capacity, max_length - 1)
+        if runs_ahead := has_next and tokens.is_cuda and decoder.is_captured:
             (side := _side_stream(tokens.device)).wait_stream(torch.cuda.current_stream(tokens.device))
             logits = decoder.step(tokens)
         with torch.cuda.stream(side) if runs_ahead else contextlib.nullcontext():

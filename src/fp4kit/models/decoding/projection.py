@@ -73,10 +73,8 @@ class Projection:
         """Makes the layers one GEMM, if `may_move()` lets their weights move end to end. No value changes."""
         if len(layers := self.layers) == 1 or not _can_join(layers):
             return
-        weights, biases = (
-            [each.weight for each in layers],
-            [each.bias for each in layers if each.bias is not None],
-        )
+        weights = [each.weight for each in layers]
+        biases = [each.bias for each in layers if each.bias is not None]
         stored = [getattr(weight, "_codes", weight) for weight in weights]
         if not (all(concat.are_adjacent(parts) for parts in (stored, biases) if parts) or may_move()):
             return

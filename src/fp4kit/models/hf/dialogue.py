@@ -39,16 +39,14 @@ class Dialogue:
     def ask(self, text: str) -> int:
         """Adds the user's message, and returns how many old ones had to go. If it raises, nothing changes."""
         chat.check_length(self._tokenizer, text, self._skeleton)
-        positions, messages = (
-            chat.max_positions(self._skeleton),
-            [*self._messages, {"role": "user", "content": text}],
-        )
+        positions = chat.max_positions(self._skeleton)
+        messages = [*self._messages, {"role": "user", "content": text}]
         longest = positions - min(self._max_new_tokens, positions // 4)
         while (prompt := chat.encode_messages(self._tokenizer, self._system + messages)).shape[1] > longest:
             if len(messages) == 1:
                 break
             # Forgetting anything spoils the cache, so half of the exchanges go at once.
-            del messages[: 2 * max(len(messages) // 4, 1)]
+            del messages[: 2 * ((len(messages) + 1) // 4)]
         self._limit = chat.max_new_tokens(prompt, self._skeleton, self._max_new_tokens)
         forgotten, self._prompt, self._messages = len(self._messages) + 1 - len(messages), prompt, messages
         return forgotten

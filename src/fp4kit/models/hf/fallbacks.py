@@ -57,8 +57,7 @@ def check_model(model: Any, kept: Kept, is_asked: bool) -> None:
     is_spread = len(kept.survey.devices) > 1 or (kept.fused is None and is_sharded(model))
     if is_spread or model.device.type not in ("cpu", "cuda"):
         raise Unsupported("the model is not all on one CPU or GPU")
-    has_patches = (owner is not model and adapter is None) or any(
-        name in vars(model) for name in LOOP_METHODS[1:]
-    )
+    is_patched = any(name in vars(model) for name in LOOP_METHODS[1:])
+    has_patches = is_patched or (owner is not model and adapter is None)
     if not is_asked and (has_patches or not kept.survey.is_known):
         raise Unsupported("the model has hooks, or code from elsewhere")

@@ -198,9 +198,8 @@ def _mlp(mlp: Any, record: Architecture) -> Mlp | Mixture:
         renormalizes = getattr(router, "norm_topk_prob", True)
         return Mixture(router.weight, getattr(router, "bias", None), router.top_k, renormalizes, mlp.experts)
     gate_up = Projection(*(getattr(mlp, name) for name in record.gate_up))
-    return Mlp(
-        gate_up, ACTIVATIONS[type(getattr(mlp, record.activation)).__name__], Projection(mlp.down_proj)
-    )
+    gating = ACTIVATIONS[type(getattr(mlp, record.activation)).__name__]
+    return Mlp(gate_up, gating, Projection(mlp.down_proj))
 
 
 def _block(layer: Any, rope: int, record: Architecture) -> Block:
@@ -214,17 +213,8 @@ def _block(layer: Any, rope: int, record: Architecture) -> Block:
     window = config.sliding_window if slides else None
     heads = Heads(attention.scaling, query_norm, key_norm, getattr(attention, "sinks", None), window)
     qkv = Projection(*(getattr(attention, name) for name in record.qkv))
-    return Block(
-        before,
-        qkv,
-        heads,
-        rope,
-        Projection(attention.o_proj),
-        after,
-        before_mlp,
-        _mlp(layer.mlp, record),
-        after_mlp,
-    )
+    out, mlp = Projection(attention.o_proj), _mlp(layer.mlp, record)
+    return Block(before, qkv, heads, rope, out, after, before_mlp, mlp, after_mlp)
 
 
 def _rope(rotary: Any, *layer_type: str) -> Rope:
@@ -250,10 +240,8 @@ def _finish(divisor: float, cap: float | None, logits: Tensor) -> Tensor:
 
 def describe(model: Any) -> FusedModel | None:
     """Returns the model as the fused kernels take it, or None if they would not compute what it does."""
-    kind = type(model)
-    if (record := ARCHITECTURES.get(kind.__name__)) is None or kind is not getattr(
-        transformers, kind.__name__
-    ):
+    name = type(model).__name__
+    if (record := ARCHITECTURES.get(name)) is None or type(model) is not getattr(transformers, name):
         return None
     body = operator.attrgetter(record.body)(model)
     config, dtype = body.config, next(body.embed_tokens.parameters()).dtype
@@ -263,11 +251,9 @@ def describe(model: Any) -> FusedModel | None:
     def setting(name: str | None, default: Any) -> Any:
         return default if name is None else getattr(config, name)
 
-    kinds = (
-        [(each,) for each in config.layer_types]
-        if record.has_rope_per_layer_type
-        else [()] * len(body.layers)
-    )
+    kinds: list[tuple[str, ...]] = [()] * len(body.layers)
+    if record.has_rope_per_layer_type:
+        kinds = [(each,) for each in config.layer_types]
     distinct = list(dict.fromkeys(kinds))
     described = FusedModel(
         embed=functools.partial(_embed, body.embed_tokens, setting(record.embedding_multiplier, 1)),

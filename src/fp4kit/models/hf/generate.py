@@ -29,9 +29,8 @@ def _describe(model: Any, survey: Survey) -> FusedModel | None:
     if backend.gpu is None:
         has_experts = any(isinstance(mlp, Mixture) for mlp in mlps)
         return described if fused_ops.has_cpu_decode_kernels(backend, described.dtype, has_experts) else None
-    projections = [block.qkv for block in described.blocks] + [
-        mlp.gate_up for mlp in mlps if isinstance(mlp, Mlp)
-    ]
+    projections = [block.qkv for block in described.blocks]
+    projections += [mlp.gate_up for mlp in mlps if isinstance(mlp, Mlp)]
     # The user's own CUDA graphs may hold the weights' addresses.
     may_move = functools.cache(lambda: not cuda_graphs.any_alive())
     with backend.current():
