@@ -75,19 +75,16 @@ def grouped_gradient(device):
 def decoder(name, arguments):
     def call(device):
         backend = get_backend(device)
-        result = getattr(fused_ops.decode_kernels(backend) if backend.gpu else decode, name)(
-            *arguments(device)
-        )
+        kernels = fused_ops.decode_kernels(backend) if backend.gpu else decode
+        result = getattr(kernels, name)(*arguments(device))
         return result[-1] if isinstance(result, tuple) else result
 
     return call
 
 
 def attention(device, tokens=1):
-    visible, angles = (
-        torch.ones(2, 40, dtype=torch.bool, device=device),
-        random(device, 2, 40, 32).float().cos(),
-    )
+    visible = torch.ones(2, 40, dtype=torch.bool, device=device)
+    angles = random(device, 2, 40, 32).float().cos()
     cache = LayerCache(random(device, 2, 1, 40, 32), random(device, 2, 1, 40, 32), visible, angles)
     length = (torch.tensor([35], dtype=torch.int32, device=device),) if tokens == 1 else (35, False)
     return random(device, 2 * tokens, 128), Heads(0.2, window=30), cache, *length
@@ -145,8 +142,8 @@ CALLS = {
         "prefill_attention", lambda device: attention(device, 3)
     ),
     "decode.norm.add_rms_norm_kernel": decoder("add_rms_norm", norm),
-    "decode.router.router_logits_kernel": decoder(
-        "router_logits", lambda device: (random(device, 8, 64), random(device, 16, 64), None)
+    "decode.gemv.gemv_kernel": decoder(
+        "dense_linear", lambda device: (random(device, 8, 64), random(device, 16, 64), None)
     ),
     "decode.router.topk_softmax_kernel": decoder(
         "topk_softmax", lambda device: (random(device, 32, 16), 4, True)

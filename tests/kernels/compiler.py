@@ -219,7 +219,7 @@ def decoding(architecture, dtype, group, size, width):
     def launch():
         decode.decode_attention(info, qkv, heads, cache, torch.empty(1, dtype=torch.int32))
         decode.prefill_attention(info, qkv, heads, cache, 0, False)
-        decode.router_logits(info, rows, rows, rows[0] if is_unusual else None)
+        decode.dense_linear(info, rows, rows, rows[0] if is_unusual else None)
         decode.topk_softmax(info, rows[:, :size], 8, is_unusual)
         decode.add_rms_norm(
             info, rows, Update(rows, 0.5, *((norm, places, rows) if is_unusual else ())), norm

@@ -33,8 +33,9 @@ def cpu_kernels():
         torch.testing.assert_close(rows[places], logits[:, None].expand(-1, options[0], -1), equal_nan=True)
         return torch.searchsorted(offsets, places, right=True), weights
 
-    direct = attention.decode_attention, decode.add_rms_norm, decode.gate, router.router_logits
+    direct = attention.decode_attention, decode.add_rms_norm, decode.gate
     named = {each.__name__: functools.partial(each, graph) for each in direct}
+    named["dense_linear"] = functools.partial(router.router_logits, graph)
     return SimpleNamespace(**named, prefill_attention=prefill_attention, topk_softmax=topk_softmax)
 
 
@@ -163,13 +164,23 @@ def test_the_gate(kernels, dtype, gating):
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-def test_the_routers_logits(kernels, dtype):
-    x, weight, bias = (
-        torch.randn(shape, device=kernels.device).to(dtype) for shape in ((3, 2880), (5, 2880), 5)
-    )
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(3, 5, 2880), (1, 199, 72), (1, 4099, 8), (1, 67, 14336), (2, 1031, 40), (1, 65, 16400)]
+)
+def test_dense_layers(kernels, dtype, m, n, k):
+    x, weight, bias = (torch.randn(shape, device=kernels.device).to(dtype) for shape in ((m, k), (n, k), n))
     exact = x.double() @ weight.double().T
-    assert relative_error(kernels.router_logits(x, weight, None), exact) < TOLERANCES[dtype]
-    assert relative_error(kernels.router_logits(x, weight, 9 * bias), exact + 9 * bias) < TOLERANCES[dtype]
+    assert relative_error(kernels.dense_linear(x, weight, None), exact) < TOLERANCES[dtype]
+    assert relative_error(kernels.dense_linear(x, weight, 9 * bias), exact + 9 * bias) < TOLERANCES[dtype]
+
+
+def test_a_dense_layer_past_32_bit_offsets(fragment_gpu):
+    weight = torch.zeros(2**19 + 3, 4096, dtype=torch.bfloat16, device=fragment_gpu)
+    weight[-3:].normal_()
+    x = torch.randn_like(weight[:1])
+    out = fused_ops.decode_kernels(get_backend(fragment_gpu)).dense_linear(x, weight, None)
+    assert not out[:, :-3].any()
+    assert relative_error(out[:, -3:], x.double() @ weight[-3:].double().T) < 2**-8
 
 
 @pytest.mark.parametrize(("count", "top_k", "renormalises"), [(3, 3, False), (100, 8, False), (32, 4, True)])

@@ -104,5 +104,7 @@ def test_generate_is_transformers_own_on_whichever_loop_it_takes(device, kind):
     tokens, logits = generation.run(
         model, lambda model, **options: hook.generate(model, None, options, conversation)
     )
-    assert relative_error(logits.nan_to_num(neginf=0), exact.nan_to_num(neginf=0).double()) < 1e-4
+    # A forced last token leaves the other logits at minus infinity, and XLM's miniature gives only zeros.
+    logits, exact = (each.where(each != -torch.inf, 0) for each in (logits, exact))
+    assert (logits - exact).norm() <= 1e-4 * exact.norm()
     assert torch.equal(tokens, expected)

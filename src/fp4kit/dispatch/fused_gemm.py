@@ -42,17 +42,14 @@ def find(x: Tensor, operands: Operands, fusion: Fusion) -> FusedGemm | None:
     (w, bias, activations, input_scale), backend = operands, get_backend(x.device)
     if backend.gpu is None or (input_scale is not None and input_scale.dim()) or 0 in w.shape:
         return None
-    (count, n, k), act_quant = (
-        (None, *w.shape)[-3:],
-        ActQuant(activations, w.rotation, input_scale is not None),
-    )
+    count, n, k = (None, *w.shape)[-3:]
+    act_quant = ActQuant(activations, w.rotation, input_scale is not None)
     dtypes = x.dtype, None if bias is None else bias.dtype
     fields = w.format, x.dtype, len(x), n, k, count, w.layout, w.exact_dtype, *dtypes, act_quant, None
     if (found := gemm.plan(backend, *fields)).fuse is None:
         return None
-    if (fused := _self_tested(backend, found.fuse, fusion, w.shape)) and cuda_graphs.is_capturing(
-        x.get_device()
-    ):
+    fused = _self_tested(backend, found.fuse, fusion, w.shape)
+    if fused and cuda_graphs.is_capturing(x.get_device()):
         cuda_graphs.record_capture(w, found.exact_dtype)
     return fused
 
@@ -135,13 +132,10 @@ def _test_inputs(
     x, input_scale, w, bias, _ = test_cases.gemm_inputs(
         backend, problem, random, x, input_scale, w, bias, None
     )
-    return (
-        x,
-        Operands(w, bias, activations, input_scale),
-        None if offsets is None else test_cases.grouped_offsets(random, offsets, len(x)),
-        rms and Rms(random.normal(rms.squares, 1, SQUARES_WIDTH).abs_(), rms.epsilon),
-        residual
-        and Residual(
-            random.normal(residual.stream), residual.multiplier, random.normal(residual.norm_weight)
-        ),
-    )
+    offsets = None if offsets is None else test_cases.grouped_offsets(random, offsets, len(x))
+    if rms is not None:
+        rms = Rms(random.normal(rms.squares, 1, SQUARES_WIDTH).abs_(), rms.epsilon)
+    if residual is not None:
+        stream, norm_weight = map(random.normal, (residual.stream, residual.norm_weight))
+        residual = Residual(stream, residual.multiplier, norm_weight)
+    return x, Operands(w, bias, activations, input_scale), offsets, rms, residual

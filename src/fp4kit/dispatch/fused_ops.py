@@ -14,7 +14,14 @@ from fp4kit.core.formats import Format
 from fp4kit.dispatch.backend import Backend, SelfTestCase
 from fp4kit.dispatch.cpu import available_isas
 from fp4kit.dispatch.select import get_backend
-from fp4kit.dispatch.self_test import SEED, KernelStatus, RandomTensors, self_tested, self_tested_functions
+from fp4kit.dispatch.self_test import (
+    SAMPLED_ROWS,
+    SEED,
+    KernelStatus,
+    RandomTensors,
+    self_tested,
+    self_tested_functions,
+)
 from fp4kit.dispatch.test_cases import Inputs
 from fp4kit.reference import decode, experts, gptq
 from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
@@ -83,11 +90,16 @@ def _all_random(random: RandomTensors, *arguments: Any) -> Inputs:
     return tuple(random.normal(each) if isinstance(each, Tensor) else each for each in arguments)
 
 
+def _dense_inputs(random: RandomTensors, x: Tensor, weight: Tensor, bias: Tensor | None) -> Inputs:
+    """A whole head could take gigabytes, and any number of its rows runs the same variant."""
+    return _all_random(random, x, weight[:SAMPLED_ROWS], None if bias is None else bias[:SAMPLED_ROWS])
+
+
 DECODE_CASES = {
     "decode_attention": SelfTestCase(decode.decode_attention, _attention_inputs, outputs=(2,)),
     "prefill_attention": SelfTestCase(decode.prefill_attention, _attention_inputs, outputs=(2,)),
     "add_rms_norm": SelfTestCase(decode.add_rms_norm, _norm_inputs),
-    "router_logits": SelfTestCase(decode.router_logits, _all_random),
+    "dense_linear": SelfTestCase(decode.dense_linear, _dense_inputs),
     "topk_softmax": SelfTestCase(decode.topk_softmax, _all_random),
 }
 
@@ -114,11 +126,8 @@ def _cpu_examples(dtype: torch.dtype, has_experts: bool) -> list[tuple[Any, ...]
         return torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
 
     generator = torch.Generator("cpu").manual_seed(SEED)
-    x, norm, length = (
-        normal(3, 72),
-        Norm(normal(72), 0.1, 1.0),
-        torch.tensor([18], dtype=torch.int32, device="cpu"),
-    )
+    x, norm = normal(3, 72), Norm(normal(72), 0.1, 1.0)
+    length = torch.tensor([18], dtype=torch.int32, device="cpu")
     head_norm = norm._replace(weight=normal(24))
     cache = LayerCache(
         normal(3, 2, 20, 24), normal(3, 2, 20, 24), normal(3, 20) < 1, normal(3, 20, 12).float()
@@ -128,7 +137,7 @@ def _cpu_examples(dtype: torch.dtype, has_experts: bool) -> list[tuple[Any, ...]
         (rows.add_rms_norm, decode.add_rms_norm, x, Update(normal(3, 72), 0.5, norm), norm),
         (rows.gate, experts.gate, normal(3, 200), Gating(False, 1.5, 1.5, 1.0, 0.1)),
         (attention.decode_attention, decode.decode_attention, normal(3, 192), heads, cache, length),
-        (router.router_logits, decode.router_logits, x, normal(11, 72), normal(11)),
+        (router.router_logits, decode.dense_linear, x, normal(11, 72), normal(11)),
         (router.topk_route, _topk_route, x, normal(3, 11), 4, True),
     ]
     return examples if has_experts else examples[:-2]

@@ -84,12 +84,16 @@ def finish_norm(y: Tensor, rms: Rms) -> Tensor:
     return y * (rms.squares.mean(1, keepdim=True) / SQUARES_WIDTH + rms.epsilon).rsqrt()
 
 
-# --- The MoE router
+# --- Dense layers, and the MoE router
+
+# So many rows of a weight are held in fp32 at a time, as a whole head could take gigabytes.
+BAND_ROWS = 4096
 
 
-def router_logits(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Returns an MoE router's logits."""
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+def dense_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns `F.linear(x, weight, bias)`, rounded once."""
+    y = torch.cat([x.float() @ band.float().T for band in weight.split(BAND_ROWS)], 1)
+    return (y if bias is None else y + bias).to(x.dtype)
 
 
 def topk_softmax(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,8 @@ With PDL, each lets the next GEMM start at once and prefetch its weights.
 
 from fp4kit.kernels.decode.flash_attention import prefill_attention
 from fp4kit.kernels.decode.flash_decoding import decode_attention
+from fp4kit.kernels.decode.gemv import dense_linear
 from fp4kit.kernels.decode.norm import add_rms_norm
-from fp4kit.kernels.decode.router import router_logits, topk_softmax
+from fp4kit.kernels.decode.router import topk_softmax
 
-__all__ = ["add_rms_norm", "decode_attention", "prefill_attention", "router_logits", "topk_softmax"]
+__all__ = ["add_rms_norm", "decode_attention", "dense_linear", "prefill_attention", "topk_softmax"]

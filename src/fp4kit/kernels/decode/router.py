@@ -1,9 +1,8 @@
-"""An MoE router for decoding: its logits, and its choice of experts."""
+"""An MoE router's choice of experts, from its logits."""
 
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -13,51 +12,7 @@ from fp4kit.kernels.pdl import pdl_options
 from fp4kit.kernels.problem import DeviceInfo
 from fp4kit.kernels.variants import launch
 
-# cuBLAS takes two launches for so small a GEMM, and uses PDL for neither. With more logits, it is faster.
-FEW_LOGITS = 2048
 MIN_KEY = tl.constexpr(-(2**31))
-
-
-@triton.jit
-def router_logits_kernel(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    logits_ptr: tl.tensor,
-    width: tl.tensor,
-    BLOCK: tl.constexpr,
-    PDL: tl.constexpr,
-) -> None:
-    expert, row, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, BLOCK)
-    # Load before the PDL wait: these miss L2, and no earlier kernel writes them.
-    weight = tl.load(weight_ptr + expert * width + columns, columns < width, other=0.0)
-    bias = 0.0 if bias_ptr is None else tl.load(bias_ptr + expert).to(tl.float32)
-    pdl.pdl_wait(PDL)
-    x = tl.load(x_ptr + row * width + columns, columns < width, other=0.0)
-    tl.store(
-        logits_ptr + row * tl.num_programs(0) + expert,
-        tl.sum(x.to(tl.float32) * weight.to(tl.float32)) + bias,
-    )
-
-
-def router_logits(gpu: DeviceInfo, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Returns `F.linear(x, weight, bias)`, for contiguous x."""
-    (rows, width), experts = x.shape, len(weight)
-    if rows * experts > FEW_LOGITS or not weight.is_contiguous():
-        return F.linear(x, weight, bias)
-    logits, block = x.new_empty((rows, experts)), triton.next_power_of_2(width)
-    launch(
-        router_logits_kernel,
-        (experts, rows),
-        x_ptr=x,
-        weight_ptr=weight,
-        bias_ptr=bias,
-        logits_ptr=logits,
-        width=width,
-        BLOCK=block,
-        **pdl_options(gpu),
-    )
-    return logits
 
 
 @triton.jit

@@ -25,7 +25,7 @@ FEW_TOKENS = 256
 
 
 def _mix_in_torch(mixture: Mixture, x: Tensor) -> Tensor:
-    logits = reference.router_logits(x, mixture.router_weight, mixture.router_bias)
+    logits = reference.dense_linear(x, mixture.router_weight, mixture.router_bias)
     chosen, weights = reference.topk_softmax(logits, mixture.top_k, mixture.renormalizes)
     return mixture.experts(x, chosen, weights).to(x.dtype)
 

@@ -40,7 +40,8 @@ class GpuOps(Ops):
     ) -> Tensor:
         if operands and (gemm := fused_gemm.find(x, operands, Fusion(gating))):
             return gemm(x, operands, None, None, None)
-        return projection(x) if gating is None else self._moe.gate(projection(x), gating)
+        y = self._kernels.dense_linear(x, *dense) if (dense := projection.dense) else projection(x)
+        return y if gating is None else self._moe.gate(y, gating)
 
     def project_and_add(self, projection: Projection, update: Update, residual: Tensor, norm: Norm) -> Stream:
         x, operands = update.rows, projection.operands
@@ -54,7 +55,7 @@ class GpuOps(Ops):
 
     def mix(self, mixture: Mixture, stream: Stream) -> Update:
         x = self._normed(stream)
-        logits = self._kernels.router_logits(x, mixture.router_weight, mixture.router_bias)
+        logits = self._kernels.dense_linear(x, mixture.router_weight, mixture.router_bias)
         chosen, weights = self._kernels.topk_softmax(logits, mixture.top_k, mixture.renormalizes)
         if not mixture.has_plain_fp4_experts:
             return Update(mixture.experts(x, chosen, weights).contiguous())

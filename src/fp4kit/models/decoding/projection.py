@@ -53,6 +53,7 @@ class Projection:
     def __init__(self, *layers: Any) -> None:
         self.layers = layers
         self._is_one_fp4_gemm = len(layers) == 1 and is_plain_fp4(layers[0])
+        self._is_one_dense_gemm = len(layers) == 1 and _is_plain_dense(layers[0])
         # Once the layers are joined: their shape, their biases, and for FP4 all but the codes and scales.
         self._shape: tuple[int, int] | None = None
         self._bias: Tensor | None = None
@@ -82,6 +83,7 @@ class Projection:
         self._bias = concat.concat_in_place(biases) if biases else None
         if not isinstance(weights[0], FP4Tensor):
             concat.concat_in_place(weights)
+            self._is_one_dense_gemm = True
             return
         whole = concat.concat_weights([weight._packed for weight in weights])
         self._joined = dataclasses.replace(
@@ -103,11 +105,21 @@ class Projection:
         w = Packed(w.format, w.layout, joined.shape, codes, scales, *rest)
         return Operands(w, self._bias, first.activations, first.input_scale)
 
+    @property
+    def dense(self) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and bias of the one dense GEMM that this is, if it is one."""
+        if not self._is_one_dense_gemm:
+            return None
+        first = self.layers[0]
+        if self._shape is None:
+            return first.weight, first.bias
+        return first.weight.as_strided(self._shape, (self._shape[1], 1)), self._bias
+
     def __call__(self, x: Tensor) -> Tensor:
         if (operands := self.operands) is not None:
             return dispatch.linear(x, *operands, x.dtype)
-        if self._shape is not None:
-            return F.linear(x, self.layers[0].weight.as_strided(self._shape, (self._shape[1], 1)), self._bias)
+        if (dense := self.dense) is not None:
+            return F.linear(x, *dense)
         outputs = [layer(x) for layer in self.layers]
         return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1)).to(x.dtype).contiguous()
 
