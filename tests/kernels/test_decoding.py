@@ -10,7 +10,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.core.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
 from fp4kit.dispatch import concat, fused_ops, get_backend, packing
-from fp4kit.kernels.cpu import attention, decode, router
+from fp4kit.kernels.cpu import attention, decode, gemv, router
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.reference import decode as reference
 from fp4kit.reference import experts
@@ -33,9 +33,8 @@ def cpu_kernels():
         torch.testing.assert_close(rows[places], logits[:, None].expand(-1, options[0], -1), equal_nan=True)
         return torch.searchsorted(offsets, places, right=True), weights
 
-    direct = attention.decode_attention, decode.add_rms_norm, decode.gate
+    direct = attention.decode_attention, decode.add_rms_norm, decode.gate, gemv.dense_linear
     named = {each.__name__: functools.partial(each, graph) for each in direct}
-    named["dense_linear"] = functools.partial(router.router_logits, graph)
     return SimpleNamespace(**named, prefill_attention=prefill_attention, topk_softmax=topk_softmax)
 
 

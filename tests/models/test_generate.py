@@ -1,6 +1,7 @@
 """Both ways of calling `generate`, against transformers' own loop."""
 
 import copy
+import importlib
 import inspect
 import warnings
 
@@ -9,6 +10,7 @@ import torch
 
 import fp4kit
 from fp4kit import SlowPathWarning
+from fp4kit.dispatch import fused_ops
 from fp4kit.models.decoding import loop
 from tests import tiny
 from tests.conftest import use_backend
@@ -176,10 +178,10 @@ def test_a_block_is_six_launches(fragment_gpu):
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_oss"])
-def test_on_a_cpu_a_step_runs_no_python_between_the_embedding_and_the_head(kind):
+def test_on_a_cpu_a_step_runs_no_python_after_the_embedding(kind):
     with decoders() as seen:
         run(fp4("cpu", kind, **FUSED[kind]), own)
-    assert len(seen[0]._graph._steps) == 3
+    assert len(seen[0]._graph._steps) == 2
 
 
 def test_joining_leaves_an_fp4_model_as_it_was(graphed):
@@ -454,3 +456,14 @@ def test_what_the_fast_loop_cannot_do_goes_to_transformers(device, kind, changes
 def test_only_a_model_that_generates_is_taken():
     with pytest.raises(TypeError, match="got Linear"):
         fp4kit.generate(torch.nn.Linear(2, 2), tiny.TOKENS)
+
+
+@pytest.mark.parametrize("kernel", ["attention.decode_attention", "gemv.dense_linear", "decode.gate"])
+def test_a_cpu_kernel_that_fails_its_self_test_is_not_used(monkeypatch, request, kernel):
+    module, name = f"fp4kit.kernels.cpu.{kernel}".rsplit(".", 1)
+    sound = getattr(importlib.import_module(module), name)
+    monkeypatch.setattr(f"{module}.{name}", lambda *arguments: sound(*arguments) * 1.1)
+    fused_ops.has_cpu_decode_kernels.cache_clear()
+    request.addfinalizer(fused_ops.has_cpu_decode_kernels.cache_clear)
+    with pytest.warns(fp4kit.SlowPathWarning, match="decode step failed its self-test"):
+        assert_as_transformers(fp4("cpu"), own, on=None)

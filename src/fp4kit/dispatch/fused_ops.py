@@ -119,7 +119,7 @@ def _topk_route(x: Tensor, logits: Tensor, top_k: int, renormalize: bool) -> tup
 
 def _cpu_examples(dtype: torch.dtype, has_experts: bool) -> list[tuple[Any, ...]]:
     """Returns each CPU kernel with its reference, and ragged arguments that use all its options."""
-    from fp4kit.kernels.cpu import attention, router
+    from fp4kit.kernels.cpu import attention, gemv, router
     from fp4kit.kernels.cpu import decode as rows
 
     def normal(*shape: int) -> Tensor:
@@ -137,10 +137,10 @@ def _cpu_examples(dtype: torch.dtype, has_experts: bool) -> list[tuple[Any, ...]
         (rows.add_rms_norm, decode.add_rms_norm, x, Update(normal(3, 72), 0.5, norm), norm),
         (rows.gate, experts.gate, normal(3, 200), Gating(False, 1.5, 1.5, 1.0, 0.1)),
         (attention.decode_attention, decode.decode_attention, normal(3, 192), heads, cache, length),
-        (router.router_logits, decode.dense_linear, x, normal(11, 72), normal(11)),
+        (gemv.dense_linear, decode.dense_linear, x, normal(43, 72), normal(43)),
         (router.topk_route, _topk_route, x, normal(3, 11), 4, True),
     ]
-    return examples if has_experts else examples[:-2]
+    return examples if has_experts else examples[:-1]
 
 
 @functools.cache

@@ -15,14 +15,12 @@ import torch
 from torch import Tensor
 
 from fp4kit.core.formats import DTYPES
-from fp4kit.kernels.cpu import compiler, floats, ir, rows
+from fp4kit.kernels.cpu import compiler, floats, gemv, ir, rows
+from fp4kit.kernels.cpu.gemv import LANES
 from fp4kit.kernels.cpu.graph import Graph
-from fp4kit.kernels.cpu.ir import F32, Value, Variable, vector
+from fp4kit.kernels.cpu.ir import F32, Value, vector
 from fp4kit.kernels.cpu.job import CLAIMED, address_of, as_pointer, fetch_add, inline_ir
 from fp4kit.reference.decode import Heads, LayerCache
-
-# The slots that are taken at once, and the lanes along a head. A head's size must be a multiple of it.
-LANES = 8
 
 
 class AttentionJob(NamedTuple):
@@ -75,29 +73,11 @@ def rope_append_kernel(job: AttentionJob) -> None:
         row = fetch_add(job, CLAIMED)
 
 
-def _slot_addresses(
-    dtype: torch.dtype, cached: Value, first: Value, count: Value, size: Value
-) -> list[Value]:
-    """Returns where eight slots start. Those past the end repeat the last, since the others may hold NaNs."""
-    return [cached + (first + each).minimum(count - 1) * size * dtype.itemsize for each in range(LANES)]
-
-
-def _scores(dtype: torch.dtype, query: Value, keys: Value, scores: Value, count: Value, size: Value) -> None:
-    with ir.loop(count.like(0), count, LANES) as first:
-        slots = _slot_addresses(dtype, keys, first, count, size)
-        totals = [Variable(count.constant(vector(F32, LANES), None)) for _ in slots]
-        with ir.loop(size.like(0), size, LANES) as d:
-            part = query.load(vector(F32, LANES), d * 4)
-            for total, slot in zip(totals, slots, strict=True):
-                total.value = total.value.fma(part, floats.load_vector(slot, d, dtype, LANES))
-        scores.store(ir.reduce_lanes([total.value for total in totals]), first * 4)
-
-
 def _accumulate(
     dtype: torch.dtype, acc: Value, values: Value, weights: Value, count: Value, size: Value
 ) -> None:
     with ir.loop(count.like(0), count, LANES) as first:
-        slots = _slot_addresses(dtype, values, first, count, size)
+        slots = gemv.row_addresses(dtype, values, first, count, size)
         shares = [weights.load(vector(F32, 1), (first + each) * 4).repeat(LANES) for each in range(LANES)]
         with ir.loop(size.like(0), size, LANES) as d:
             total = acc.load(vector(F32, LANES), d * 4)
@@ -107,7 +87,7 @@ def _accumulate(
 
 
 def attention_kernel(dtype: torch.dtype) -> Callable[[AttentionJob], None]:
-    score, accumulate = ir.emitted(_scores, dtype), ir.emitted(_accumulate, dtype)
+    score, accumulate = ir.emitted(gemv.dots, dtype), ir.emitted(_accumulate, dtype)
     code, itemsize = DTYPES.index(dtype), dtype.itemsize
 
     @inline_ir
@@ -153,10 +133,10 @@ def attention_kernel(dtype: torch.dtype) -> Callable[[AttentionJob], None]:
 
 @functools.cache
 def _compiled(dtype: torch.dtype) -> tuple[Any, Any]:
-    name = f"attention_{DTYPES.index(dtype)}"
-    return compiler.compiled_once(rope_append_kernel, AttentionJob), compiler.compile_kernel(
-        name, attention_kernel(dtype), AttentionJob
+    attend = compiler.compile_kernel(
+        f"attention_{DTYPES.index(dtype)}", attention_kernel(dtype), AttentionJob
     )
+    return compiler.compiled_once(rope_append_kernel, AttentionJob), attend
 
 
 def decode_attention(graph: Graph, qkv: Tensor, heads: Heads, cache: LayerCache, length: Tensor) -> Tensor:

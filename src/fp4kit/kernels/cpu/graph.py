@@ -114,7 +114,7 @@ class Graph:
         parallel.parallel_for(function, words.buffer_info()[0], self.threads)
 
     def call(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Runs a function that has no kernel, such as a dense layer or an adapter. A replay reruns it."""
+        """Runs a function that has no kernel, such as the embedding or an adapter. A replay reruns it."""
         out = self.hold(function(*inputs).contiguous())
         if self.is_recording:
             self._steps.append(lambda: out.copy_(function(*inputs)))

@@ -1,4 +1,4 @@
-"""The CPU's MoE router: the logits, and then the choice of experts with the sort by expert."""
+"""The CPU's MoE router: the choice of experts from the logits, and the sort by expert."""
 
 from __future__ import annotations
 
@@ -13,56 +13,6 @@ from fp4kit.kernels.cpu import compiler, floats, rows
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.kernels.cpu.job import CLAIMED, address_of, as_pointer, fetch_add, inline_ir, inline_llvm
 from fp4kit.reference.experts import Routing
-
-# --- The logits
-
-# The experts in one piece of work.
-BLOCK_EXPERTS = 8
-
-
-class LogitsJob(NamedTuple):
-    x: int
-    weight: int
-    bias: int
-    logits: int
-    tokens: int
-    experts: int
-    width: int
-    dtype: int
-    scratch: int
-    scratch_bytes: int
-    counters: int = 0
-
-
-@inline_ir
-def router_logits_kernel(job: LogitsJob) -> None:
-    row, width, piece = rows.own_scratch(job), job.width, fetch_add(job, CLAIMED)
-    spare, across = row + 4 * width, -(-job.experts // BLOCK_EXPERTS)
-    while piece < job.tokens * across:
-        token, first = piece // across, piece % across * BLOCK_EXPERTS
-        floats.read(job.x, job.dtype, token * width, 1, row, width)
-        for expert in range(first, min(first + BLOCK_EXPERTS, job.experts)):
-            floats.read(job.weight, job.dtype, expert * width, 1, spare, width)
-            product, logit = rows.dot(row, spare, width), as_pointer(spare, np.float32)
-            logit[0] = 0
-            if job.bias:
-                floats.read(job.bias, job.dtype, expert, 1, spare, 1)
-            logit[0] += product
-            floats.write(spare, job.logits, job.dtype, token * job.experts + expert, 1)
-        piece = fetch_add(job, CLAIMED)
-
-
-def router_logits(graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Takes a weight and a bias of x's dtype."""
-    logits, width = graph.empty(len(x), len(weight), x.dtype), x.shape[1]
-    addresses = map(address_of, (x, weight, bias, logits))
-    sizes = *logits.shape, width, DTYPES.index(x.dtype)
-    job = LogitsJob(*addresses, *sizes, **rows.scratch_for(graph, 2 * width))
-    graph.launch(compiler.compiled_once(router_logits_kernel, LogitsJob), job)
-    return logits
-
-
-# --- Choosing and sorting
 
 
 class RouteJob(NamedTuple):

@@ -90,11 +90,8 @@ def total(row: int, size: int) -> np.float32:
 def rms_norm(row: int, size: int, norm: int, spare: int) -> None:
     """Normalises a row in place, unless `norm` is 0. It overwrites `size` values at `spare`."""
     if norm:
-        fields, values, gains = (
-            as_pointer(norm, np.int64),
-            as_pointer(row, np.float32),
-            as_pointer(spare, np.float32),
-        )
+        fields = as_pointer(norm, np.int64)
+        values, gains = as_pointer(row, np.float32), as_pointer(spare, np.float32)
         floats.read(fields[0], fields[1], 0, 1, spare, size)
         epsilon, offset = floats.from_bits(fields[2]), floats.from_bits(fields[3])
         factor = np.float32(1) / np.sqrt(dot(row, row, size) / np.float32(size) + epsilon)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit.core.packed import Packed
 from fp4kit.dispatch.cpu import CpuBackend
-from fp4kit.kernels.cpu import attention, decode, launch, router
+from fp4kit.kernels.cpu import attention, decode, gemv, launch, router
 from fp4kit.kernels.cpu.config import CpuConfig
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.models.decoding.blocks import FusedModel, Mixture, Ops, Stream
-from fp4kit.models.decoding.projection import Projection, is_plain_fp4
+from fp4kit.models.decoding.projection import Projection, is_plain_dense, is_plain_fp4
 from fp4kit.reference import decode as reference
 from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
 from fp4kit.reference.experts import Gating
@@ -46,20 +47,23 @@ class CpuOps(Ops):
         is_plain = is_contiguous and layer.activations is None and w.rotation is None
         return self._backend.graph_config(w, x.dtype, rows) if is_plain else None
 
+    def _launcher(self, layer: Any, x: Tensor) -> Callable[[Tensor], object] | None:
+        """Returns a function that launches the layer into a given output, if it has a kernel."""
+        if is_plain_dense(layer) and gemv.takes(x, layer.weight, layer.bias):
+            return functools.partial(gemv.dense_linear, self._graph, x, layer.weight, layer.bias)
+        if not is_plain_fp4(layer):
+            return None
+        chosen = self._config(layer, w := layer.weight._packed, layer.bias, x, len(x))
+        return chosen and functools.partial(launch.multiply_in, self._graph, chosen, x, w, layer.bias)
+
     def _linear(self, projection: Projection, x: Tensor) -> Tensor:
-        layers = projection.layers
-        configs = [
-            self._config(each, each.weight._packed, each.bias, x, len(x))
-            for each in layers
-            if is_plain_fp4(each)
-        ]
-        if len(configs) < len(layers) or not all(configs):
+        launchers = [found for layer in projection.layers if (found := self._launcher(layer, x))]
+        if len(launchers) < len(projection.layers):
             return self._graph.call(projection, x)
-        ends = list(itertools.accumulate(layer.weight._shape[0] for layer in layers))
-        out = self._graph.empty(len(x), ends[-1], x.dtype)
-        parts = out.tensor_split(ends[:-1], 1)
-        for layer, chosen, part in zip(layers, filter(None, configs), parts, strict=True):
-            launch.multiply_in(self._graph, chosen, x, layer.weight._packed, layer.bias, part)
+        widths = [len(layer.weight) for layer in projection.layers]
+        out = self._graph.empty(len(x), sum(widths), x.dtype)
+        for launcher, part in zip(launchers, out.split(widths, 1), strict=True):
+            launcher(part)
         return out
 
     def project(self, projection: Projection, stream: Stream, gating: Gating | None = None) -> Tensor:
@@ -90,7 +94,10 @@ class CpuOps(Ops):
         graph, x = self._graph, stream.normed
         if (gemms := self._expert_gemms(mixture, x)) is None:
             return Update(graph.call(functools.partial(_mix_in_torch, mixture), x))
-        logits = router.router_logits(graph, x, mixture.router_weight, mixture.router_bias)
+        if gemv.takes(x, weight := mixture.router_weight, bias := mixture.router_bias):
+            logits = gemv.dense_linear(graph, x, weight, bias)
+        else:
+            logits = graph.call(lambda x: F.linear(x, weight, bias), x)
         (rows, offsets, places), weights = router.topk_route(
             graph, x, logits, mixture.top_k, mixture.renormalizes
         )

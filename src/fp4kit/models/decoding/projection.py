@@ -23,7 +23,8 @@ def is_plain_fp4(layer: Any) -> bool:
     return type(layer) is nn.Linear and not is_intercepted(layer) and isinstance(layer.weight, FP4Tensor)
 
 
-def _is_plain_dense(layer: Any) -> bool:
+def is_plain_dense(layer: Any) -> bool:
+    """Returns whether the layer does nothing but `F.linear`, on an ordinary weight."""
     return (
         type(layer) is torch.nn.Linear
         and not is_intercepted(layer)
@@ -32,7 +33,7 @@ def _is_plain_dense(layer: Any) -> bool:
 
 
 def _can_join(layers: tuple[Any, ...]) -> bool:
-    is_dense = all(map(_is_plain_dense, layers))
+    is_dense = all(map(is_plain_dense, layers))
     if not (is_dense or all(map(is_plain_fp4, layers))):
         return False
     if len({(layer.weight.dtype, getattr(layer.bias, "dtype", None)) for layer in layers}) > 1:
@@ -53,7 +54,7 @@ class Projection:
     def __init__(self, *layers: Any) -> None:
         self.layers = layers
         self._is_one_fp4_gemm = len(layers) == 1 and is_plain_fp4(layers[0])
-        self._is_one_dense_gemm = len(layers) == 1 and _is_plain_dense(layers[0])
+        self._is_one_dense_gemm = len(layers) == 1 and is_plain_dense(layers[0])
         # Once the layers are joined: their shape, their biases, and for FP4 all but the codes and scales.
         self._shape: tuple[int, int] | None = None
         self._bias: Tensor | None = None
