@@ -74,9 +74,11 @@ def test_each_turn_is_answered_from_the_whole_conversation(device, kind, changes
     assert (first[0], second[0], third[0] > 0) == (0, (first[1] + 6) * reuses, reuses)
 
 
-def test_lines_as_windows_saves_them_give_the_same_replies():
+@pytest.mark.parametrize("lines", ["\ufeffOne\r\nTwo\r\n", "One\rTwo\r", "One  \n\nTwo \n"])
+def test_lines_give_the_same_replies_however_they_were_saved(lines):
     saved()
-    assert chat("\ufeffOne\r\nTwo\r\n".encode()).stdout == chat("One\nTwo").stdout
+    ours, clean = chat(lines.encode()), chat("One\nTwo")
+    assert (ours.stdout, cached(ours)) == (clean.stdout, cached(clean))
 
 
 def test_the_oldest_messages_go_when_the_context_is_full():

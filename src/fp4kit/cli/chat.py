@@ -41,13 +41,13 @@ def chat(
     if sys.stdin.isatty():
         note(HELP)
     for line in _lines():
-        if line.strip() == "/exit":
+        if (text := line.strip()) == "/exit":
             return
-        if line.strip() == "/reset":
+        if text == "/reset":
             dialogue.reset()
-        elif line.strip():
+        elif text:
             try:
-                forgotten = dialogue.ask(generate.clean_prompt(line))
+                forgotten = dialogue.ask(generate.clean_prompt(line).strip())
             except ValueError as error:
                 # A script must not take the next reply for this one's.
                 if not sys.stdin.isatty():
@@ -64,9 +64,11 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
+    """Yields what is typed, or a file's lines. An overlong one is cut where `clean_prompt` will refuse it."""
     if not sys.stdin.isatty():
+        sys.stdin.reconfigure(newline=None)  # type: ignore[union-attr]
         lines = iter(lambda: sys.stdin.readline(generate.MAX_PROMPT_CHARACTERS + 1), "")
-        yield from (line.removeprefix("\ufeff").rstrip("\r\n") for line in lines)
+        yield from (line.removeprefix("\ufeff") for line in lines)
         return
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 (gives `input` line editing and a history)
