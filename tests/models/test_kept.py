@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import fp4kit
+from fp4kit.dispatch import capture
 from fp4kit.models.decoding import hook, kept, loop
 from fp4kit.models.decoding.survey import KEPT
 from tests import tiny
@@ -264,6 +265,18 @@ def test_a_capture_lets_other_threads_draw_random_numbers(fragment_gpu):
         with decoders() as seen:
             run(model, new=9)
     assert (len(set(draws)), seen[0].failure) == (3, None), "the prompt, the first step and the capture"
+
+
+def test_a_capture_that_another_thread_spoils_is_tried_again_in_the_next_call(fragment_gpu, monkeypatch):
+    model, allocating = fp4(fragment_gpu), capture._Pool.allocating
+    with ThreadPoolExecutor(1) as other, monkeypatch.context() as patch, decoders() as seen:
+        sync = lambda: other.submit(torch.cuda.synchronize).exception()  # noqa: E731
+        patch.setattr(capture._Pool, "allocating", lambda pool, step: (sync(), allocating(pool, step))[1])
+        tokens, _ = run(model, own)
+        patch.undo()
+        assert torch.equal(run(model, own)[0], tokens)
+    assert [each.is_captured for each in seen] == [False, True]
+    assert torch.equal(run(model, theirs)[0], tokens)
 
 
 @pytest.mark.parametrize("has_openmp", [True, False])

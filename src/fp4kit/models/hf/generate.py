@@ -110,8 +110,8 @@ def sample(
 
     if conversation is not None:
         conversation.hold(decoder, sampler.sequences[0, :-1])
-    elif kept.survey.is_known and not torch.is_autocast_enabled(device.type):
-        # Under autocast a graph reads casts of the weights, which autocast frees when it ends.
+    elif kept.survey.is_known and not (decoder.failure or torch.is_autocast_enabled(device.type)):
+        # A failed capture is worth another try. Under autocast a graph reads casts that will be freed.
         kept.put((context, decoder.capacity), decoder, device)
     # The loop may have made it on another stream.
     return sampler.sequences.clone()
