@@ -151,7 +151,7 @@ def test_eval_refuses_what_cannot_be_compared(model):
 
 
 def test_the_model_suite(device, model, monkeypatch):
-    monkeypatch.setitem(model_suite.LENGTHS, device.type, model_suite.Lengths(4, 4, 3, 300))
+    monkeypatch.setitem(model_suite.LENGTHS, device.type, model_suite.Lengths(4, 4, 3, 2, 300))
     flags = "--suite", "model", "--model", IN, "--format", "nvfp4", "--device", device
     assert "over bf16" in run("bench", *flags, "--json", "out.json").stdout
     dense, packed = json.loads(Path("out.json").read_text())["results"]
@@ -159,5 +159,6 @@ def test_the_model_suite(device, model, monkeypatch):
     assert packed["weight_bytes"] < dense["weight_bytes"] == 2 * model.num_parameters()
     assert packed["correct"]
     assert packed["tokens_per_second"] > 0
+    assert packed["reply_ms"] > 0
     monkeypatch.setattr(model_suite, "TOLERANCE", -1)
     assert "2 of 2 results are wrong" in run("bench", *flags, status=1).stderr
