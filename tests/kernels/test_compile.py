@@ -42,7 +42,7 @@ def build():
 def assert_sound(report, architecture):
     assert report.spilled_bytes == 0, report.name
     assert report.shared_memory <= GPUS[architecture].shared_memory, report.name
-    assert not re.search(r"desc\[UR\d*[13579]\]", report.listing), "ptxas has botched a cache hint"
+    assert not re.search(r"\bdesc\[UR\d*[13579]\]", report.listing), "ptxas has botched a cache hint"
     if GPUS[architecture].has_wgmma:
         assert not sass.wgmma_races(sass.parse(report.listing)), report.name
 
