@@ -70,6 +70,12 @@ def graphed(request, monkeypatch):
     return use_backend(request.param, monkeypatch).device
 
 
+@pytest.fixture
+def may_join(monkeypatch):
+    """An earlier test may have left a CUDA graph alive, which would keep the weights from moving."""
+    monkeypatch.setattr("fp4kit.dispatch.cuda_graphs.any_alive", lambda: False)
+
+
 # --- The fused step
 
 
@@ -155,7 +161,7 @@ def test_bf16_steps_are_as_near_to_fp32_as_transformers(device, kind, length):
 
 
 @pytest.mark.usefixtures("clean_memory")
-def test_a_block_is_six_launches(fragment_gpu):
+def test_a_block_is_six_launches(fragment_gpu, may_join):
     counts = []
     for layers in 2, 3:
         model = fp4(
@@ -184,7 +190,7 @@ def test_on_a_cpu_a_step_runs_no_python_after_the_embedding(kind):
     assert len(seen[0]._graph._steps) == 2
 
 
-def test_joining_leaves_an_fp4_model_as_it_was(graphed):
+def test_joining_leaves_an_fp4_model_as_it_was(graphed, may_join):
     model = tiny.model(dtype=torch.float16, num_hidden_layers=1, attention_bias=True)
     model = fp4kit.quantize_model(model.to(graphed))
     state, attention = copy.deepcopy(model.state_dict()), model.model.layers[0].self_attn

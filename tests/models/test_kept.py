@@ -53,6 +53,14 @@ def test_similar_calls_share_one_graph(device, kind):
     check(model, kind)
 
 
+@pytest.mark.parametrize("sequences", [1, 5, 16, 500])
+def test_an_ordinary_answer_needs_one_cache_at_any_batch_size(sequences):
+    """A cache that has grown does not serve the same call again, so each call would capture afresh."""
+    for prompt in 1, 100, 3000:
+        assert loop.capacity_for(prompt, sequences, prompt + 250) >= prompt + 250
+        assert loop.capacity_for(prompt, sequences, 10**6) <= 1.5 * prompt + 1300
+
+
 def test_a_short_prompts_graph_serves_other_lengths_and_padding(device):
     model = fp4(device, "mistral", sliding_window=8)
     for length in 12, 9, 11, 1, 12:
@@ -229,6 +237,8 @@ def test_weights_that_a_graph_of_the_users_holds_are_not_moved(fragment_gpu):
     address, tokens = layer.weight.data_ptr(), run(model)[0]
     assert layer.weight.data_ptr() == address
     del graph
+    # An earlier test's compiled functions may hold graphs too.
+    torch.compiler.reset()
     gc.collect()
     fp4kit.empty_cache()
     assert run(model)[0].shape == tokens.shape

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fp4kit.models.decoding.decoder import Decoder
 
-# The KV cache grows by a quarter, and by at least this many tokens over the batch. That costs a capture.
+# The KV cache grows by a quarter, and by at least this many tokens over the batch. That costs a capture,
+# which takes as long as ten steps at any batch size, so each sequence gets at least a quarter of them.
 MIN_GROWTH = 1024
 
 
@@ -21,7 +22,7 @@ class Unsupported(Exception):
 
 def capacity_for(length: int, sequences: int, max_slots: int) -> int:
     """Returns the slots for sequences of this length. It rounds up, so that similar calls share a graph."""
-    growth = max(MIN_GROWTH // sequences, MIN_GROWTH // 16, 1)
+    growth = max(MIN_GROWTH // sequences, MIN_GROWTH // 4, 1)
     wanted = min(length + max(length // 4, growth), max_slots)
     step = 1 << max((growth // 4).bit_length() - 1, wanted.bit_length() - 4, 0)
     return wanted + -wanted % step
