@@ -11,7 +11,9 @@ import torch.nn.functional as F
 
 import fp4kit
 from fp4kit.bench import model as model_suite
+from fp4kit.bench.measure import Options
 from fp4kit.cli import eval as eval_command
+from fp4kit.models.decoding.cpu import CpuOps
 from tests import tiny
 from tests.drafts import Draft
 from tests.models.test_commands import IN, OUT, error_of, in_a_scratch_folder, run, source  # noqa: F401
@@ -148,6 +150,23 @@ def test_eval_refuses_what_cannot_be_compared(model):
     assert "nothing to predict" in error_of("eval", IN, *EVAL[2:], "--tokens", 2)
     tiny.transformers.BertModel(tiny.transformers.BertConfig(**tiny.SIZES)).save_pretrained("bert")
     assert "predict the next token of a text, got BertModel" in error_of("eval", "bert", *EVAL[2:])
+
+
+def test_the_model_suite_tells_other_rounding_from_a_fault(monkeypatch):
+    """Large weights magnify rounding. transformers' loop hides that where it rounds as its one pass does."""
+
+    def is_correct(deviation):
+        config = tiny.model(initializer_range=deviation, num_hidden_layers=8).config
+        subject = model_suite.Subject("", tiny.transformers.LlamaForCausalLM, config)
+        return model_suite.measure(subject, [], Options(torch.device("cpu")), lambda: None)[0].correct
+
+    monkeypatch.setattr(model_suite, "ROUNDS", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(model_suite, "_error", lambda model, run, *_: 0.0 if run.keywords else 0.07)
+        assert (is_correct(0.5), is_correct(0.02)) == (True, False)
+    project = CpuOps.project
+    monkeypatch.setattr(CpuOps, "project", lambda *given: 1.1 * project(*given))
+    assert not is_correct(0.02)
 
 
 def test_the_model_suite(device, model, monkeypatch):

@@ -34,7 +34,7 @@ SMALL_LLAMA = {"vocab_size": 512, "hidden_size": 128, "intermediate_size": 256, 
 LARGE_BATCH = 16
 ROUNDS = 5
 STAGES = 5
-# Rounding errors grow through random layers, so a step may be this much worse than twice transformers' own.
+# Rounding errors grow through random layers. A step's error may be this much more than twice theirs.
 TOLERANCE = 0.02
 
 
@@ -147,11 +147,22 @@ def _error(model: Any, run: Callable[..., Tensor], prompt: Tensor, count: int) -
     tokens = run(
         prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, logits_processor=[note]
     )
-    logits, expected = (
-        torch.stack(steps, 1),
-        model(input_ids=tokens[:, :-1], use_cache=False).logits[:, -count:].float(),
-    )
-    return relative_error(logits, expected)
+    expected = model(input_ids=tokens[:, :-1], use_cache=False).logits[:, -count:].float()
+    return relative_error(torch.stack(steps, 1), expected)
+
+
+def _rounding_noise(model: Any, prompt: Tensor) -> float:
+    """Returns how far the last bit of half of each embedding moves the logits.
+
+    transformers' loop may round exactly as its one pass does, and its error then says nothing about this.
+    """
+
+    def nudge(embedding: Any, tokens: object, rows: Tensor) -> None:
+        rows[..., ::2] *= 1 + torch.finfo(rows.dtype).eps
+
+    expected = model(input_ids=prompt, use_cache=False).logits.float()
+    with model.get_input_embeddings().register_forward_hook(nudge):
+        return relative_error(model(input_ids=prompt, use_cache=False).logits.float(), expected)
 
 
 def _built(subject: Subject, format: str | None, options: Options) -> Any:
@@ -211,7 +222,8 @@ def measure(
     results = []
     for index, (kind, model) in enumerate(zip(kinds, models, strict=True)):
         own = {name: values[index] for name, values in figures.items()}
-        correct = own["error"] < 2 * own["eager_error"] + TOLERANCE
+        rounding = max(own["eager_error"], _rounding_noise(model, prompts[:1, : lengths.prompt]))
+        correct = own["error"] < 2 * rounding + TOLERANCE
         results.append(
             ModelResult(subject.name, kind, size_of(model), lengths._asdict(), **own, correct=correct)
         )
