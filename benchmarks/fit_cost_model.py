@@ -31,9 +31,9 @@ from fp4kit.bench import timing, trials
 from fp4kit.core import files
 from fp4kit.core.activations import ActQuant
 from fp4kit.core.environment import describe, find_device
-from fp4kit.core.formats import MXFP4, NVFP4, RESIDUAL, STORED_FORMATS
-from fp4kit.core.layouts import AITER, FRAGMENT, LAYOUTS
-from fp4kit.dispatch import get_backend
+from fp4kit.core.formats import FP8, MXFP4, NVFP4, RESIDUAL, stored_format
+from fp4kit.core.layouts import AITER, FRAGMENT, LAYOUTS, PORTABLE
+from fp4kit.dispatch import get_backend, quantize
 from fp4kit.kernels.fragment import cost_model, heuristics
 from fp4kit.kernels.fragment.config import Config, MmaTile, Tile
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
@@ -47,7 +47,7 @@ WEIGHTS = (
 )
 ROWS = (1, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024, 4096)
 MIN_FP8_ROWS = 48
-# The special and residual tiles are timed on every third weight.
+# The special, residual and W8A16 tiles are timed on every third weight.
 RARE = 3
 # A tile is timed where its estimate is within this factor of its competitors' best.
 PLAUSIBLE = 1.6
@@ -92,6 +92,7 @@ def contests(
                 (format, FRAGMENT, list(cost_model.MMA_WIDE_TILES)),
                 (RESIDUAL, FRAGMENT, heuristics.residual_tiles_for(gpu)),
                 (RESIDUAL, FRAGMENT, heuristics.residual_tiles_for(without_wgmma)),
+                (FP8, PORTABLE, heuristics.w8a16_tiles_for(FP8)),
                 (MXFP4, AITER, [tile for tile in special if tile.layout == "aiter" and not tile.quantizes_x]),
             ]
         if index % RARE == 0 and m <= 64:
@@ -114,8 +115,9 @@ def key_of(problem: GemmProblem) -> str:
 @functools.lru_cache(maxsize=4)
 def cold_weights(format: str, layout: str, n: int, k: int, device: torch.device) -> list[Any]:
     """Returns enough copies of a random weight that each has left the L2 by its next turn."""
-    backend, spec, dense = get_backend(device), STORED_FORMATS[format], torch.randn(n, k, device=device)
-    w = backend.scan(backend.quantize(dense, spec, spec.activation_rule, None, None, LAYOUTS[layout]))
+    backend, spec, dense = get_backend(device), stored_format(format), torch.randn(n, k, device=device)
+    options = dense, spec, spec.activation_rule, None, None
+    w = quantize(*options) if spec.is_fp8 else backend.scan(backend.quantize(*options, LAYOUTS[layout]))
     nbytes = sum(part.nbytes for part in w.tensors.values())
     return [w.with_parts(torch.clone) for _ in range(timing.copies_needed(nbytes, device))]
 

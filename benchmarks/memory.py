@@ -1,8 +1,10 @@
 """Measures the peak memory of `fp4kit quantize`, `FP4Config` and `load_model` as a model grows.
 
 The models have random weights and Llama-3.1-8B's widths. At 32 layers they need 22 GB of temporary disk.
+With --calibrating, it measures the command's calibration, on models narrow enough for a CPU.
 
 python benchmarks/memory.py > memory.json
+python benchmarks/memory.py --calibrating --layers 4 40 > calibration-memory.json
 """
 
 from __future__ import annotations
@@ -21,6 +23,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -31,9 +34,11 @@ from fp4kit.checkpoints.shards import INDEX, numbered
 from fp4kit.core.environment import describe, find_device
 
 WIDTHS = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+NARROW = {"hidden_size": 1024, "intermediate_size": 2816, "vocab_size": 1024}
 # Its figures are those of Python, torch and transformers alone.
 NEGLIGIBLE = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64, "num_hidden_layers": 1}
 SHARD_BYTES = 5_000_000_000
+TOKENS = 1024
 GB = 1e9
 
 
@@ -59,9 +64,19 @@ def write_model(folder: Path, sizes: dict[str, int]) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": homes}))
 
 
-def quantize(source: Path, out: Path, device: str) -> None:
+def write_text(folder: Path, count: int) -> Path:
+    """Gives the model a tokenizer of `count` words, and returns a text that has each of them."""
+    words = {str(number): number for number in range(count)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    (text := folder.parent / "text.txt").write_text(" ".join(list(words) * (TOKENS // count)))
+    return text
+
+
+def quantize(source: Path, out: Path, device: str, *flags: object) -> None:
     with contextlib.redirect_stdout(sys.stderr):
-        cli.app(["quantize", str(source), str(out), "--device", device], standalone_mode=False)
+        cli.app(list(map(str, ("quantize", source, out, "--device", device, *flags))), standalone_mode=False)
 
 
 def quantize_on_loading(source: Path, device: str) -> None:
@@ -103,16 +118,30 @@ def measure(sizes: dict[str, int], device: str) -> dict[str, Any]:
         }
 
 
+def measure_calibration(sizes: dict[str, int], device: str) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        in_a_new_process(write_model, source := Path(scratch, "dense"), sizes)
+        text = write_text(source, sizes["vocab_size"])
+        flags = "--calibration", text, "--tokens", TOKENS, "--shard-size", "100MB"
+        return {
+            "calibration": in_a_new_process(quantize, source, Path(scratch, "a"), device, *flags),
+            "budget": in_a_new_process(quantize, source, Path(scratch, "b"), device, *flags, "--bits", 6),
+            "source GB": size_of(source),
+        }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--layers", type=int, nargs="+", default=[8, 32])
+    parser.add_argument("--calibrating", action="store_true")
     parser.add_argument("--device")
     arguments = parser.parse_args()
     device = find_device(arguments.device)
-    models = {f"{count} layers": {**WIDTHS, "num_hidden_layers": count} for count in arguments.layers}
+    widths, run = (NARROW, measure_calibration) if arguments.calibrating else (WIDTHS, measure)
+    models = {f"{count} layers": {**widths, "num_hidden_layers": count} for count in arguments.layers}
     figures = {}
     for name, sizes in {"negligible": NEGLIGIBLE, **models}.items():
-        figures[name] = measure(sizes, str(device))
+        figures[name] = run(sizes, str(device))
         print(name, figures[name], file=sys.stderr)
     print(json.dumps({**describe(device), "transformers": transformers.__version__, **figures}, indent=1))
 

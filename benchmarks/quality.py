@@ -50,7 +50,10 @@ def main() -> None:
     parser.add_argument("calibration", type=Path)
     parser.add_argument("texts", type=Path, nargs="+")
     parser.add_argument(
-        "--recipe", nargs="+", default=[], help="FORMAT,RULE,WINDOWS[,ACTIVATIONS[,ROTATION]]"
+        "--recipe",
+        nargs="+",
+        default=[],
+        help="FORMAT,RULE,WINDOWS[,ACTIVATIONS[,ROTATION[,BITS[,EMBEDDINGS]]]]",
     )
     parser.add_argument("--peer", nargs="+", type=Path, default=[], help="another library's checkpoints")
     parser.add_argument("--w4a8", action="store_true", help="also run each recipe as the FP8 tensor cores do")
@@ -59,7 +62,9 @@ def main() -> None:
     reference = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
     def batches(path: Path, windows: int) -> Any:
-        return texts.padded_batches(texts.read_windows(path, tokenizer, windows * WINDOW, WINDOW))
+        return texts.padded_batches(
+            texts.read_windows(texts.Source(str(path)), tokenizer, windows * WINDOW, WINDOW)
+        )
 
     def show(model: Any, **facts: object) -> None:
         for path in arguments.texts:
@@ -69,8 +74,9 @@ def main() -> None:
         print(json.dumps(facts), flush=True)
 
     for recipe in arguments.recipe:
-        format, rule, windows, activations, rotation, *_ = *recipe.split(","), "", ""
+        format, rule, windows, activations, rotation, bits, embeddings, *_ = *recipe.split(","), *[""] * 4
         options = {"activations": activations or None, "rotation": int(rotation) if rotation else None}
+        options |= {"bits": float(bits) if bits else None, "embeddings": embeddings or None}
         data = batches(arguments.calibration, int(windows)) if int(windows) else None
         model, start = copy.deepcopy(reference), time.process_time()
         fp4kit.quantize_model(model, format, scale_rule=rule, calibration=data, **options)

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 BLOCK = {"mxfp4": 32, "nvfp4": 16, "nvfp4+fp8": 16}
+# For FP8, it is what the fast kernels need K to be a multiple of.
+BLOCK |= {"fp8": 16, "fp8-1x128": 16}
 RULES = [
     *[("mxfp4", rule) for rule in ("floor", "even", "ceil", "rceil", "search")],
     *[("nvfp4", rule) for rule in ("absmax", "four_over_six", "search")],
@@ -53,7 +55,15 @@ def decode(codes, scales, format, global_scale=None, corrections=None):
     return elements * factors.repeat_interleave(BLOCK[format], -1)
 
 
+def decode_fp8(codes, scales, block_size=None):
+    """fp64 values."""
+    spread = scales.repeat_interleave(block_size, -1)[..., : codes.shape[-1]] if block_size else scales
+    return SCALES["nvfp4"].to(codes.device)[codes.long()].double() * spread
+
+
 def values_of(w):
+    if getattr(w, "format", None) == "fp8":
+        return decode_fp8(w.codes, w.scales, w.block_size)
     if hasattr(w, "corrections"):
         return decode(w.codes, w.scales, "nvfp4", w.global_scale, w.corrections)
     return decode(w.codes, w.scales, w.format, w.global_scale)

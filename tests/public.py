@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 
+import torch
 import typer
 
 import fp4kit
@@ -38,9 +39,7 @@ def _parameters(name, function):
 
 def _of_class(name, kind):
     # Users are handed these, and never construct one.
-    if not (
-        dataclasses.is_dataclass(kind) or issubclass(kind, (fp4kit.FP4Tensor.__base__, tuple, Exception))
-    ):
+    if not (dataclasses.is_dataclass(kind) or issubclass(kind, (torch.Tensor, tuple, Exception))):
         yield from _parameters(name, kind)
     for member in members(kind):
         yield f"{name}.{member}"

@@ -76,8 +76,13 @@ def check_logits_and_gradients(mesh):
         ("qwen2", "nvfp4", LLAMA | {"vocab_size": 287}),
         ("qwen3_moe", "nvfp4", LLAMA),
         ("gpt_oss", "mxfp4", LLAMA),
+        ("llama", "mxfp4", LLAMA | {"tie_word_embeddings": True}),
+        ("llama", "fp8", LLAMA),
     ):
-        whole = fp4kit.quantize_model(tiny.mixture(kind, torch.float32, **changes), format)
+        options = {"embeddings": "nvfp4"} if (kind, format) == ("llama", "mxfp4") else {}
+        if format == "fp8":
+            format, options = "nvfp4", {"calibration": [tiny.TOKENS], "bits": 16, "embeddings": "fp8"}
+        whole = fp4kit.quantize_model(tiny.mixture(kind, torch.float32, **changes), format, **options)
         model = fp4kit.shard_model(copy.deepcopy(whole), mesh)
         whole.to(mesh.device_type)
         assert model.device == whole.device

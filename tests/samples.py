@@ -2,9 +2,11 @@
 
 import torch
 
-from fp4kit import FP4Tensor
+from fp4kit import FP4Tensor, FP8Tensor
 from fp4kit.extras import ResidualTensor
 from tests.oracles import BLOCK
+
+FP8_BLOCKS = {"fp8": None, "fp8-1x128": 128}
 
 
 def varied(*shape):
@@ -13,8 +15,17 @@ def varied(*shape):
     return torch.randn(shape) * torch.exp2(torch.randint(-3, 2, (*rows, k // 16))).repeat_interleave(16, -1)
 
 
+def fp8(*shape, block=None, device="cpu"):
+    *leading, k = shape
+    codes = (torch.randn(shape, device=device) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+    scales = torch.exp2(torch.rand(*leading, -(-k // (block or k)), device=device) * 3 - 12)
+    return FP8Tensor.from_packed(codes, scales, block_size=block)
+
+
 def weight(n, k, format, device):
     """Packed from random bytes, so that it does not rest on the quantiser."""
+    if format in FP8_BLOCKS:
+        return fp8(n, k, block=FP8_BLOCKS[format], device=device)
     codes = torch.randint(0, 256, (n, k // 2), dtype=torch.uint8, device=device)
     low, high = (120, 126) if format == "mxfp4" else (0x28, 0x50)
     scales = torch.randint(low, high, (n, k // BLOCK[format]), dtype=torch.uint8, device=device)
@@ -48,6 +59,8 @@ def rows(m, k, dtype, device):
 
 def stack(experts, n, k, format, device, global_scale_shape=None):
     """NVFP4's global scales differ from expert to expert, or have the shape that is given."""
+    if format in FP8_BLOCKS:
+        return fp8(experts, n, k, block=FP8_BLOCKS[format], device=device)
     tall = weight(experts * n, k, format, device)
     global_scale = torch.rand(global_scale_shape or (experts, 1, 1)) / 8 + 0.01 if format == "nvfp4" else None
     parts = (part.unflatten(0, (experts, n)) for part in (tall.codes, tall.scales))

@@ -17,13 +17,14 @@ from fp4kit.models import (
 )
 from fp4kit.nn.warm_up import warm_up
 from fp4kit.ops import explain, fake_quantize, grouped_linear, linear, quantize
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import FP4Tensor, FP8Tensor
 
 __all__ = [
     "CheckpointError",
     "Explanation",
     "FP4Config",
     "FP4Tensor",
+    "FP8Tensor",
     "SlowPathWarning",
     "__version__",
     "compat",

@@ -1,4 +1,4 @@
-"""`FP4Tensor`, and `PackedTensor`, the tensor subclass under it.
+"""`FP4Tensor` and `FP8Tensor`, and `PackedTensor`, the tensor subclass under them.
 
 `PackedTensor` wraps a `Packed` record so that modules, autograd and torch.compile can hold it like any other
 tensor. Custom operators take only plain tensors and constants, so `operands` flattens a weight into those.
@@ -7,14 +7,14 @@ tensor. Custom operators take only plain tensors and constants, so `operands` fl
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
-from fp4kit.core.formats import STORED_FORMATS, format_named
+from fp4kit.core.formats import FP8, Format, Fp8Format, format_named, fp8_format, stored_format
 from fp4kit.core.layouts import LAYOUTS, PORTABLE
 from fp4kit.core.packed import PARTS, ExactDtype, Packed
 
@@ -57,17 +57,17 @@ class PackedTensor(Tensor):
 
     @property
     def codes(self) -> Tensor:
-        """The E2M1 codes as uint8 [..., N, K/2], with the even element in the low nibble."""
+        """uint8: E2M1 [..., N, K/2] with the even element in the low nibble, or E4M3 [..., N, K]."""
         return self._portable().codes
 
     @property
     def scales(self) -> Tensor:
-        """The block scales as uint8 [..., N, K/block]."""
+        """The block scales [..., N, K/block], as uint8 for FP4 and as fp32 for FP8."""
         return self._portable().scales
 
     @property
     def global_scale(self) -> Tensor | None:
-        """NVFP4's fp32 multiplier, which broadcasts to [..., N, 1]. None for MXFP4."""
+        """NVFP4's fp32 multiplier, which broadcasts to [..., N, 1]. None for other formats."""
         return self._packed.global_scale
 
     @property
@@ -188,7 +188,7 @@ def from_operands(
     rotation: int | None,
 ) -> Packed:
     """Rebuilds the `Packed` record from `operands(w)`."""
-    described = STORED_FORMATS[format], LAYOUTS[layout], tuple(shape)
+    described = stored_format(format), LAYOUTS[layout], tuple(shape)
     return Packed(
         *described, codes, scales, global_scale, row_exponents, ExactDtype(exact_dtype), rotation, corrections
     )
@@ -196,8 +196,8 @@ def from_operands(
 
 def unsupported_op(kind: type[PackedTensor], operation: str) -> NotImplementedError:
     return NotImplementedError(
-        f"{kind.__name__} does not support {operation}. It can be the weight of F.linear, and has detach, "
-        "clone, to and copy_; for anything else, call .dequantize() first"
+        f"{kind.__name__} does not support {operation}. It can be the weight of F.linear or F.embedding, "
+        "and has detach, clone, to and copy_; for anything else, call .dequantize() first"
     )
 
 
@@ -214,13 +214,99 @@ def with_grad_flags(tensor: PackedTensor, requires_grad: bool, is_parameter: boo
     return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
 
 
-class FP4Tensor(PackedTensor):
-    """A tensor [..., N, K] held as MXFP4 or NVFP4. Make one with `quantize` or `from_packed`.
+class QuantizedTensor(PackedTensor):
+    """What a layer can hold as its weight: an `FP4Tensor` or an `FP8Tensor`.
 
-    It supports `F.linear`, `detach`, `clone`, `to` and `copy_`. For anything else, `dequantize` it.
+    It supports `F.linear`, `F.embedding`, `detach`, `clone`, `to` and `copy_`. For anything else,
+    `dequantize` it.
     """
 
     _factory = "fp4kit.quantize"
+
+    @property
+    def format(self) -> str:
+        """One of "mxfp4", "nvfp4" and "fp8"."""
+        return FP8.name if (format := self._packed.format).is_fp8 else format.name
+
+    @property
+    def rotation(self) -> int | None:
+        """The size of the block Hadamard rotation under which the values are stored, if there is one."""
+        return self._packed.rotation
+
+    def _like(self, codes: Tensor, scales: Tensor, global_scale: Tensor | None) -> QuantizedTensor:
+        """Returns a tensor of this format, rotation and dtype, from other parts in the portable layout."""
+        return from_parts(self._packed.format, codes, scales, global_scale, self.rotation, self.dtype)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        state = {**self._pickled_state(), "format": self._format, "rotation": self.rotation}
+        return _unpickle, (PICKLE_VERSION, state)
+
+
+def from_parts(
+    format: Format,
+    codes: Tensor,
+    scales: Tensor,
+    global_scale: float | Tensor | None,
+    rotation: int | None,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    """Checks a tensor's parts, which are as its `codes`, `scales` and `global_scale` give them."""
+    if not isinstance(format, Fp8Format):
+        return FP4Tensor.from_packed(
+            codes, scales, format.name, global_scale=global_scale, rotation=rotation, dtype=dtype
+        )
+    checks.float_dtype(dtype, "dtype")
+    codes = checks.as_bytes(codes, "codes", torch.float8_e4m3fn)
+    checks.quantisable_shape(tuple(codes.shape), format)
+    wanted = [*codes.shape[:-1], format.row_widths(codes.shape[-1])[1]]
+    if list(scales.shape) != wanted:
+        raise ValueError(
+            f"{format} codes of shape {list(codes.shape)} need scales of shape {wanted}, "
+            f"got {list(scales.shape)}"
+        )
+    checks.finite_fp8(codes, "codes")
+    scales = scales.detach().to(codes.device, torch.float32)
+    if codes.dim() == 2 and format.block_rows != 1 and not codes.is_meta:
+        # Rows that have been moved or cut may no longer share their scales.
+        rows = torch.arange(len(codes), device=codes.device)
+        if not torch.equal(scales, scales[rows - rows % (format.block_rows or len(rows))]):
+            format = fp8_format(1, format.block_size)
+    return FP8Tensor(dispatch.from_portable(codes, scales, format, None, None), dtype)
+
+
+class FP8Tensor(QuantizedTensor):
+    """A tensor [..., N, K] held as E4M3, with scales for the whole, for each row or for each block."""
+
+    @classmethod
+    def from_packed(
+        cls,
+        codes: Tensor,
+        scales: Tensor,
+        *,
+        block_size: int | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+    ) -> FP8Tensor:
+        """Wraps E4M3 values and their multipliers.
+
+        Args:
+            codes: [..., N, K], as uint8 or float8_e4m3fn, with no NaN.
+            scales: floats [..., N, blocks].
+            block_size: the elements of a row that share a scale. By default, all do.
+            dtype: the dtype that the tensor reports, and dequantises to by default.
+        """
+        if block_size is not None and not (isinstance(block_size, int) and block_size > 0):
+            raise ValueError(f"block_size must be a positive whole number or None, got {block_size!r}")
+        checks.float_tensor(scales, "scales")
+        return cast(FP8Tensor, from_parts(fp8_format(1, block_size or 0), codes, scales, None, None, dtype))
+
+    @property
+    def block_size(self) -> int | None:
+        """The elements of a row that share a scale, or None if all do."""
+        return self._packed.format.block_size or None
+
+
+class FP4Tensor(QuantizedTensor):
+    """A tensor [..., N, K] held as MXFP4 or NVFP4. Make one with `quantize` or `from_packed`."""
 
     @classmethod
     def from_packed(
@@ -249,33 +335,12 @@ class FP4Tensor(PackedTensor):
         rotation = checks.rotation(rotation, 2 * codes.shape[-1])
         return cls(dispatch.from_portable(codes, scales, spec, multiplier, rotation), dtype)
 
-    @property
-    def format(self) -> str:
-        """Either "mxfp4" or "nvfp4"."""
-        return self._packed.format.name
 
-    @property
-    def rotation(self) -> int | None:
-        """The size of the block Hadamard rotation under which the values are stored, if there is one."""
-        return self._packed.rotation
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        state = {**self._pickled_state(), "format": self.format, "rotation": self.rotation}
-        return _unpickle, (PICKLE_VERSION, state)
-
-
-def _unpickle(version: int, state: dict[str, Any]) -> FP4Tensor:
-    """Rebuilds a pickled `FP4Tensor`. Pickles name this function and its module, so neither can change."""
+def _unpickle(version: int, state: dict[str, Any]) -> QuantizedTensor:
+    """Rebuilds a pickled tensor. Pickles name this function and its module, so neither can change."""
     checks.pickle_version(version, PICKLE_VERSION, "FP4Tensor")
-    tensor = FP4Tensor.from_packed(
-        state["codes"],
-        state["scales"],
-        state["format"],
-        global_scale=state["global_scale"],
-        rotation=state["rotation"],
-        dtype=state["dtype"],
-    )
-    return finish_unpickling(tensor, state)
+    parts = (state[name] for name in ("codes", "scales", "global_scale", "rotation", "dtype"))
+    return finish_unpickling(from_parts(stored_format(state["format"]), *parts), state)
 
 
 torch.serialization.add_safe_globals([_unpickle])

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from fp4kit.core.activations import ActQuant
-from fp4kit.core.formats import FORMATS, STORED_FORMATS
+from fp4kit.core.formats import FORMATS, STORED_FORMATS, fp8_format, stored_format
 from fp4kit.core.layouts import LAYOUTS
 from fp4kit.core.packed import ExactDtype, Packed
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
@@ -69,7 +69,7 @@ def fragment(architecture, config, format, dtype, n, variant):
     from fp4kit.dispatch.fragment import make_launcher
 
     launcher = make_launcher(
-        config, GemmProblem(STORED_FORMATS[format], dtype, 64, n, 4096), GPUS[architecture]
+        config, GemmProblem(stored_format(format), dtype, 64, n, 4096), GPUS[architecture]
     )
     return [_report(spec.compile()) for spec in launcher.kernel_specs(variant)]
 
@@ -240,7 +240,7 @@ def grouped(architecture, tile, format, dtype, n, variant):
     from fp4kit.kernels.fragment.gemm_grouped import grouped_launcher
     from fp4kit.kernels.problem import GemmProblem
 
-    problem = GemmProblem(FORMATS[format], dtype, 64, n, 4096, 32)
+    problem = GemmProblem(stored_format(format), dtype, 64, n, 4096, 32)
     return _report(grouped_launcher(tile, problem, GPUS[architecture]).kernel_specs(variant)[0].compile())
 
 
@@ -263,3 +263,25 @@ def around_the_experts(architecture, format, layout, dtype, m):
         moe.combine(info, x, places, x, dtype)
 
     return _compiled_by(architecture, launch)
+
+
+def w8a16(architecture, tile, block, dtype, m, experts):
+    """Without a tile, it is the portable kernel."""
+    from fp4kit.kernels import gemm_w8a16
+    from fp4kit.kernels.fragment import gemm_w8a16 as mma
+
+    info, format, shape = GPUS[architecture], fp8_format(1, block), (*[experts] * bool(experts), 4096, 4096)
+    w = Packed.empty(format, LAYOUTS["portable"], shape, None, torch.device("cpu"))
+    x, offsets = torch.empty(m, 4096, dtype=dtype), experts and torch.empty(experts, dtype=torch.int32)
+    config = tile or gemm_w8a16.choose_config(GemmProblem(format, dtype, m, 4096, 4096, experts), info)
+    linear = (mma if tile else gemm_w8a16).linear
+    return _compiled_by(architecture, lambda: linear(info, config, x, None, w, x[0], x, offsets))
+
+
+def embedding(architecture, format, layout):
+    from fp4kit.kernels.embedding import gather_rows
+
+    w = Packed.empty(stored_format(format), LAYOUTS[layout], (256, 2048), None, torch.device("cpu"))
+    w.global_scale = torch.ones(()) if format == "nvfp4" else None
+    indices, out = torch.empty(4, dtype=torch.int64), torch.empty(4, 2048, dtype=torch.bfloat16)
+    return _compiled_by(architecture, lambda: gather_rows(w, indices, out))

@@ -1,8 +1,16 @@
 """Every way of dealing out a tile's work, whether or not the heuristics would pick it."""
 
+from fp4kit.core.formats import fp8_format
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import MAX_SPLIT_K, MmaConfig, MmaTile, WgmmaConfig
 from fp4kit.kernels.problem import DeviceInfo
+
+
+def format_for(tile, format):
+    """What the tile reads in place of an FP4 format. For MXFP4, an FP8 weight has block scales if it may."""
+    if not tile.is_w8a16:
+        return "nvfp4+fp8" if tile.has_corrections else format
+    return "fp8-1x128" if format == "mxfp4" and heuristics.takes_scales(tile, fp8_format(1, 128)) else "fp8"
 
 
 def ways(tile, x, w):

@@ -88,14 +88,18 @@ class AmxTiles:
 
 def emulate(chosen, monkeypatch):
     """Compiles the kernel for this process alone, so that the cache on disk never holds it."""
-    from fp4kit.core.formats import FORMATS
 
-    with monkeypatch.context() as patch:
-        patch.setattr(compiler, "_through_cache", lambda entry: compiler._build(entry, cache=False))
-        for stand_in in permute, dpbf16ps, AmxTiles:
-            patch.setattr(ir, stand_in.__name__, stand_in)
-        for format in FORMATS.values():
-            compiler.compiled(chosen.method, chosen.isa, format)
+    def emulated(*key):
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "_through_cache", lambda entry: compiler._build(entry, cache=False))
+            for stand_in in permute, dpbf16ps, AmxTiles:
+                patch.setattr(ir, stand_in.__name__, stand_in)
+            return compiled(*key)
+
+    compiled = compiler.compiled
+    monkeypatch.setattr(
+        compiler, "compiled", lambda *key: (emulated if key[:2] == chosen else compiled)(*key)
+    )
 
 
 def use(name, monkeypatch):
@@ -110,7 +114,9 @@ def use(name, monkeypatch):
         emulate(chosen, monkeypatch)
 
     def candidates(present, dtype, rows):
-        return usual(present, dtype, rows) if chosen.isa.takes_bf16 and dtype != torch.bfloat16 else [chosen]
+        others = list(usual(present, dtype, rows))
+        # The others take the weights that this kernel does not read.
+        return others if chosen.isa.takes_bf16 and dtype != torch.bfloat16 else [chosen, *others]
 
     monkeypatch.setattr(config, "candidates", candidates)
     # Each call then gets fresh scratch memory, which is dirty and no larger than it asked for.

@@ -24,10 +24,12 @@ from fp4kit.kernels.fragment.config import MmaConfig, WgmmaConfig, WgmmaTile
 from fp4kit.reference.experts import GATINGS, GELU_TANH
 from tests.kernels import compiler, sass
 from tests.kernels.compiler import GPUS
+from tests.kernels.configs import format_for
 
 triton = pytest.importorskip("triton")
 gemm_dense = pytest.importorskip("fp4kit.kernels.gemm_dense")
 gemm_scaled = pytest.importorskip("fp4kit.kernels.gemm_scaled")
+w8a16_mma = pytest.importorskip("fp4kit.kernels.fragment.gemm_w8a16")
 ARCH_SPECS = gemm_scaled.ARCH_SPECS
 pytestmark = pytest.mark.compile
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -79,7 +81,7 @@ def assert_fragment_kernel(build, architecture, tile, format, dtype, n, variant)
     assert ("BAR" in counts) == (not is_pipeline and tile.warps_k != tile.warps), "warps wait for each other"
     if is_pipeline:
         waits = {op.operands[1] for op in loop if op.opcode.startswith("WARPGROUP.DEPBAR")}
-        assert waits == {"0x2"}, "decoding no longer overlaps the wgmma"
+        assert waits == {"0x2", *["0x0"] * (format == "fp8-1x128")}, "decoding no longer overlaps the wgmma"
     else:
         assert reports[0].shared_memory <= tile.shared_memory(STORED_FORMATS[format])
         assert all(".128" in op.opcode for op in loop if op.name == "LDGSTS"), "a copy is narrow"
@@ -143,6 +145,18 @@ def test_tiles_that_round_x_or_read_aiters_layout(build, target, dtype):
 )
 def test_tiles_that_add_corrections(build, target, dtype, n, variant):
     assert_fragment_kernel(build, *target, "nvfp4+fp8", dtype, n, variant)
+
+
+@pytest.mark.parametrize(
+    ("tile", "format", "dtype", "n", "variant"),
+    some_of(
+        list(cost_model.WGMMA_W8A16_TILES),
+        [("nvfp4", BF16, 4096, (BF16, None, False)), ("mxfp4", FP16, 199, (FP16, FP32, True))],
+    ),
+    ids=str,
+)
+def test_w8a16_on_hopper(build, tile, format, dtype, n, variant):
+    assert_fragment_kernel(build, "sm_90", tile, format_for(tile, format), dtype, n, variant)
 
 
 def fused(tiles, fusions, **problem_fields):
@@ -429,6 +443,7 @@ def test_gptq(build, architecture, format, count):
     ("target", "format", "dtype", "n", "variant"),
     some_of(
         [(name, tile) for name in ("sm_90", "sm_86") for tile in heuristics.grouped_tiles_for(GPUS[name])]
+        + [("sm_90", tile) for tile in heuristics.GROUPED_W8A16_TILES]
         + [("sm_90", tile) for tile in fused(heuristics.grouped_tiles_for(GPUS["sm_90"]), GATES, experts=32)],
         [("mxfp4", FP16, 2880, (FP16, FP16, False)), ("nvfp4", BF16, 199, (BF16, FP32, True))],
     ),
@@ -436,7 +451,7 @@ def test_gptq(build, architecture, format, count):
 )
 def test_grouped_tiles(build, target, format, dtype, n, variant):
     architecture, tile = target
-    report = build(compiler.grouped, *target, format, dtype, n, variant)
+    report = build(compiler.grouped, *target, format_for(tile, format), dtype, n, variant)
     assert_sound(report, architecture)
     assert report.registers <= tile.registers
     if isinstance(tile, WgmmaTile):
@@ -460,3 +475,49 @@ def test_the_triton_kernels_for_experts(build, target, format, dtype, m):
     architecture, layout = target
     for report in build(compiler.around_the_experts, architecture, format, layout, dtype, m):
         assert_sound(report, architecture)
+
+
+@pytest.mark.parametrize(
+    ("tile", "architecture", "block", "dtype", "experts"),
+    some_of(
+        list(dict.fromkeys(itertools.chain(*w8a16_mma.TILES.values()))),
+        [("sm_90", 0, BF16, None), ("sm_86", 128, FP16, 32), ("sm_90", 128, BF16, None)],
+    ),
+    ids=str,
+)
+def test_fp8_weights_go_straight_to_registers(build, tile, architecture, block, dtype, experts):
+    (report,) = build(compiler.w8a16, architecture, tile, block, dtype, 8, experts)
+    assert_sound(report, architecture)
+    assert "mma.sync" in report.ptx
+    assert "cp.async" not in report.ptx
+
+
+@pytest.mark.parametrize(
+    ("architecture", "block", "dtype", "m", "experts"),
+    some_of(
+        ["sm_90", "sm_86", "sm_120", "gfx942", "sm_90", "sm_100"],
+        [
+            (0, BF16, 4096, None),
+            (128, FP16, 4096, 8),
+            (32, BF16, 1, 32),
+            (0, FP16, 100, None),
+            (0, FP32, 9, None),
+        ],
+    ),
+    ids=str,
+)
+def test_the_triton_kernel_for_fp8_weights(build, architecture, block, dtype, m, experts):
+    assert_sound(*build(compiler.w8a16, architecture, None, block, dtype, m, experts), architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "layout"),
+    [
+        ("sm_90", "nvfp4", "fragment"),
+        ("sm_80", "fp8", "portable"),
+        ("sm_100", "nvfp4", "blocked"),
+        ("gfx950", "mxfp4", "aiter"),
+    ],
+)
+def test_embedding(build, architecture, format, layout):
+    assert_sound(*build(compiler.embedding, architecture, format, layout), architecture)

@@ -13,7 +13,7 @@ from fp4kit.dispatch import get_backend
 from fp4kit.kernels.fragment import cost_model
 from fp4kit.kernels.fragment.config import MmaTile, WgmmaConfig
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
-from tests.kernels.configs import ways
+from tests.kernels.configs import format_for, ways
 from tests.oracles import BLOCK, assert_gemm, rounded_activations, values_of
 from tests.samples import rows, weight
 
@@ -42,7 +42,7 @@ def columns_in_a_lap(tile):
 
 @pytest.fixture(params=["nvfp4", "mxfp4"])
 def format(request, tile):
-    return "nvfp4+fp8" if tile.has_corrections else request.param
+    return format_for(tile, request.param)
 
 
 @pytest.mark.parametrize(

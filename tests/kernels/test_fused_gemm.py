@@ -16,7 +16,7 @@ from fp4kit.reference.decode import Residual, Rms
 from fp4kit.reference.experts import GATINGS, GELU_TANH
 from tests.conftest import untested
 from tests.kernels.compiler import GPUS
-from tests.kernels.configs import ways
+from tests.kernels.configs import format_for, ways
 from tests.oracles import BLOCK, gated, relative_error, values_of
 from tests.samples import offsets_for, rows, stack, weight
 
@@ -25,11 +25,12 @@ ROUNDING = {BF16: 2.0**-8, FP16: 2.0**-11}
 KINDS = [("nvfp4", BF16, GATINGS["silu"]), ("mxfp4", BF16, GATINGS["gpt-oss"]), ("mxfp4", FP16, GELU_TANH)]
 TILES = [*heuristics.tiles_for(GPUS["sm_90"]), *cost_model.MMA_WIDE_TILES, *cost_model.WGMMA_FP8_TILES]
 # A tile of one strip gives way to a wider one.
-TILES = [tile for tile in TILES if tile.strips > 1]
+TILES = [tile for tile in (*TILES, *cost_model.WGMMA_W8A16_TILES) if tile.strips > 1]
 GROUPED_TILES = [
     *heuristics.grouped_tiles_for(GPUS["sm_90"]),
     *heuristics.GROUPED_MMA_TILES,
     heuristics.GROUPED_FP8_TILE,
+    *heuristics.GROUPED_W8A16_TILES,
 ]
 
 
@@ -37,7 +38,15 @@ def problem_for(tile, x, w):
     experts, n, k = (None, *w.shape)[-3:]
     act_quant = ActQuant("fp8" if tile.is_fp8 else None)
     return GemmProblem(
-        w._packed.format, x.dtype, len(x), n, k, experts, FRAGMENT, out_dtype=x.dtype, act_quant=act_quant
+        w._packed.format,
+        x.dtype,
+        len(x),
+        n,
+        k,
+        experts,
+        w._packed.layout,
+        out_dtype=x.dtype,
+        act_quant=act_quant,
     )
 
 
@@ -54,9 +63,7 @@ def assert_gate_of_plain_gemm(plan, gating, x, w, bias, *offsets, block_n=None):
     order = torch.arange(n, device=x.device)
     if block_n and not gating.is_interleaved:
         order = torch.cat([pair.flatten() for pair in order.view(2, -1).split(block_n // 2, 1)])
-        w = fp4kit.FP4Tensor.from_packed(
-            w.codes[order], w.scales[order], w.format, global_scale=w.global_scale
-        )
+        w = w._like(w.codes[order], w.scales[order], w.global_scale)
     plan.run(x, None, w._packed, bias[..., order].contiguous(), both, *offsets)
     exact = gated(both[:, order.argsort()], gating)
     torch.testing.assert_close(out.double(), exact, rtol=1.02 * ROUNDING[x.dtype], atol=1e-6)
@@ -66,7 +73,7 @@ def assert_gate_of_plain_gemm(plan, gating, x, w, bias, *offsets, block_n=None):
 def kinds_for(tiles):
     """Every tile pairs halves, and the tiles take turns at the rest."""
     return [
-        pytest.param(tile, *kind, id=f"{tile}-{kind[0]}")
+        pytest.param(tile, format_for(tile, kind[0]), *kind[1:], id=f"{tile}-{kind[0]}")
         for at, tile in enumerate(tiles)
         for kind in (KINDS[0], KINDS[1 + at % 2])
     ]

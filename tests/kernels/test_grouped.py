@@ -11,6 +11,7 @@ from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import GroupedWgmmaTile
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, max_m_tiles
 from tests.kernels.compiler import GPUS
+from tests.kernels.configs import format_for
 from tests.oracles import BLOCK, assert_grouped, values_of
 from tests.samples import offsets_for, rows, stack
 
@@ -19,7 +20,7 @@ TILES = list(
 )
 
 
-@pytest.fixture(params=TILES, ids=str)
+@pytest.fixture(params=[*TILES, *heuristics.GROUPED_W8A16_TILES], ids=str)
 def tile(request, fragment_gpu):
     if isinstance(request.param, GroupedWgmmaTile) and not DeviceInfo.of(fragment_gpu).has_wgmma:
         pytest.skip("needs Hopper")
@@ -38,6 +39,7 @@ def multiply(tile, x, w, offsets, bias=None):
 @pytest.mark.parametrize(("format", "dtype"), [("nvfp4", torch.bfloat16), ("mxfp4", torch.float16)], ids=str)
 def test_each_tile_on_awkward_groups(fragment_gpu, tile, format, dtype):
     """Every height to beyond a tile, several windows of experts, and a tail."""
+    format = format_for(tile, format)
     heights = [*range(0, tile.block_m + 18, 7), 0, 0, 5 * tile.block_m + 1]
     for counts, tail in (([1], 0), (heights, 3), ([0] * 127 + [2, 1] + [0] * 170 + [9], 0), ([0, 0], 700)):
         for n, k in ((1, BLOCK[format]), (2 * tile.block_n + 7, 4672 + BLOCK[format])):
@@ -48,7 +50,7 @@ def test_each_tile_on_awkward_groups(fragment_gpu, tile, format, dtype):
 
 
 def test_each_tile_repeats_on_a_full_gpu(fragment_gpu, tile, format):
-    counts = torch.randint(3 * tile.block_m, (24,)).tolist()
+    counts, format = torch.randint(3 * tile.block_m, (24,)).tolist(), format_for(tile, format)
     w, offsets = stack(24, 20 * tile.block_n, 1024, format, fragment_gpu), offsets_for(counts, fragment_gpu)
     x = rows(sum(counts), 1024, torch.bfloat16, fragment_gpu)
     first = multiply(tile, x, w, offsets)

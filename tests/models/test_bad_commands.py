@@ -125,6 +125,7 @@ def test_a_huge_prompt_is_refused_under_a_cap_on_memory():
 
 
 def test_a_text_is_tokenised_in_bounded_pieces():
+    pytest.importorskip("datasets")
     Path("text.txt").write_text("\u6f22" * 3_000_000, encoding="utf-8")
     tokenizer, lengths = tiny.tokenizer(), []
 
@@ -135,7 +136,7 @@ def test_a_text_is_tokenised_in_bounded_pieces():
             lengths.append(len(text))
             return tokenizer(text[:100_000], **options)
 
-    assert sum(map(len, texts.read_windows(Path("text.txt"), Watched(), 1 << 18, 512))) == 1 << 18
+    assert sum(map(len, texts.read_windows(texts.Source("text.txt"), Watched(), 1 << 18, 512))) == 1 << 18
     assert max(lengths) <= 1 << 19
 
 

@@ -11,7 +11,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.core.formats import FORMATS
 from fp4kit.dispatch import fused_ops, get_backend
-from fp4kit.models.calibration import batches, gptq, sequential
+from fp4kit.models.calibration import batches, block, gptq
 from fp4kit.reference.gptq import best_block
 from tests import tiny
 from tests.conftest import use_backend
@@ -147,14 +147,14 @@ ARCHITECTURES = {
 def test_each_layer_sees_what_it_would_in_both_whole_models(device, kind, monkeypatch):
     """A layer's input depends only on those before it, so the finished model shows what it should be."""
     model, tokens, seen = small(kind, **ARCHITECTURES[kind]).to(device), text(0, 2, 20), {}
-    original, input_of = copy.deepcopy(model), sequential._input_of
+    original, input_of = copy.deepcopy(model), block._input_of
     names = {layer: name for name, layer in model.named_modules()}
 
     def spy(layer, run):
         seen.setdefault(names[layer], []).append(x := input_of(layer, run))
         return x
 
-    monkeypatch.setattr(sequential, "_input_of", spy)
+    monkeypatch.setattr(block, "_input_of", spy)
     fp4kit.quantize_model(model, calibration=[tokens])
     assert len(seen) >= 6
     inputs = dict.fromkeys(["input_ids", *["decoder_input_ids"] * (kind == "t5")], tokens.to(device))
@@ -336,10 +336,11 @@ def test_a_model_on_the_host_visits_the_gpu_a_block_at_a_time(fragment_gpu):
     [
         ([], ValueError, "holds no tokens"),
         ([{"input_ids": text(0), "attention_mask": 0 * text(0)}], ValueError, "holds no tokens"),
-        ("some text", TypeError, "iterable of batches of tokens, got str"),
+        ("some text", TypeError, "iterable of texts or token batches, got str"),
         (7, TypeError, "got int"),
-        ([text(0), "some text"], TypeError, "batch 1 has text as its content; pass it through the tokenizer"),
-        ([{"text": "a"}], ValueError, "batch 0 has none of the model's arguments, only 'text'"),
+        ([text(0), "some text"], TypeError, "batch 1 has text as its content; give either texts or tokens"),
+        ([{"text": "a"}], TypeError, "holds text, so pass the model's tokenizer"),
+        ([{"ids": text(0)}], ValueError, "batch 0 has none of the model's arguments, only 'ids'"),
         ([(text(0), text(0))], TypeError, "has 2 tensors"),
         ([[[1, 2], [3]]], TypeError, "must have a tensor"),
         ([None], TypeError, "must have a tensor"),

@@ -272,7 +272,8 @@ def test_convert_carries_kv_scales_and_says_what_it_cannot():
     draft.tensors[f"{DOWN}.input_scale"].zero_()
     draft.make_fp8(Q, (0, 0), ())
     notes = run("convert", draft.write(IN), OUT).stderr
-    assert all(name in notes for name in (f"{K}.k_bias", f"{DOWN}.weight", f"{Q}.weight"))
+    assert all(name in notes for name in (f"{K}.k_bias", f"{DOWN}.weight"))
+    assert load_file(OUT / "model.safetensors")[f"{Q}.weight"].dtype == torch.float8_e4m3fn
     assert stated_in(OUT)["quantization_config"]["kv_cache_scheme"]["num_bits"] == 8
     run("convert", OUT, "back", "--dialect", MO)
     assert load_file("back/model.safetensors")[f"{K}.k_scale"] == 0.25

@@ -177,7 +177,7 @@ def test_a_layer_that_is_partly_dense_is_expanded_with_a_warning(name):
         key = stem + ".weight" * (name == QWEN)
         tensors[key] = golden_answers(name)[key]
 
-    with pytest.warns(UserWarning, match=f"not all FP4 of one kind: {LAYER}"):
+    with pytest.warns(UserWarning, match=f"not all quantised alike: {LAYER}"):
         model = fp4kit.load_model(changed(name, change))
     answers = golden_answers(name)
     assert len(experts_in(model)) == 1

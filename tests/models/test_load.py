@@ -149,13 +149,13 @@ def test_a_quantised_head(tmp_path, tied):
 
 
 @pytest.mark.parametrize("stored", ["model.embed_tokens", "lm_head"])
-def test_a_quantised_embedding_is_expanded_aloud(tmp_path, stored):
+def test_a_quantised_embedding_stays_packed_and_tied(tmp_path, stored):
     draft = Draft.of(MO, model=tiny.model(tie_word_embeddings=True))
     draft.clear("model.embed_tokens")
     draft.values[f"{stored}.weight"] = draft.values.pop("model.embed_tokens.weight")
     draft.make_fp4(stored)
-    with pytest.warns(UserWarning, match=f"expanded to torch.float32.*{stored}"):
-        assert_loads(draft.write(tmp_path), draft.reference())
+    model = assert_loads(draft.write(tmp_path), draft.reference(), 15)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
 
 
 def own_file_alone(draft):
@@ -242,8 +242,9 @@ def test_a_mixed_checkpoint(tmp_path):
         "fp8": {"format": "float-quantized", "targets": [Q], "weights": {**fp8, "strategy": "channel"}},
         "mx": {**mx, "targets": [r"re:.*0\.mlp\.down"], "input_activations": fp8},
     }
-    assert_loads(draft.write(tmp_path), draft.reference(), 12)
+    assert_loads(draft.write(tmp_path), draft.reference(), 13)
     layers = packed(fp4kit.load_model(tmp_path, activations="checkpoint"))
+    assert layers.pop(Q).activations is None
     assert (layers.pop(DOWN).activations, {each.activations for each in layers.values()}) == (
         "fp8",
         {"nvfp4"},
@@ -288,9 +289,11 @@ def test_hadamard_transforms_are_run(tmp_path, groups, sides):
     reference = with_rotations(draft, sides)
     draft.quant_config["ignore"].append(K)
     draft.quant_config["transform_config"] = {"config_groups": dict(zip("vu", groups, strict=False))}
-    model = assert_loads(draft.write(tmp_path / "in"), reference, 12)
+    # An FP8 layer that has a transform is expanded.
+    count = 12 + (sides(Q, None) == (1, 1))
+    model = assert_loads(draft.write(tmp_path / "in"), reference, count)
     fp4kit.save_model(copy.deepcopy(model), tmp_path / "out")
-    assert_loads(tmp_path / "out", reference, 12)
+    assert_loads(tmp_path / "out", reference, count)
 
 
 def test_a_dense_linear_with_embed_in_its_name_keeps_its_rotation(tmp_path):

@@ -244,6 +244,7 @@ def test_a_list_of_files_cannot_reach_outside_its_folder():
 def lossy():
     draft = Draft.of()
     draft.make_fp8(Q, (0, 0), ())
+    draft.tensors[f"{Q}.weight"] = draft.tensors[f"{Q}.weight"].float().to(torch.float8_e5m2)
     return fp4kit.load_model(source(draft))
 
 

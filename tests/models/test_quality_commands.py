@@ -19,6 +19,7 @@ from tests.drafts import Draft
 from tests.models.test_commands import IN, OUT, error_of, in_a_scratch_folder, run, source  # noqa: F401
 from tests.models.test_save import assert_same_weights
 
+pytest.importorskip("datasets")
 TEXT = Path("text.txt")
 WORDS = " ".join(f"the {number} of {number**2}" for number in range(80))
 EVAL = "eval", OUT, "--reference", IN, "--text", TEXT
@@ -68,9 +69,16 @@ def on_the_default_device(request):
     ("flags", "message"),
     [
         (("--calibration", "absent.txt"), "absent.txt does not exist"),
-        (("--calibration", IN), "is a folder"),
-        (("--calibration", "short.txt"), "too short: it ends on line 2 after 9 of 512 tokens"),
-        (("--calibration", "odd.jsonl"), r"line 1: has no 'text', 'prompt' or 'messages', only '[red]\x1b'"),
+        (("--calibration", TEXT, "--split", "test"), "is one file, which has no splits"),
+        (("--bits", 5.5), "go with --calibration"),
+        (("--calibration", TEXT, "--bits", 4), "bits must be from 4.5 to 16 with nvfp4, got 4"),
+        (("--calibration", TEXT, "--bits", 4.5, "--embeddings", "fp8"), "bits must be at least 6"),
+        (("--embeddings", "int8"), "embeddings must be 'mxfp4', 'nvfp4' or 'fp8', got 'int8'"),
+        (("--calibration", "short.txt"), "too short: it ends after 9 of 512 tokens"),
+        (
+            ("--calibration", "odd.jsonl"),
+            r"record 1: has no 'text', 'prompt' or 'messages', only '[red]\x1b'",
+        ),
         (("--calibration", TEXT, "--window", 257), "at most the model's 256 positions, got 257"),
         (("--window", 64), "go with --calibration"),
         (("--activations", "nvfp4"), "only --calibration can give"),
@@ -86,9 +94,9 @@ def test_quantize_refuses_before_it_loads(model, flags, message):
 @torch.no_grad()
 def test_eval_against_fp64(device, model):
     texts = WORDS[:70], WORDS[100:130], "a"
-    TEXT.write_text(json.dumps(texts))
+    Path("texts.json").write_text(json.dumps(texts))
     run("quantize", IN, OUT, "--device", "cpu", "--skip", "*.o_proj")
-    result = run(*EVAL, "--window", 50, "--dtype", "fp32", "--device", device, "--json")
+    result = run(*EVAL[:-1], "texts.json", "--window", 50, "--dtype", "fp32", "--device", device, "--json")
     report = json.loads(result.stdout)
     assert "gives only 101 of the 4096 tokens" in result.stderr
 
@@ -146,8 +154,8 @@ def test_eval_with_a_reference_that_does_not_fit(fragment_gpu, model, monkeypatc
 def test_eval_refuses_what_cannot_be_compared(model):
     Draft.dense(tiny.model(vocab_size=320)).write(OUT)
     assert "knows 320 tokens and the reference 288" in error_of(*EVAL)
-    TEXT.write_text(json.dumps(["a", "b"]))
-    assert "nothing to predict" in error_of("eval", IN, *EVAL[2:], "--tokens", 2)
+    Path("texts.json").write_text(json.dumps(["a", "b"]))
+    assert "nothing to predict" in error_of("eval", IN, *EVAL[2:-1], "texts.json", "--tokens", 2)
     tiny.transformers.BertModel(tiny.transformers.BertConfig(**tiny.SIZES)).save_pretrained("bert")
     assert "predict the next token of a text, got BertModel" in error_of("eval", "bert", *EVAL[2:])
 

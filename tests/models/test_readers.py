@@ -39,7 +39,7 @@ def assert_read_right(theirs, ours):
     """By the weights, since a random router magnifies rounding in the logits. The first call expands them."""
     architectures.logits(theirs)
     for name, weight in ours.named_parameters():
-        if isinstance(weight, FP4Tensor):
+        if isinstance(weight, (FP4Tensor, fp4kit.FP8Tensor)):
             owner = theirs.get_submodule(name.rpartition(".")[0])
             weight = weight.dequantize().mT if getattr(owner, "is_transposed", False) else weight.dequantize()
         torch.testing.assert_close(theirs.get_parameter(name).float(), weight.float(), rtol=2**-7, atol=0)

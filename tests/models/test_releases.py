@@ -17,7 +17,10 @@ from tests.models.test_readers import miniature
 from tests.models.test_save import assert_same_weights, stated_in
 from tests.oracles import assert_same, relative_error
 
-pytestmark = pytest.mark.filterwarnings("error:fp4kit. (expanded|.* has no use)", "ignore:fp4kit. (left|FP8)")
+pytestmark = pytest.mark.filterwarnings(
+    "error:fp4kit. (expanded|.* has no use)",
+    "ignore:fp4kit. (left|FP8|expanded.*wo_a.weight .DeepseekV4GroupedLinear)",
+)
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
 
 

@@ -49,7 +49,7 @@ def assert_same_weights(model, other):
     ours, theirs = (dict(each.named_parameters()) for each in (model, other))
     assert ours.keys() == theirs.keys()
     for name, weight in ours.items():
-        if not isinstance(weight, FP4Tensor):
+        if not isinstance(weight, (FP4Tensor, fp4kit.FP8Tensor)):
             assert_same(theirs[name], weight)
             continue
         assert theirs[name].rotation == weight.rotation

@@ -24,7 +24,7 @@ from tests.drafts import (
     hadamard,
     nvidias_llama_4,
 )
-from tests.vllm.answers import PROMPTS, SIXTEEN_BITS, assert_answers, assert_refuses, assert_serves
+from tests.vllm.answers import DTYPE, PROMPTS, SIXTEEN_BITS, assert_answers, assert_refuses, assert_serves
 
 pytestmark = pytest.mark.filterwarnings("ignore:fp4kit")
 IS_OLD = Version(importlib.metadata.version("vllm")) < Version("0.36")
@@ -97,6 +97,24 @@ def test_fp8_layers_and_the_kv_cache_stay_with_vllm(engine, tmp_path):
     methods = run.ranks[0]["methods"]
     counts = [methods[name] for name in ("CompressedTensorsLinearMethod", "CompressedTensorsKVCacheMethod")]
     assert (counts, methods["Fp4kitLinearMethod"]) == ([1, 2], 7)
+
+
+@pytest.mark.parametrize(
+    ("dialect", "embeddings", "is_tied"),
+    [(CT, "fp8", True), (CT, "nvfp4", False), (MO, "fp8", True), (MO, "mxfp4", True)],
+)
+def test_a_packed_embedding_is_dequantised(engine, tmp_path, dialect, embeddings, is_tied):
+    model = fp4kit.quantize_model(tiny.model(tie_word_embeddings=is_tied), embeddings=embeddings)
+    fp4kit.save_model(model, tmp_path, dialect=dialect)
+    assert_answers(engine("run", tmp_path, PROMPTS, dtype=DTYPE), model.float())
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="vLLM has FP8 kernels only for GPUs")
+@pytest.mark.parametrize(("dialect", "kind"), [(CT, "llama"), (MO, "llama"), (CT, "qwen3_moe")])
+def test_a_budgets_fp8_layers(engine, tmp_path, dialect, kind):
+    model = fp4kit.quantize_model(tiny.mixture(kind), calibration=[tiny.TOKENS], bits=7.5)
+    fp4kit.save_model(model, tmp_path, dialect=dialect)
+    assert_answers(engine("run", tmp_path, PROMPTS, dtype="bfloat16"), model.float(), "bfloat16")
 
 
 def test_amds_gpt_oss(engine, tmp_path):

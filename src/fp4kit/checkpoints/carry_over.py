@@ -17,7 +17,7 @@ from fp4kit.core.activations import ACTIVATIONS
 def activations_of(entry: Entry) -> str | None:
     """Returns the entry's activation format, or None if fp4kit lacks it or its scale is unusable."""
     kind = entry.scheme.activations if entry.scheme else None
-    if kind == "nvfp4":
+    if entry.scheme and entry.scheme.has_input_scale:
         with contextlib.suppress(CheckpointError):
             return None if entry.read_input_scale() is None else kind
         return None
@@ -40,7 +40,9 @@ def changes(checkpoint: Checkpoint) -> dict[str, list[str]]:
     """Returns each change that converting makes, with the names of the tensors that it affects."""
     entries, kept = checkpoint.entries.values(), {entry.name for entry in cache_scales(checkpoint)}
     found: dict[str, Sequence[Entry]] = {
-        "FP8 weights are written dense": [entry for entry in entries if entry.storage == FP8],
+        "FP8 weights in E5M2, or under a rotation, are written dense": [
+            entry for entry in entries if entry.storage == FP8 and not entry.scheme
+        ],
         "activations become 16-bit, as their kind is unknown or their scale is missing": [
             entry for entry in entries if entry.scheme and entry.scheme.activations != activations_of(entry)
         ],

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from fp4kit.checkpoints.errors import CheckpointError
-from fp4kit.checkpoints.weights import Entry
+from fp4kit.checkpoints.weights import Entry, dense
 from fp4kit.reference.experts import split_gate_up
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 # Names for the gate, up and down projections. The second set is Mixtral's, which llm-compressor renames to
 # the first.
@@ -68,7 +68,7 @@ class SeparateExperts:
         return 1 + max(index for index, _, _ in self.members)
 
     @property
-    def has_fp4(self) -> bool:
+    def is_packed(self) -> bool:
         return any(entry.scheme for entry in self.members.values())
 
     @property
@@ -123,16 +123,12 @@ class SeparateExperts:
         return [each for roles in layout.values() for each in self._of(roles, "weight", self.count)]
 
     def stacked(self, is_interleaved: bool, has_gate: bool = True) -> list[Entry]:
-        """Returns the stacked entries. A stack is FP4 if its members share a scheme, else dense."""
+        """Returns the stacked entries. A stack is packed if its members share a scheme, else dense."""
         return [
             _stack(f"{self.layer}.{stack}{_ENDINGS[part]}", self._of(roles, part, self.count), is_interleaved)
             for stack, roles in self._layout(has_gate).items()
             for part in self._parts
         ]
-
-
-def dense(tensor: Tensor) -> Tensor:
-    return tensor.dequantize() if isinstance(tensor, FP4Tensor) else tensor
 
 
 def _stack(name: str, experts: list[list[Entry]], is_interleaved: bool) -> Entry:
@@ -164,13 +160,9 @@ def _stack(name: str, experts: list[list[Entry]], is_interleaved: bool) -> Entry
             global_scale = joined(lambda each: each.global_scale.expand(len(each), 1), tensors)
             if (global_scale == global_scale[:, :1]).all():
                 global_scale = global_scale[:, :1]
-        parts = (
-            joined(lambda each: each.codes, tensors),
-            joined(lambda each: each.scales, tensors),
-            scheme.format,
-        )
-        return FP4Tensor.from_packed(
-            *parts, global_scale=global_scale, rotation=scheme.fused_rotation, dtype=tensors[0][0].dtype
+        like: Any = tensors[0][0]
+        return like._like(
+            joined(lambda each: each.codes, tensors), joined(lambda each: each.scales, tensors), global_scale
         )
 
     stated = scheme if len(schemes) == 1 else dataclasses.replace(scheme, activations="ambiguously stated")
@@ -178,7 +170,7 @@ def _stack(name: str, experts: list[list[Entry]], is_interleaved: bool) -> Entry
         name,
         first.file,
         shape,
-        scheme.format,
+        first.storage,
         nbytes,
         read,
         stated,
@@ -205,7 +197,7 @@ def is_stack(entry: Entry) -> bool:
 
 
 def separated(entries: Sequence[Entry], style: Style) -> list[Entry]:
-    """Returns the entries with each FP4 stack, and its biases, split into a tensor for each expert."""
+    """Returns the entries with each packed stack, and its biases, split into a tensor for each expert."""
     stacks = {entry.name for entry in entries if entry.scheme and is_stack(entry)}
     # A stack's members come one after another, so it is read once.
     read = functools.lru_cache(1)(lambda reader: reader())
@@ -232,17 +224,10 @@ def _members(stack: Entry, style: Style, read: Callable[[Callable[[], Tensor]], 
             )
             return matrix.clone(memory_format=torch.contiguous_format)
 
-        if not isinstance(tensor := read(stack.read), FP4Tensor):
+        if not isinstance(tensor := read(stack.read), QuantizedTensor):
             return cut(tensor)
         scale = None if tensor.global_scale is None else cut(tensor.global_scale.expand(count, rows, 1))
-        return FP4Tensor.from_packed(
-            cut(tensor.codes),
-            cut(tensor.scales),
-            tensor.format,
-            global_scale=scale,
-            rotation=tensor.rotation,
-            dtype=tensor.dtype,
-        )
+        return tensor._like(cut(tensor.codes), cut(tensor.scales), scale)
 
     def read_input_scale(index: int) -> Tensor | None:
         return None if (scales := stack.read_input_scale()) is None else scales.expand(count)[index]

@@ -41,8 +41,8 @@ def load_tensors(path: str | os.PathLike[str]) -> dict[str, Tensor]:
     for entry in open_checkpoint(path, tensors_only=True).entries.values():
         if entry.scheme and entry.scheme.has_unfused_rotations:
             raise entry.error("has a Hadamard transform that an FP4Tensor cannot carry; load_model runs it")
-        tensors[entry.name] = entry.read()
-        if (scale := entry.read_input_scale()) is not None:
+        tensors[entry.name] = (entry if entry.is_fp4 else entry.expanded()).read()
+        if entry.is_fp4 and (scale := entry.read_input_scale()) is not None:
             tensors[f"{entry.layer}.input_scale"] = scale
     return tensors
 
@@ -101,7 +101,7 @@ def open_checkpoint(
     )
     checkpoint = _build_checkpoint(place, dialect, headers, index, config, dtype, headers_only)
     for entry in checkpoint.entries.values():
-        if without_fp4 and entry.scheme:
+        if without_fp4 and entry.is_fp4:
             raise entry.error(f"is already quantised ({entry.storage}); start from the original")
     return checkpoint
 
@@ -225,7 +225,7 @@ def _plain_entries(pool: Pool, weights: list[Entry], dialect: Dialect) -> Iterat
 def summarise(checkpoint: Checkpoint) -> dict[str, Any]:
     """Describes a checkpoint from its headers, as `fp4kit inspect --json` prints it."""
     entries = list(checkpoint.entries.values())
-    schemes = [entry.scheme for entry in entries if entry.scheme]
+    schemes = [entry.scheme for entry in entries if entry.scheme and entry.is_fp4]
     by_storage: dict[str, list[Entry]] = {}
     for entry in entries:
         by_storage.setdefault(entry.storage, []).append(entry)

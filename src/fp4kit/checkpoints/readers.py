@@ -70,10 +70,11 @@ def mixed_set_warning(formats: Mapping[str, str | None]) -> str | None:
 TRANSFORMERS, VLLM = "transformers", "vLLM"
 # These mistakes are made by vLLM's own kernels, and not by its loaders.
 _SKIP_ROTATION, _KEEP_ONE_SCALE = "skip the experts' Hadamard rotation", "keep only one of the global scales"
+_RAW_EMBEDDING = "take the embedding's codes for its values"
 
 
 def remedy(mistake: str) -> str:
-    has_plugin = mistake.startswith((_SKIP_ROTATION, _KEEP_ONE_SCALE))
+    has_plugin = mistake.startswith((_SKIP_ROTATION, _KEEP_ONE_SCALE, _RAW_EMBEDDING))
     return "use fp4kit.load_model" + " or --quantization fp4kit" * has_plugin
 
 
@@ -90,13 +91,17 @@ def architecture_misreadings(
     return {}
 
 
-def scheme_misreadings(schemes: Mapping[str, Scheme], global_scales: Mapping[str, float]) -> dict[str, str]:
+def scheme_misreadings(
+    schemes: Mapping[str, Scheme], global_scales: Mapping[str, float], has_packed_embedding: bool
+) -> dict[str, str]:
     """Returns each reader's mistake, given each layer's scheme and global scale."""
     found = {}
     if rotated := [layer for layer, scheme in schemes.items() if scheme.is_rotated]:
         found[TRANSFORMERS] = "skip the Hadamard rotation"
     sets = fused_sets_among(global_scales)
-    if any(map(is_expert, rotated)):
+    if has_packed_embedding:
+        found[VLLM] = _RAW_EMBEDDING
+    elif any(map(is_expert, rotated)):
         found[VLLM] = _SKIP_ROTATION
     elif unequal := [members for members in sets if len({global_scales[each] for each in members}) > 1]:
         found[VLLM] = f"{_KEEP_ONE_SCALE} of {describe_fused_sets(unequal)}"

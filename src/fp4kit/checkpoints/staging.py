@@ -4,6 +4,7 @@ Replacing a checkpoint takes many renames, so the hidden folder records their pr
 
     new/      the new checkpoint, while it is written
     scratch/  the writer's temporary files
+    resume/   what an unfinished write has computed, which stays until a write succeeds
     old/      the old checkpoint's files, on their way out
     aside/    other files that are in the way, which are kept
     ready/    `new`, renamed once the way is clear
@@ -30,7 +31,7 @@ from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.errors import CheckpointError, abbreviate
 from fp4kit.checkpoints.headers import Reader
 
-PARTIAL, SCRATCH = ".fp4kit-partial", "scratch"
+PARTIAL, SCRATCH, RESUME = ".fp4kit-partial", "scratch", "resume"
 
 Move = tuple[Path, Path]
 
@@ -98,12 +99,14 @@ def staged(path: Path, overwrite: bool) -> Iterator[Path]:
         else:
             new.rename(target)
         _sync(target.parent)
+        shutil.rmtree(work / RESUME, ignore_errors=True)
     finally:
         try:
             _recover(target, work)
         finally:
             lock.release()
-        shutil.rmtree(work, ignore_errors=True)
+        if not _files_in(work / RESUME):
+            shutil.rmtree(work, ignore_errors=True)
 
 
 def _replace(target: Path, work: Path) -> None:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,19 @@ from fp4kit.checkpoints.headers import Stored
 from fp4kit.checkpoints.sources import Folder
 from fp4kit.core import checks
 from fp4kit.core.activations import ROTATIONS
-from fp4kit.core.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, Format
-from fp4kit.tensor import FP4Tensor
+from fp4kit.core.formats import FORMATS, FP32_MAX, FP32_MIN_NORMAL, MXFP4, MXFP8, Format, fp8_format
+from fp4kit.tensor import FP4Tensor, QuantizedTensor, from_parts
 
 FP8 = "fp8"
+# Activations in FP8 under a stored scale. fp4kit does not run them, but keeps them for an FP8 layer.
+STATIC_FP8 = "static float8 (tensor)"
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a layer with an FP4 weight should run: its format, activations and rotations."""
+    """How a layer with a packed weight should run: its format, activations and rotations."""
 
+    # As `formats.stored_format` takes it, so FP8's says what shares a scale.
     format: str
     # "nvfp4" (always with a stored input scale), "mxfp4", "fp8", or a description of a kind that fp4kit
     # lacks.
@@ -37,6 +40,14 @@ class Scheme:
     # The sizes of the block Hadamard rotations that must be run before and after the GEMM.
     input_rotation: int | None = None
     output_rotation: int | None = None
+
+    @property
+    def is_fp4(self) -> bool:
+        return self.format in FORMATS
+
+    @property
+    def has_input_scale(self) -> bool:
+        return self.activations == "nvfp4" or (self.activations == STATIC_FP8 and not self.is_fp4)
 
     @property
     def is_rotated(self) -> bool:
@@ -50,6 +61,10 @@ class Scheme:
     @property
     def has_unfused_rotations(self) -> bool:
         return self.output_rotation is not None or self.input_rotation != self.fused_rotation
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
 
 
 def _no_input_scale() -> None:
@@ -67,7 +82,7 @@ class Entry:
     storage: str
     # Its size in the file, scales included.
     nbytes: int
-    # Returns the tensor on the CPU. It is an FP4Tensor exactly when the entry has a scheme.
+    # Returns the tensor on the CPU. It is packed exactly when the entry has a scheme.
     read: Callable[[], Tensor]
     scheme: Scheme | None = None
     # Returns an fp32 multiplier, or None if the file has no scale or a placeholder of zero.
@@ -86,8 +101,16 @@ class Entry:
         return self.storage in (*FORMATS, FP8)
 
     @property
+    def is_fp4(self) -> bool:
+        return self.storage in FORMATS
+
+    @property
     def is_layer_weight(self) -> bool:
         return self.name.endswith(".weight") and len(self.shape) == 2
+
+    def expanded(self) -> Entry:
+        """Returns the entry as one that reads dense."""
+        return replace(self, scheme=None, read=lambda: dense(self.read())) if self.scheme else self
 
     def error(self, cause: str) -> CheckpointError:
         return CheckpointError(cause, self.file, self.name)
@@ -104,7 +127,7 @@ class Checkpoint:
     files: list[Path]
     # config.json without its quantisation config.
     config: dict[str, Any]
-    # The dtype that its FP4 weights report, and that its FP8 weights are dequantised to.
+    # The dtype that its packed weights report.
     dtype: torch.dtype
     # Whether it has per-tensor FP8 scales for the KV cache.
     has_fp8_cache: bool
@@ -238,9 +261,18 @@ def fp4_entry(
 
 
 def fp8_entry(
-    name: str, dtype: torch.dtype, values: Stored, scales: Stored, blocks: Collection[tuple[int, int]] = ()
+    name: str,
+    dtype: torch.dtype,
+    values: Stored,
+    scales: Stored,
+    blocks: Collection[tuple[int, int]] = (),
+    activations: str | None = None,
+    input_scale: Stored | None = None,
 ) -> Entry:
-    """Builds the entry of an FP8 weight, which reads as dense. Scales are per tensor, row or block."""
+    """Builds the entry of an FP8 weight, with scales for the tensor, its rows or its blocks.
+
+    `blocks` are the sizes that the config states. E5M2, which no writable dialect has, reads as dense.
+    """
     values.expect_dtype(*FP8_DTYPES)
     scales.expect_dtype(*FLOAT_DTYPES, *SCALE_DTYPES["e8m0"])
     if len(values.shape) != 2 or 0 in values.shape:
@@ -248,24 +280,34 @@ def fp8_entry(
     n, k = values.shape
     # ModelOpt gives block scales the shape [rows, 1, columns, 1].
     grid = (scales.shape[0] if scales.shape else 1, math.prod(scales.shape[1:]))
-    candidates = [(n, k), (1, k), *blocks, (1, MXFP4.block_size), (FP8_BLOCK, FP8_BLOCK)]
-    fitting = [(down, across) for down, across in candidates if (-(-n // down), -(-k // across)) == grid]
+    # A weight that is smaller than one block still belongs with the others.
+    stated = blocks if len(scales.shape) > 1 else ()
+    candidates = [*stated, (0, 0), (1, 0), *blocks, (1, MXFP8.block_size), (FP8_BLOCK, FP8_BLOCK)]
+    fitting = [each for each in candidates if (-(-n // (each[0] or n)), -(-k // (each[1] or k))) == grid]
     if not fitting:
         raise scales.error(
             f"has shape {list(scales.shape)}, which matches no block size for an FP8 weight of {[n, k]}"
         )
-    down, across = fitting[0]
+    is_e8m0, is_e4m3 = scales.dtype not in FLOAT_DTYPES, values.dtype == "F8_E4M3"
+    format = MXFP8 if is_e8m0 and (1, MXFP8.block_size) in fitting else fp8_format(*fitting[0])
 
     def read() -> Tensor:
         factors = scales.read().reshape(grid)
-        factors = (
-            factors.float()
-            if scales.dtype in FLOAT_DTYPES
-            else MXFP4.decode_scales(factors.view(torch.uint8))
-        )
+        factors = MXFP4.decode_scales(factors.view(torch.uint8)) if is_e8m0 else factors.float()
         if not factors.isfinite().all():
             raise scales.error("holds a NaN or infinite scale")
-        spread = factors[torch.arange(n) // down][:, torch.arange(k) // across]
-        return values.read().float().mul_(spread).to(dtype)
+        factors = factors[torch.arange(n) // (format.block_rows or n)]
+        if not is_e4m3:
+            return (
+                values.read().float().mul_(factors[:, torch.arange(k) // (format.block_size or k)]).to(dtype)
+            )
+        try:
+            return from_parts(format, values.read(), factors, None, None, dtype)
+        except CheckpointError:
+            raise
+        except ValueError as error:
+            raise values.error(f"cannot be used: its {error}") from None
 
-    return Entry(name, values.file, (n, k), FP8, values.nbytes + scales.nbytes, read)
+    nbytes = sum(part.nbytes for part in (values, scales, input_scale) if part)
+    scheme = Scheme(format.name, STATIC_FP8 if input_scale else activations) if is_e4m3 else None
+    return Entry(name, values.file, (n, k), FP8, nbytes, read, scheme, input_scale_reader(input_scale))

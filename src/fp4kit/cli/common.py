@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import time
 import warnings
@@ -14,7 +15,14 @@ from typing import Any
 import torch
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Table
 from rich.text import Text
 from typer.core import TyperCommand, TyperGroup
@@ -53,7 +61,15 @@ REDRAW_SECONDS = 0.1
 def progress_bar() -> Progress:
     """Returns a progress bar that redraws only when told to, since a redraw thread would disturb timings."""
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    return Progress(*columns, console=Console(stderr=True), auto_refresh=False)
+    # One step of calibration can take minutes, so the estimate covers all the steps so far.
+    return Progress(
+        *columns,
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=Console(stderr=True),
+        auto_refresh=False,
+        speed_estimate_period=math.inf,
+    )
 
 
 @contextlib.contextmanager

@@ -36,12 +36,12 @@ REFERENCE_SHARE = 0.7
 def eval(
     model: options.Model,
     reference: Annotated[str, typer.Option(metavar="ORIGINAL", help="The model that it was made from.")],
-    text: Annotated[
-        Path, typer.Option(metavar="FILE", help="Plain text, JSON or JSON Lines, gzipped or not.")
-    ],
+    text: Annotated[str, typer.Option(metavar="DATA", help=f"The text: {options.DATA}")],
     tokens: options.Tokens = 4096,
     window: options.Window = None,
     field: options.Field = None,
+    split: options.Split = None,
+    subset: options.Subset = None,
     worst: Annotated[int, typer.Option(min=0, metavar="N", help="How many layers the table lists.")] = 10,
     activations: options.Activations = None,
     dtype: Annotated[
@@ -65,8 +65,8 @@ def eval(
     chosen = options.dtype_named(dtype) if dtype else torch.float32 if target.type == "cpu" else None
     check_activations(activations)
     options.check_outputs(None, plot, overwrite)
-    texts.check_readable(text)
     require_transformers("fp4kit eval")
+    data = texts.Source(text, split, subset, texts.FOR_EVALUATION)
     quantised = open_checkpoint(model, revision, dtype=chosen)
     original = open_checkpoint(reference, dtype=quantised.dtype)
 
@@ -77,7 +77,7 @@ def eval(
     _check_comparable(skeleton, other)
     holder = original if chat.has_tokenizer(original) else quantised
     tokenizer = chat.load_tokenizer(holder, other.config, trust_remote_code)
-    windows = texts.read_windows(text, tokenizer, tokens, texts.window_for(skeleton, window), field)
+    windows = texts.read_windows(data, tokenizer, tokens, texts.window_for(skeleton, window), field)
     chat.check_token_id(max(map(max, windows)), skeleton)
     if all(len(each) < 2 for each in windows):
         raise ValueError(f"{text} has no text of more than one token, so there is nothing to predict")
@@ -104,7 +104,7 @@ def eval(
         given = {
             "model": model,
             "reference": reference,
-            "text": str(text),
+            "text": text,
             "windows": len(windows),
             **setting,
         }

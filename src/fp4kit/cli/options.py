@@ -39,8 +39,13 @@ Window = Annotated[
     int | None, typer.Option(min=2, metavar="N", help=f"The most tokens in one sequence. Default: {WINDOW}.")
 ]
 Field = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The records' field. Default: messages, text or prompt.")
+    str | None, typer.Option(metavar="NAME", help="The records' field. By default it is found by its name.")
 ]
+DATA = "a file, a folder, or a dataset on the Hugging Face Hub."
+Split = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The dataset's split, such as train or test.")
+]
+Subset = Annotated[str | None, typer.Option(metavar="NAME", help="The dataset's subset, if it has several.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import datetime
 import json
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from fp4kit.bench.trials import Outcome
 from fp4kit.cli.common import plain_table, printable
 from fp4kit.cli.options import DTYPE_NAMES
 from fp4kit.core.environment import describe
+from fp4kit.core.formats import WEIGHT_FORMATS
 from fp4kit.models.selection import by_reason
 
 # --- Benchmarks as tables
@@ -231,6 +233,7 @@ def show_checkpoint(summary: dict[str, Any], as_json: bool, with_tensors: bool =
         "rotation": ", ".join(f"Hadamard blocks of {size}" for size in summary["rotations"]),
         "KV cache": summary["has_kv_cache_scales"] and "has scales",
         "files": str(len(summary["files"])),
+        "chosen for FP8": _by_projection(summary.get("chosen_for_fp8", ())),
         "left dense": by_reason(summary.get("left_dense", {}), "\n"),
     }
     grid = Table.grid(padding=(0, 2))
@@ -247,9 +250,27 @@ def show_checkpoint(summary: dict[str, Any], as_json: bool, with_tensors: bool =
             for each in summary["tensors"]
         ]
         console.print(plain_table(("tensor", "stored as", "shape", "size"), rows), "")
-    kinds = {**summary["storage"], "total": summary["total"]}
+    packed = [each for name, each in summary["storage"].items() if name in WEIGHT_FORMATS]
+    together = (
+        {"all quantised": {key: sum(each[key] for each in packed) for key in packed[0]}}
+        if len(packed) > 1
+        else {}
+    )
+    kinds = {**summary["storage"], **together, "total": summary["total"]}
     headings = ("stored as", "tensors", "parameters", "size", "bits each")
     console.print(plain_table(headings, [(name, *_size_cells(totals)) for name, totals in kinds.items()]))
+
+
+def _by_projection(layers: Iterable[str]) -> str:
+    """Lists layers with those that differ only in their block on one line, as "layers.{0, 3}.down_proj"."""
+    blocks: dict[tuple[str, str], list[str]] = {}
+    for layer in layers:
+        before, number, after = (*re.split(r"(?<=\.)(\d+)(?=\.)", layer, maxsplit=1), "", "")[:3]
+        blocks.setdefault((before, after), []).append(number)
+    return "\n".join(
+        before + (numbers[0] if len(numbers) == 1 else f"{{{', '.join(numbers)}}}") + after
+        for (before, after), numbers in blocks.items()
+    )
 
 
 def _size_cells(totals: dict[str, int]) -> tuple[str, ...]:

@@ -48,7 +48,7 @@ class ActQuant(NamedTuple):
     def k_multiple(self, format: str) -> int:
         """Returns what K must be a multiple of, for a weight in `format`."""
         blocks = (FORMATS[name].block_size for name in (format, self.format) if name in FORMATS)
-        return max(self.rotation or 1, *blocks)
+        return max((self.rotation or 1, *blocks))
 
     def result_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Returns x's dtype in the GEMM. bf16 holds quantised values exactly, row scale aside."""

@@ -81,7 +81,7 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
 
 
 def whole_blocks(k: int, format: Format) -> None:
-    if k % format.block_size:
+    if not format.is_fp8 and k % format.block_size:
         raise ValueError(
             f"K must be a multiple of {format.name}'s block size {format.block_size}, got K = {k}"
         )
@@ -159,6 +159,18 @@ def global_scale(
         raise ValueError(f"global_scale must broadcast to {list(rows)}, got shape {list(value.shape)}")
     value = value.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
     return value.to(device, non_blocking=device.type == "cuda")
+
+
+def finite_fp8(codes: Tensor, name: str) -> None:
+    """Requires E4M3 bytes with no NaN, which the fast decoders would read as 480. This syncs on a GPU."""
+    if (
+        codes.numel()
+        and not codes.is_meta
+        and bool((codes.max() == 0xFF) | (codes.view(torch.int8).max() == 0x7F))
+    ):
+        raise ValueError(
+            f"{name} must be finite, got {int((codes & 0x7F == 0x7F).count_nonzero())} that are NaN"
+        )
 
 
 def portable_parts(

@@ -1,8 +1,10 @@
-"""The MXFP4 and NVFP4 formats, and torch codecs for their elements and scales."""
+"""The MXFP4, NVFP4 and FP8 formats, and torch codecs for their elements and scales."""
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -29,6 +31,8 @@ FP32_MIN_NORMAL = torch.finfo(torch.float32).tiny
 class Format:
     """An FP4 format: E2M1 elements in blocks along K, with a one-byte scale for each block."""
 
+    is_fp8: ClassVar[bool] = False
+
     name: str
     block_size: int
     scale_type: str
@@ -50,6 +54,13 @@ class Format:
     def decode_scales(self, scales: Tensor) -> Tensor:
         """Converts scale bytes to fp32."""
         return scales.view(self.scale_dtype).float()
+
+    def row_widths(self, k: int) -> tuple[int, int]:
+        """Returns the bytes of codes and the number of scales in a row of K elements."""
+        return k // 2, k // self.block_size
+
+    def row_bytes(self, k: int) -> int:
+        return sum(self.row_widths(k))
 
 
 MXFP4 = Format(
@@ -77,10 +88,50 @@ RESIDUAL = replace(NVFP4, name="nvfp4+fp8", has_corrections=True)
 STORED_FORMATS = {**FORMATS, RESIDUAL.name: RESIDUAL}
 
 
-def format_named(name: object, argument: str = "format") -> Format:
-    if not isinstance(name, str) or name not in FORMATS:
-        raise ValueError(f"{argument} must be 'mxfp4' or 'nvfp4', got {name!r}")
-    return FORMATS[name]
+@dataclass(frozen=True, eq=False, repr=False)
+class Fp8Format(Format):
+    """E4M3 elements, with a scale for each block of `block_rows` by `block_size`. A side of 0 spans all.
+
+    In memory each row has its own fp32 copy of its scales, so rows can be split, stacked and looked up.
+    """
+
+    is_fp8: ClassVar[bool] = True
+
+    block_rows: int = 1
+
+    def row_widths(self, k: int) -> tuple[int, int]:
+        return k, -(-k // self.block_size) if self.block_size else 1
+
+    def row_bytes(self, k: int) -> int:
+        return k + 4 * self.row_widths(k)[1]
+
+
+_FP8_NAMES = {(1, 0): "fp8", (0, 0): "fp8-tensor"}
+
+
+@functools.cache
+def fp8_format(rows: int, columns: int, /) -> Fp8Format:
+    name = _FP8_NAMES.get((rows, columns), f"fp8-{rows}x{columns}")
+    return Fp8Format(name, columns, "fp32", 0, False, ("search",), "search", block_rows=rows)
+
+
+# fp4kit itself quantises to the first, which has a scale for each row.
+FP8, FP8_PER_TENSOR = (fp8_format(*block) for block in _FP8_NAMES)
+MXFP8 = replace(fp8_format(1, MXFP4.block_size), name="mxfp8", scale_type="e8m0")
+WEIGHT_FORMATS: dict[str, Format] = {**FORMATS, FP8.name: FP8}
+_NAMED: dict[str, Format] = {**STORED_FORMATS, **{each.name: each for each in (FP8, FP8_PER_TENSOR, MXFP8)}}
+
+
+def stored_format(name: str) -> Format:
+    """Returns the format that has this name, which for FP8 may give the blocks, as in "fp8-128x128"."""
+    return _NAMED.get(name) or fp8_format(*map(int, name.removeprefix("fp8-").split("x")))
+
+
+def format_named(name: object, argument: str = "format", known: dict[str, Format] = FORMATS) -> Format:
+    if not isinstance(name, str) or name not in known:
+        *first, last = map(repr, known)
+        raise ValueError(f"{argument} must be {', '.join(first)} or {last}, got {name!r}")
+    return known[name]
 
 
 def _e2m1_steps(magnitude: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,14 +168,14 @@ def encode_e4m3(scales: Tensor) -> Tensor:
     return scales.clamp(E4M3_MIN, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def encode_corrections(errors: Tensor) -> Tensor:
+def encode_fp8(values: Tensor) -> Tensor:
     """Encodes signed fp32 as the nearest E4M3 byte, saturating. NaN and minus zero become zero."""
-    errors = errors.nan_to_num(nan=0.0).clamp_(-E4M3_MAX, E4M3_MAX).add_(0.0)
-    return errors.to(torch.float8_e4m3fn).view(torch.uint8)
+    values = values.nan_to_num(nan=0.0).clamp_(-E4M3_MAX, E4M3_MAX).add_(0.0)
+    return values.to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-def decode_corrections(corrections: Tensor) -> Tensor:
-    return corrections.view(torch.float8_e4m3fn).float()
+def decode_fp8(codes: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float()
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:

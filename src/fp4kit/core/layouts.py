@@ -119,7 +119,8 @@ class TiledLayout(Layout):
 
     def storage_shapes(self, shape: Shape, format: Format) -> tuple[Shape, Shape]:
         *rows, k = shape
-        return self.codes.padded((*rows, k // 2)), self.scales.padded((*rows, k // format.block_size))
+        code_bytes, scales = format.row_widths(k)
+        return self.codes.padded((*rows, code_bytes)), self.scales.padded((*rows, scales))
 
     def from_portable(self, codes: Tensor, scales: Tensor, format: Format) -> tuple[Tensor, Tensor]:
         return self.codes.tile(codes), self.scales.tile(scales)

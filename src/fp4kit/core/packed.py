@@ -41,7 +41,7 @@ class Packed:
     shape: tuple[int, ...]
     codes: Tensor
     scales: Tensor
-    # fp32: one element, one for each matrix, or one for each row. None for MXFP4.
+    # fp32: one element, one for each matrix, or one for each row. Only NVFP4 has it.
     global_scale: Tensor | None
     # uint8: each row's largest scale byte among its non-zero blocks. MXFP4 has it in any fast layout,
     # and NVFP4 in the fragment layout.
@@ -77,6 +77,11 @@ class Packed:
     @property
     def device(self) -> torch.device:
         return self.codes.device
+
+    @property
+    def outer_scale(self) -> Tensor | None:
+        """The factor that is constant along K, and so goes in a GEMM's epilogue."""
+        return self.global_scale if self.format.block_size else self.scales
 
     def with_parts(self, change: Callable[[Tensor], Tensor]) -> Packed:
         """Returns a copy with `change` applied to each tensor, largest first."""
@@ -130,10 +135,10 @@ def as_matrices(shape: tuple[int, ...]) -> tuple[int, int, int]:
 
 
 def global_scale_strides(stack: Packed) -> tuple[int, int]:
-    """Returns the global scale's strides between matrices and between rows, for a stack [matrices, N, K]."""
-    if stack.global_scale is None:
+    """Returns the outer scale's strides between matrices and between rows, for a stack [matrices, N, K]."""
+    if (scale := stack.outer_scale) is None:
         return 0, 0
-    *_, matrices, rows, _ = (1, 1, 1, *stack.global_scale.shape)
+    *_, matrices, rows, _ = (1, 1, 1, *scale.shape)
     return rows * (matrices > 1), int(rows > 1)
 
 

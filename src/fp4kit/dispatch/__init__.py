@@ -16,6 +16,7 @@ from fp4kit.dispatch.packing import (
     drop_clipped,
     fake_quantize,
     from_portable,
+    gather_rows,
     quantize,
     to_portable,
 )
@@ -32,6 +33,7 @@ __all__ = [
     "drop_clipped",
     "fake_quantize",
     "from_portable",
+    "gather_rows",
     "get_backend",
     "grouped_input_gradient",
     "grouped_linear",

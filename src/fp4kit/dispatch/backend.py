@@ -54,7 +54,7 @@ class Plan(NamedTuple):
     takes_any_rank: bool = False
     # What these kernels need of the weight's scales.
     exact_dtype: ExactDtype = ExactDtype.UNKNOWN
-    # Whether x is FP8 and the weight is rounded to match, as in `reference.round_weight_to_fp8`.
+    # Whether x is FP8 and an FP4 weight is rounded to match, as in `reference.round_weight_to_fp8`.
     rounds_weight: bool = False
     # Returns `run` with a `Fusion` in its epilogue, or None if these kernels cannot take that one.
     fuse: Callable[[Fusion], Callable[..., None] | None] | None = None
@@ -234,8 +234,17 @@ class Backend(ABC):
         first, stop, _ = columns.indices(k)
         out = torch.empty((*packed.shape[:-1], stop - first), dtype=dtype, device=packed.device)
         if _has_data(packed):
+            converters = torch_tiles if packed.format.is_fp8 else self._converters
             with self.current():
-                self._converters.dequantize(packed, out.view(matrices, n, stop - first), first)
+                converters.dequantize(packed, out.view(matrices, n, stop - first), first)
+        return out
+
+    def gather_rows(self, w: Packed, indices: Tensor, dtype: torch.dtype) -> Tensor:
+        """Returns the values of the rows of w [N, K] at `indices`, as an embedding does."""
+        out = indices.new_empty((*indices.shape, w.shape[1]), dtype=dtype)
+        if out.numel():
+            with self.current():
+                self._converters.gather_rows(w, indices.flatten().contiguous(), out.view(-1, w.shape[1]))
         return out
 
     def quantize_activations(

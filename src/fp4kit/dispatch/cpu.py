@@ -18,7 +18,7 @@ from fp4kit.dispatch import self_test
 from fp4kit.dispatch.backend import Backend, Explanation, Plan, quantizing_first, x_prefix
 from fp4kit.kernels.cpu import config, torch_tiles
 from fp4kit.kernels.cpu import parallel as parallel  # It must hear of every fork, so it is imported early.
-from fp4kit.kernels.cpu.config import CpuConfig, Isa
+from fp4kit.kernels.cpu.config import HALF, CpuConfig, Isa
 from fp4kit.kernels.problem import GemmProblem
 
 # The self-test's shape. M needs every tile of every kernel. N and K are ragged, and span more than a panel.
@@ -41,19 +41,22 @@ def available_isas() -> tuple[tuple[Isa, ...], str]:
 def _test_kernel(chosen: CpuConfig, format: Format) -> str | None:
     from fp4kit.kernels.cpu.launch import launcher_for
 
-    generator, k = torch.Generator("cpu").manual_seed(0), K + format.block_size
+    generator, k = torch.Generator("cpu").manual_seed(0), K + (HALF if format.is_fp8 else format.block_size)
     weight, x = (
         torch.randn(rows, k, generator=generator, device="cpu", dtype=torch.bfloat16) for rows in (N, M)
     )
     one = x.new_ones(1, dtype=torch.float32) if format.has_global_scale else None
-    codes, scales = reference.quantize(weight, format, format.activation_rule, one)
+    if format.is_fp8:
+        codes, scales = reference.quantize_fp8(weight)[0], weight[:, : format.row_widths(k)[1]].float()
+        values = reference.dequantize_fp8(codes, scales, format)
+    else:
+        codes, scales = reference.quantize(weight, format, format.activation_rule, one)
+        values = reference.dequantize(codes, scales, format, one)
     y = x.new_full((M, N), torch.nan, dtype=torch.float32)
     # A kernel that declines is safe, though its result shows nothing.
     if not launcher_for(chosen)(x, None, Packed(format, PORTABLE, (N, k), codes, scales, one), None, y):
         return None
-    error = reference.relative_error(
-        y, x.double() @ reference.dequantize(codes, scales, format, one).double().T
-    )
+    error = reference.relative_error(y, x.double() @ values.double().T)
     return None if error < TOLERANCE else f"{format} was off by {error:.1e}"
 
 
@@ -76,7 +79,7 @@ class CpuBackend(Backend):
 
     def plan(self, problem: GemmProblem) -> Plan:
         rows = problem.m // problem.num_matrices
-        reason, chosen = self._choose(problem.format, problem.layout, problem.operand_dtype, rows)
+        reason, chosen = self._choose(problem.format, problem.layout, problem.k, problem.operand_dtype, rows)
         vector_kernel = self._launcher(chosen) if chosen else None
         is_fallback = self.device.type not in ("cpu", "meta")
         if problem.experts is not None:
@@ -90,10 +93,10 @@ class CpuBackend(Backend):
 
     def graph_config(self, w: Packed, dtype: torch.dtype, rows: int) -> CpuConfig | None:
         """Returns the kernel for `rows` of x per matrix, if it is one that a graph can replay."""
-        chosen = self._choose(w.format, w.layout, dtype, rows).config
+        chosen = self._choose(w.format, w.layout, w.shape[-1], dtype, rows).config
         return chosen if chosen and chosen.method != "expand" else None
 
-    def _choose(self, format: Format, layout: Layout, dtype: torch.dtype, rows: int) -> _Choice:
+    def _choose(self, format: Format, layout: Layout, k: int, dtype: torch.dtype, rows: int) -> _Choice:
         """Chooses a kernel for `rows` of x per matrix, and compiles it or reads it from the cache."""
         if self.device.type != "cpu" or self.gpu is not None:
             return _Choice(self.reason)
@@ -102,8 +105,14 @@ class CpuBackend(Backend):
             return _Choice(self.reason)
         if format.has_corrections or layout is not PORTABLE:
             return _Choice(f"the CPU's vector kernels do not read {format} in the {layout.name} layout")
+        if k % HALF or format.block_size % HALF:
+            reason = f"the CPU's vector kernels need FP8's K and blocks to be multiples of {HALF}"
+            warn_once(f"using the slower torch tiles, because {reason}")
+            return _Choice(reason)
         isas, reason = available_isas()
         for chosen in config.candidates(isas, dtype, rows):
+            if not config.reads(chosen, format):
+                continue
             if (failure := _failure_of(chosen, format, self)) is None:
                 return _Choice(reason, chosen)
             reason = failure
@@ -128,7 +137,7 @@ class CpuBackend(Backend):
             if launch(x, x_scales, w, bias, out, offsets):
                 return
             # The fused kernel in fp32 never declines.
-            in_fp32 = self._choose(w.format, w.layout, torch.float32, 1).config
+            in_fp32 = self._choose(w.format, w.layout, w.shape[-1], torch.float32, 1).config
             exact = self._launcher(in_fp32) if in_fp32 else None
             if offsets is None:
                 (exact or torch_tiles.linear)(

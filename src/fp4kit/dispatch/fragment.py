@@ -17,7 +17,7 @@ from fp4kit.core.packed import ExactDtype, exact_dtype_for, inexact_reason
 from fp4kit.dispatch import tuning
 from fp4kit.dispatch.backend import Plan, quantizing_first, x_prefix
 from fp4kit.dispatch.general import GeneralBackend
-from fp4kit.kernels import act_quant
+from fp4kit.kernels import act_quant, gemm_w8a8
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import Config, GroupedTile, MmaConfig
 from fp4kit.kernels.problem import DeviceInfo, Fusion, GemmProblem
@@ -50,8 +50,8 @@ class FragmentBackend(GeneralBackend):
 
     def unsupported_reason(self, problem: GemmProblem) -> str | None:
         if problem.layout is not FRAGMENT:
-            # The kernels for aiter's layout take any scale byte.
-            return None
+            # The kernels for FP8 and for aiter's layout take any scale.
+            return super().unsupported_reason(problem)
         return inexact_reason(problem.format, problem.exact_dtype, problem.operand_dtype)
 
     def range_end(self, m: int) -> int:
@@ -60,6 +60,8 @@ class FragmentBackend(GeneralBackend):
         return min((each for each in tuning.tuned_sizes(self.gpu) if m <= each < end), default=end)
 
     def plan(self, problem: GemmProblem) -> Plan:
+        if problem.format.is_fp8 and not heuristics.suits_w8a16_wgmma(problem, self.gpu):
+            return self._plan_w8a16(problem)
         if problem.experts is not None:
             return self._plan_grouped(heuristics.choose_grouped_tile(problem, self.gpu), problem)
         tuned = tuning.tuned_config(_as_w4a16(problem), self.gpu) if problem.layout is FRAGMENT else None
@@ -68,6 +70,11 @@ class FragmentBackend(GeneralBackend):
         return self.plan_with(config, problem)._replace(is_tuned=config == tuned)
 
     def plan_fp8(self, problem: GemmProblem) -> Plan | None:
+        if problem.format.is_fp8:
+            if not gemm_w8a8.takes(problem, self.gpu):
+                return None
+            run = quantizing_first(gemm_w8a8.linear, problem := problem.as_w4a8(), act_quant)
+            return Plan(self._explain(f"{x_prefix(problem)}cuBLAS's W8A8"), run, rounds_weight=True)
         if not heuristics.supports_fp8(problem, self.gpu) or not self._is_faster_in_fp8(problem):
             return None
         problem = problem.as_w4a8()
@@ -77,6 +84,12 @@ class FragmentBackend(GeneralBackend):
         tuned = tuning.tuned_config(problem, self.gpu)
         config = tuned or heuristics.best_fp8_config(problem, self.gpu)
         return self.plan_with(config, problem)._replace(is_tuned=tuned is not None)
+
+    def _w8a16_kernel(self, problem: GemmProblem) -> tuple[Any, object]:
+        from fp4kit.kernels.fragment import gemm_w8a16
+
+        tile = gemm_w8a16.choose_tile(problem, self.gpu)
+        return (gemm_w8a16, tile) if tile else super()._w8a16_kernel(problem)
 
     def _is_faster_in_fp8(self, problem: GemmProblem) -> bool:
         """Compares the tuning file's times if it has both, and else the cost model's."""
@@ -121,8 +134,8 @@ class FragmentBackend(GeneralBackend):
         """Returns the plan that runs this GEMM, after any launch that converts x for it."""
         from fp4kit.kernels.fragment.launch import ActQuantThenGemm
 
-        exact_dtype, rounds_weight = exact_dtype_for(problem.operand_dtype), gemm.tile.is_fp8
-        plan = Plan(self._explain(kernel), gemm, exact_dtype=exact_dtype, rounds_weight=rounds_weight)
+        exact_dtype = ExactDtype.UNKNOWN if problem.format.is_fp8 else exact_dtype_for(problem.operand_dtype)
+        plan = Plan(self._explain(kernel), gemm, exact_dtype=exact_dtype, rounds_weight=gemm.tile.is_fp8)
         if gemm.tile.quantizes_x or not problem.act_quant.changes_x:
             return plan
         plan = plan.described(kernel=x_prefix(problem) + kernel)

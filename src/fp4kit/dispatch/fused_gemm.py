@@ -1,4 +1,4 @@
-"""Plans FP4 GEMMs whose epilogues do a decoder's gating, residual sum and RMS norm.
+"""Plans GEMMs whose epilogues do a decoder's gating, residual sum and RMS norm.
 
 A caller asks `find` for the fusion that it wants, and runs the launches separately if there is none.
 """

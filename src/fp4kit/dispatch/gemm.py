@@ -1,4 +1,4 @@
-"""Runs dense and grouped FP4 GEMMs, each on a cached plan from the fastest backend that can take it."""
+"""Runs dense and grouped GEMMs, each on a cached plan from the fastest backend that can take it."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ def plan(backend: Backend, *fields: Any) -> Plan:
     asked, candidate, reason = GemmProblem(*fields), backend, None
     if (end := backend.range_end(asked.m)) != asked.m:
         return plan(backend, *asked._replace(m=end))
+    kind = "grouped " * (asked.experts is not None) + "W8A16 " * asked.format.is_fp8
     if asked.act_quant.format in ("fp8", AUTO) and not (status := status_of(backend, "FP8 GEMM")).failure:
         with status.catching():
             if found := backend.plan_fp8(asked):
@@ -41,7 +42,7 @@ def plan(backend: Backend, *fields: Any) -> Plan:
 
     problem = asked._replace(act_quant=asked.act_quant.without_auto())
     while candidate.fallback is not None:
-        status = status_of(backend, "grouped " * (problem.experts is not None) + f"{candidate.name} GEMM")
+        status = status_of(backend, f"{kind}{candidate.name} GEMM")
         unsupported = candidate.unsupported_reason(problem)
         if not (unsupported or status.failure):
             with status.catching():

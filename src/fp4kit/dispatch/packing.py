@@ -12,12 +12,17 @@ from fp4kit.core.formats import Format
 from fp4kit.core.layouts import FRAGMENT, PORTABLE
 from fp4kit.core.packed import ExactDtype, Packed
 from fp4kit.dispatch import cuda_graphs
+from fp4kit.dispatch.backend import Backend
 from fp4kit.dispatch.select import get_backend
+from fp4kit.kernels.cpu import torch_tiles
 
 
 def quantize(
     x: Tensor, format: Format, rule: str, global_scale: Tensor | None, rotation: int | None
 ) -> Packed:
+    if format.is_fp8:
+        fence(packed := torch_tiles.quantize_fp8(x))
+        return packed
     backend = get_backend(x.device)
     return backend.scan(backend.quantize(x, format, rule, global_scale, rotation, backend.layout))
 
@@ -35,9 +40,13 @@ def from_portable(
     rotation: int | None,
     corrections: Tensor | None = None,
 ) -> Packed:
-    backend = get_backend(codes.device)
+    backend, codes, scales = get_backend(codes.device), codes.contiguous(), scales.contiguous()
+    if format.is_fp8:
+        # Every backend reads FP8 in the portable layout, and a GPU does so 16 bytes at a time.
+        codes = codes.clone() if codes.is_cuda and codes.data_ptr() % 16 else codes
+        fence(packed := Packed(format, PORTABLE, tuple(codes.shape), codes, scales, None))
+        return packed
     shape = (*codes.shape[:-1], codes.shape[-1] * 2)
-    codes, scales = codes.contiguous(), scales.contiguous()
     packed = Packed(format, PORTABLE, shape, codes, scales, global_scale, rotation=rotation)
     packed.corrections = None if corrections is None else corrections.contiguous()
     return backend.scan(backend.repack(packed, backend.layout))
@@ -47,13 +56,21 @@ def to_portable(packed: Packed) -> Packed:
     return get_backend(packed.device).repack(packed, PORTABLE)
 
 
-def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None)) -> Tensor:
-    """Returns the values, or a band of their columns that starts at a multiple of 128."""
-    backend = get_backend(packed.device)
-    with backend.current():
+def _backend_reading(packed: Packed) -> Backend:
+    """Returns the tensor's backend, and notes if a CUDA graph is capturing what comes next."""
+    with (backend := get_backend(packed.device)).current():
         if packed.codes.is_cuda and torch.cuda.is_current_stream_capturing():
             cuda_graphs.record_capture(packed, ExactDtype.UNKNOWN)
-    return backend.dequantize(packed, dtype, columns)
+    return backend
+
+
+def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None)) -> Tensor:
+    """Returns the values, or a band of their columns that starts at a multiple of 128."""
+    return _backend_reading(packed).dequantize(packed, dtype, columns)
+
+
+def gather_rows(w: Packed, indices: Tensor, dtype: torch.dtype) -> Tensor:
+    return _backend_reading(w).gather_rows(w, indices, dtype)
 
 
 def fake_quantize(
@@ -72,7 +89,7 @@ def fence(packed: Packed) -> None:
     With PDL the GEMM prefetches weights before `griddepcontrol.wait`, so it would race with a writer just
     before it.
     """
-    if packed.layout is FRAGMENT:
+    if packed.layout is FRAGMENT or (packed.format.is_fp8 and packed.codes.is_cuda):
         packed.codes.new_zeros(1)
 
 

@@ -16,11 +16,15 @@ class ScaledBackend(GeneralBackend):
     name = "scaled"
 
     def unsupported_reason(self, problem: GemmProblem) -> str | None:
+        if problem.format.is_fp8:
+            return super().unsupported_reason(problem)
         if problem.experts is not None:
             return "the kernel for FP4 tensor cores takes one matrix, and not a stack of experts"
         return gemm_scaled.unsupported_reason(problem, self.gpu)
 
     def plan(self, problem: GemmProblem) -> Plan:
+        if problem.format.is_fp8:
+            return self._plan_w8a16(problem)
         return self.plan_with(gemm_scaled.choose_config(problem, self.gpu), problem)
 
     def plan_with(self, config: ScaledConfig, problem: GemmProblem) -> Plan:

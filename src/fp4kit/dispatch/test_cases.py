@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -96,6 +97,11 @@ def _act_quant_inputs(random: RandomTensors, x: Tensor, act_quant: ActQuant, sca
     return random.normal(x), act_quant, _random_scales(random, scale)
 
 
+def _gather_inputs(random: RandomTensors, w: Packed, indices: Tensor, out: Tensor) -> Inputs:
+    band = _top_band(w)
+    return band, random.integers(indices, band.shape[0]), out
+
+
 def _ties(first: object, second: object, rule: str, *rest: object) -> float:
     return SEARCH_TIES * (rule in SEARCHING_RULES)
 
@@ -114,6 +120,9 @@ QUANTIZE_CASES = {
 ACT_QUANT_CASES = {
     "quantize_activations": SelfTestCase(torch_tiles.quantize_activations, _act_quant_inputs, sampled=(0, 2)),
 }
+EMBEDDING_CASES = {
+    "gather_rows": SelfTestCase(torch_tiles.gather_rows, _gather_inputs, outputs=(2,), sampled=(1, 2)),
+}
 
 
 # --- GEMMs
@@ -125,6 +134,9 @@ USABLE_RMS = 2.0**-12, 2.0**4
 def _random_packed(backend: Backend, random: RandomTensors, packed: Packed, deviation: float = 1.0) -> Packed:
     format = packed.format
     values = random.normal(packed.codes.new_empty(packed.shape, dtype=torch.bfloat16), deviation)
+    if format.is_fp8:
+        codes, scales = torch_tiles.quantize_fp8(values).codes, random.normal(packed.scales, 2 * GLOBAL_SCALE)
+        return dataclasses.replace(packed, codes=codes, scales=scales)
     made = backend.quantize(values, format, format.activation_rule, None, packed.rotation, packed.layout)
     return made if packed.row_exponents is None else backend.scan(made)
 
@@ -189,7 +201,9 @@ def _gradient_inputs(
 
 
 def gemm_cases(backend: Backend, problem: GemmProblem, rounds_weight: bool) -> dict[str, SelfTestCase]:
-    gemm: Callable[..., None] = _reference_fp8_gemm if rounds_weight else _reference_gemm
+    gemm: Callable[..., None] = (
+        _reference_fp8_gemm if rounds_weight and not problem.format.is_fp8 else _reference_gemm
+    )
     inputs: Callable[..., Inputs] = gemm_inputs
     if problem.experts is not None:
         gemm, inputs = functools.partial(torch_tiles.grouped_linear, gemm=gemm), _grouped_inputs

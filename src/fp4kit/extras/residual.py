@@ -43,9 +43,7 @@ class ResidualTensor(PackedTensor):
             raise ValueError(f"corrections must have shape {wanted}, got {list(corrections.shape)}")
         if corrections.device != codes.device:
             raise ValueError(f"codes are on {codes.device}, but corrections are on {corrections.device}")
-        # The fast decoder would read a NaN as 480.
-        if not corrections.is_meta and (nans := int((corrections & 0x7F == 0x7F).count_nonzero())):
-            raise ValueError(f"corrections must be finite, got {nans} that are NaN")
+        checks.finite_fp8(corrections, "corrections")
         return cls(dispatch.from_portable(codes, scales, RESIDUAL, multiplier, None, corrections), dtype)
 
     @property

@@ -17,6 +17,11 @@ import triton.language as tl
 SCAN_WIDTH = tl.constexpr(128)
 
 
+def scan_width(experts: int) -> int:
+    """Returns the lanes of a Triton kernel's scan: a power of two, and no more than the experts need."""
+    return min(SCAN_WIDTH.value, max(16, triton.next_power_of_2(experts)))
+
+
 class ExpertOffsets(NamedTuple):
     ends: tl.tensor
     experts: tl.tensor

@@ -307,7 +307,7 @@ def _launch_grouped(
         experts=experts,
         expert_stride=expert_stride,
         row_stride=row_stride,
-        SCAN_WIDTH=min(expert_offsets.SCAN_WIDTH.value, max(16, triton.next_power_of_2(experts))),
+        SCAN_WIDTH=expert_offsets.scan_width(experts),
         **_common_args(config, w, m),
         **args,
     )

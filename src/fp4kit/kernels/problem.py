@@ -81,7 +81,7 @@ class DeviceInfo:
 
 
 class GemmProblem(NamedTuple):
-    """A GEMM of x [m, k] and an FP4 weight [n, k], or a grouped GEMM with a weight [experts, n, k].
+    """A GEMM of x [m, k] and a packed weight [n, k], or a grouped GEMM with a weight [experts, n, k].
 
     The cost model reads only the format and the sizes, so the other fields have defaults.
     """

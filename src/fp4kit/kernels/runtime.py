@@ -379,7 +379,7 @@ class TmaMatrix(NamedTuple):
     # Of the whole, and of the box that one copy moves.
     shape: tuple[int, ...]
     box: tuple[int, ...]
-    # Whether boxes get the 128-byte swizzle in shared memory.
+    # Whether boxes are swizzled in shared memory. A box is then 64 or 128 bytes wide, as its swizzle is.
     is_swizzled: bool
 
 
@@ -399,7 +399,10 @@ def make_tma_desc(address: int, matrix: TmaMatrix, stride: int | None = None) ->
     """
     bind_context()
     element_bytes, shape, box, swizzled = matrix
-    rank, stride, swizzles = len(shape), stride or shape[-1], cuda.CUtensorMapSwizzle
+    rank, stride = len(shape), stride or shape[-1]
+    swizzle = (
+        f"CU_TENSOR_MAP_SWIZZLE_{box[-1] * element_bytes}B" if swizzled else "CU_TENSOR_MAP_SWIZZLE_NONE"
+    )
     dtype = getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * element_bytes}")
     tensor_map = _aligned_buffer(TENSOR_MAP_BYTES)
     status = _tensor_map_encoder()(
@@ -412,7 +415,7 @@ def make_tma_desc(address: int, matrix: TmaMatrix, stride: int | None = None) ->
         struct.pack(f"{rank}I", *reversed(box)),
         struct.pack("3I", 1, 1, 1),
         int(cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE),
-        int(swizzles.CU_TENSOR_MAP_SWIZZLE_128B if swizzled else swizzles.CU_TENSOR_MAP_SWIZZLE_NONE),
+        int(getattr(cuda.CUtensorMapSwizzle, swizzle)),
         int(cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
         int(cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
     )

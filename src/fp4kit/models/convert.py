@@ -14,7 +14,9 @@ from fp4kit.checkpoints.write import Destination, Layers, write_checkpoint
 def convert(checkpoint: Checkpoint, destination: Destination) -> None:
     entries = list(checkpoint.entries.values())
     if not any(entry.scheme for entry in entries):
-        raise CheckpointError("holds no FP4 weights; `fp4kit quantize` makes them", checkpoint.folder)
+        raise CheckpointError(
+            "holds no FP4 weights, and none in FP8; `fp4kit quantize` makes them", checkpoint.folder
+        )
     if not checkpoint.config:
         cause = (
             "names its tensors as llama.cpp does" if checkpoint.dialect == "gguf" else f"has no {CONFIG_FILE}"

@@ -1,4 +1,4 @@
-"""`Intake`: puts FP4 weights into an empty model as a loader reads them, and quantises dense ones."""
+"""`Intake`: puts packed weights into an empty model as a loader reads them, and quantises dense ones."""
 
 from __future__ import annotations
 
@@ -9,16 +9,18 @@ import torch
 from torch import Tensor
 
 from fp4kit.checkpoints import CheckpointError, Entry, carry_over
+from fp4kit.checkpoints.weights import STATIC_FP8
 from fp4kit.core import checks
 from fp4kit.core.activations import ACTIVATIONS
-from fp4kit.core.formats import FORMATS
+from fp4kit.core.formats import stored_format
 from fp4kit.models.layers import adopter, weight_names
 from fp4kit.models.quantize import Quantization
-from fp4kit.models.recipe import AS_STORED, FP4Config
+from fp4kit.models.recipe import AS_STORED, FP4Config, with_fp8_weights
 from fp4kit.models.spill import Spill
-from fp4kit.models.structure import owner_of, ties_of
+from fp4kit.models.structure import assign, empty, owner_of, ties_of
 from fp4kit.nn.rotated import RotatedLinear
 
+TYPICAL_K = 1024
 # A layer's `activations` and `input_scale`.
 LayerActQuant = tuple[str | None, Tensor | None]
 
@@ -36,7 +38,7 @@ class Intake:
 
     Args:
         model: on the meta device.
-        stored: the weights that will come as FP4, by the model's names.
+        stored: the weights that will come packed, by the model's names.
         activations: for those weights, as for `load_model`.
         config: how to quantise the others, if at all.
         spill: takes each weight in the model's stead.
@@ -53,7 +55,10 @@ class Intake:
         self._model, self._stored, self._config, self._spill = model, stored, config, spill
         self._modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         self._ties = ties_of(model)
-        self._act_quants = {name: _act_quant(entry, activations) for name, entry in stored.items()}
+        self._act_quants = {
+            name: _act_quant(entry, None if self._is_embedding(name) else activations)
+            for name, entry in stored.items()
+        }
         self._keeps_activations = activations != AS_STORED
         self._adopters = {layer: adopter(self._modules[layer]) for layer in map(owner_of, stored)}
         for layer in self._adopters:
@@ -71,6 +76,11 @@ class Intake:
         if self._job:
             self._job.selection.report(stacklevel=2)
 
+    def _is_embedding(self, weight: str) -> bool:
+        return any(
+            isinstance(self._modules[owner_of(each)], torch.nn.Embedding) for each in self._ties[weight]
+        )
+
     def _weights_of(self, layer: str) -> list[str]:
         return [f"{layer}.{leaf}" for leaf in weight_names(self._modules[layer])]
 
@@ -82,11 +92,11 @@ class Intake:
             raise self._stored[names[0]].error(f"has {kinds}; leave them 16-bit")
 
     def bytes_per_weight(self, name: str) -> float | None:
-        """Returns the size of an element of a weight that will be FP4 on loading, and None for any other."""
-        if name in self._stored:
-            return 0.5 + 1 / FORMATS[self._stored[name].storage].block_size
-        if self._config and name in self._unit_of:
-            return 0.5 + 1 / FORMATS[self._config._recipe.format].block_size
+        """Returns the size of an element of a weight that loading packs, and None for any other."""
+        if (entry := self._stored.get(name)) and entry.scheme:
+            return stored_format(entry.scheme.format).row_bytes(entry.shape[-1]) / entry.shape[-1]
+        if self._job and name in self._unit_of:
+            return self._job.recipe_of(self._unit_of[name].layers).spec.row_bytes(TYPICAL_K) / TYPICAL_K
         return None
 
     def wants(self, name: str) -> bool:
@@ -104,8 +114,13 @@ class Intake:
     def take(self, name: str, tensor: Tensor) -> list[str]:
         """Puts a tensor into the model. Returns the names of the weights that are now in their final form."""
         if (unit := self._unit_of.get(name)) is None:
-            self._put([name], tensor)
-            return self._spilled([name])
+            # A packed weight that is stored once fills each of its tied names, so that any can be offloaded.
+            entry = self._stored.get(name)
+            names = (
+                [each for each in self._ties[name] if self._stored.get(each) is entry] if entry else [name]
+            )
+            self._put(names, tensor)
+            return self._spilled(names)
         if name not in unit.missing:
             return []
         if tensor.shape != (shape := self.weight(name).shape):
@@ -121,25 +136,19 @@ class Intake:
         self._mark_loaded(unit.weights)
         return self._spilled(unit.weights)
 
-    def empty(self, names: list[str]) -> None:
-        """Moves these weights to the meta device, and keeps their ties."""
-        groups: dict[int, list[str]] = {}
-        for name in names:
-            groups.setdefault(id(self.weight(name)), []).append(name)
-        for twins in groups.values():
-            self._put(twins, self.weight(twins[0]).detach().to("meta"))
+    def offloaded(self, names: list[str]) -> None:
+        """Frees weights that are now kept elsewhere, unless a tied name still needs them."""
+        empty(self._model, [name for name in names if set(self._ties.get(name, ())) <= set(names)])
 
     def _spilled(self, names: list[str]) -> list[str]:
         if self._spill is not None:
             for name in names:
                 self._spill.put(name, self.weight(name))
-            self.empty(names)
+            empty(self._model, names)
         return names
 
     def _put(self, twins: list[str], tensor: Tensor) -> None:
-        parameter = torch.nn.Parameter(tensor, type(tensor) is Tensor)
-        for name in twins:
-            setattr(self._modules[owner_of(name)], name.rpartition(".")[2], parameter)
+        assign(self._model, twins, tensor)
         self._mark_loaded(twins)
 
     def _mark_loaded(self, names: list[str]) -> None:
@@ -153,8 +162,9 @@ class Intake:
         """Makes the stored layers fp4kit's, and quantises whatever had to wait for the whole model."""
         for layer in self._adopters:
             self._adopt(layer)
-        if self._job and self._config:
-            self._job.run([unit.layers for unit in self._units if unit.missing], self._config.calibration)
+        # A spilled model is calibrated by whoever holds the spill.
+        if self._job and self._config and (self._spill is None or self._config.calibration is None):
+            self._job.run([unit.layers for unit in self._units if unit.missing])
 
     def _adopt(self, name: str) -> None:
         layer, names = self._modules[name], self._weights_of(name)
@@ -171,15 +181,23 @@ class Intake:
         else:
             self._adopters[name](weights, activations, scales)
         # The checkpoint's own settings are kept for `save_model` to write.
-        for weight in names if self._keeps_activations else ():
-            if kind := carry_over.activations_of(entry := self._stored[weight]):
+        for weight in names:
+            entry = self._stored[weight]
+            if (kind := carry_over.activations_of(entry)) and (
+                self._keeps_activations or kind != activations
+            ):
                 kept = vars(layer).setdefault("_stored_activations", {})
-                kept[weight.rpartition(".")[2]] = kind, entry.read_input_scale() if kind == "nvfp4" else None
+                kept[weight.rpartition(".")[2]] = (
+                    kind,
+                    None if kind in ("fp8", "mxfp4") else entry.read_input_scale(),
+                )
 
 
 def _act_quant(entry: Entry, asked: str | None) -> LayerActQuant:
     assert entry.scheme is not None
     kind = entry.scheme.activations if asked == AS_STORED else asked
+    if not entry.is_fp4:
+        return (None if kind == STATIC_FP8 else with_fp8_weights(kind)), None
     if kind is None:
         return None, None
     if asked == AS_STORED and kind not in ACTIVATIONS:

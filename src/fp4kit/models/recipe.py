@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +15,18 @@ from torch import Tensor
 from fp4kit import dispatch, reference
 from fp4kit.core import checks
 from fp4kit.core.activations import ACTIVATIONS, AUTO, ActQuant
-from fp4kit.core.formats import FORMATS, format_named
+from fp4kit.core.formats import FP8, WEIGHT_FORMATS, Format, format_named
 from fp4kit.ops.quantize import quantize
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 # The value of `load_model`'s `activations` that uses whatever the checkpoint states for each layer.
 AS_STORED = "checkpoint"
+MAX_BITS = 16
+
+
+def with_fp8_weights(activations: str | None) -> str | None:
+    """Returns what `activations` means for a layer with an FP8 weight, whose x is never quantised to FP4."""
+    return activations if activations in (None, AUTO) else FP8.name
 
 
 @dataclass(frozen=True)
@@ -30,7 +37,7 @@ class Recipe:
     activations: str | None
 
     def __post_init__(self) -> None:
-        checks.scale_rule(self.scale_rule, format_named(self.format))
+        checks.scale_rule(self.scale_rule, format_named(self.format, known=WEIGHT_FORMATS))
         checks.rotation(self.rotation, 0)
         if self.activations is not None:
             checks.activations(self.activations, 0)
@@ -41,8 +48,16 @@ class Recipe:
         return ActQuant(self.activations, self.rotation).without_auto()
 
     @property
+    def spec(self) -> Format:
+        return WEIGHT_FORMATS[self.format]
+
+    @property
     def has_global_scale(self) -> bool:
-        return FORMATS[self.format].has_global_scale
+        return self.spec.has_global_scale
+
+    def in_fp8(self) -> Recipe:
+        """Returns the recipe of a layer that gets FP8 in place of this one."""
+        return Recipe(FP8.name, "search", None, with_fp8_weights(self.activations))
 
     def shared_scale(self, weights: Iterable[Tensor]) -> float:
         """Returns the global scale that the weights would get as one matrix, reading one at a time."""
@@ -56,10 +71,18 @@ class Recipe:
             torch.tensor(amax, dtype=torch.float32, device="cpu"), self.scale_rule
         ).item()
 
-    def quantize(self, weight: Tensor, global_scale: float | None) -> FP4Tensor:
+    def quantize(self, weight: Tensor, global_scale: float | None) -> QuantizedTensor:
         return quantize(
             weight, self.format, scale_rule=self.scale_rule, global_scale=global_scale, rotation=self.rotation
         )
+
+
+class Target(NamedTuple):
+    """How one layer is to be quantised."""
+
+    recipe: Recipe
+    # None leaves it to each matrix.
+    global_scale: float | None = None
 
 
 class FP4Config:
@@ -77,16 +100,43 @@ class FP4Config:
         rotation: int | None = None,
         activations: str | None = None,
         calibration: Iterable[Any] | None = None,
+        tokenizer: Any = None,
+        bits: float | None = None,
+        embeddings: str | None = None,
         skip: Iterable[str] = (),
         towers: bool = False,
     ) -> None:
+        least = 4 + 8 / format_named(format).block_size
         self._recipe = Recipe(format, scale_rule, rotation, activations)
         globs = tuple(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else (skip,)
         if not all(isinstance(glob, str) for glob in globs):
             raise TypeError(f"skip must hold globs on module names, got {skip!r}")
         if not isinstance(towers, bool):
             raise TypeError(f"towers must be True or False, got {towers!r}")
-        self.calibration, self.skip, self.towers = calibration, globs, towers
+        if bits is not None:
+            if not isinstance(bits, numbers.Real):
+                raise TypeError(f"bits must be a number, got {bits!r}")
+            if not least <= bits <= MAX_BITS:
+                raise ValueError(f"bits must be from {least} to {MAX_BITS} with {format}, got {bits}")
+            if calibration is None:
+                raise ValueError(f"bits={bits} needs calibration, on which to measure the layers")
+        if tokenizer is not None and not (callable(tokenizer) and hasattr(tokenizer, "bos_token_id")):
+            raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
+        self._embedding_recipe = None
+        if embeddings is not None:
+            rules = format_named(embeddings, "embeddings", WEIGHT_FORMATS).scale_rules
+            self._embedding_recipe = Recipe(
+                embeddings, scale_rule if scale_rule in rules else "search", None, None
+            )
+        self.calibration, self.tokenizer, self.bits = (
+            calibration,
+            tokenizer,
+            None if bits is None else float(bits),
+        )
+        self.embeddings, self.skip, self.towers = embeddings, globs, towers
+
+    def _recipe_for(self, is_vocabulary: bool) -> Recipe:
+        return (is_vocabulary and self._embedding_recipe) or self._recipe
 
     @property
     def quant_method(self) -> str:
@@ -94,8 +144,9 @@ class FP4Config:
         return importlib.import_module("fp4kit.models.hf.quantizer").METHOD
 
     def to_dict(self) -> dict[str, Any]:
-        """Returns the arguments, except for the calibration data."""
-        return {**dataclasses.asdict(self._recipe), "skip": list(self.skip), "towers": self.towers}
+        """Returns the arguments, except for the calibration data and the tokenizer."""
+        extras = {key: value for key in ("bits", "embeddings") if (value := getattr(self, key)) is not None}
+        return {**dataclasses.asdict(self._recipe), **extras, "skip": list(self.skip), "towers": self.towers}
 
     def __deepcopy__(self, memo: object) -> FP4Config:
         # transformers copies its arguments, and the calibration data may be a generator.

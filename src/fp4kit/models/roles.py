@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +26,26 @@ def heads_of(model: Module) -> set[Module]:
     # PEFT may have wrapped one.
     layers = (getattr(head, "base_layer", getattr(head, "original_module", head)) for head in heads)
     return {layer for layer in layers if isinstance(layer, torch.nn.Linear)}
+
+
+def vocabulary_of(model: Module) -> set[Module]:
+    """Returns the layers with a row for each token: embeddings and output heads, but no task head.
+
+    In a model that cannot say which embedding is its input, all of them count.
+    """
+    found: set[Any] = {
+        module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"
+    }
+    owners = [module for module in model.modules() if hasattr(type(module), "get_input_embeddings")]
+    for owner in owners:
+        for getter in ("get_input_embeddings", "get_output_embeddings"):
+            with contextlib.suppress(NotImplementedError, AttributeError):
+                found.add(getattr(owner, getter)())
+    weights = {id(getattr(each, "weight", None)) for each in found}
+    embeddings = (module for module in model.modules() if isinstance(module, torch.nn.Embedding))
+    return {each for each in found if isinstance(each, torch.nn.Linear)} | {
+        each for each in embeddings if not owners or id(each.weight) in weights
+    }
 
 
 def adapters_of(model: Module) -> set[Module]:

@@ -17,9 +17,9 @@ from fp4kit.checkpoints.dialects import GptOss
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.checkpoints.readers import mixed_set_warning
 from fp4kit.core.formats import DTYPES
-from fp4kit.models import fused_sets, linears, roles, stacks
+from fp4kit.models import embeddings, fused_sets, linears, roles, stacks
 from fp4kit.models.layers import to_nk_order
-from fp4kit.models.recipe import Recipe
+from fp4kit.models.recipe import FP4Config, Recipe
 from fp4kit.models.structure import owner_of, ties_of, weight_of, without_peft_wrappers
 from fp4kit.models.weight_uses import direct_users
 from fp4kit.nn.state import FP4Module
@@ -39,6 +39,8 @@ class Selection:
     groups: list[list[str]]
     # The modules that hold a layer's experts.
     experts: list[str]
+    # The embeddings and heads, in groups that are tied.
+    vocabulary: list[list[str]]
     # The layers that stay dense, each with the reason: those that a user must be warned of, and the rest.
     refused: dict[str, str]
     spared: dict[str, str]
@@ -49,12 +51,12 @@ class Selection:
 
     @property
     def layers(self) -> list[str]:
-        return [*(name for names in self.groups for name in names), *self.experts]
+        return [name for unit in self.units for name in unit]
 
     @property
     def units(self) -> list[list[str]]:
         """The layers, in the groups that must be quantised together."""
-        return [*self.groups, *([name] for name in self.experts)]
+        return [*self.groups, *([name] for name in self.experts), *self.vocabulary]
 
     @property
     def left_dense(self) -> dict[str, str]:
@@ -77,13 +79,18 @@ class Selection:
             warnings.warn(f"fp4kit: {note}", stacklevel=stacklevel + 1)
 
 
-def select(model: Module, recipe: Recipe, skip: Iterable[str] = (), towers: bool = False) -> Selection:
+def select(model: Module, config: FP4Config) -> Selection:
     """Selects the layers to quantise. It reads no weight, so it gives the same answer on the meta device."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    skipped, unmatched_globs = _skipped(modules, skip)
+    recipe, modules = config._recipe, dict(model.named_modules(remove_duplicate=False))
+    vocabulary = roles.vocabulary_of(model) if config.embeddings else set()
+    skipped, unmatched_globs = _skipped(modules, config.skip)
     by_design, in_towers = (
-        _left_by_design(model, modules, recipe),
-        set() if towers else roles.towers_of(model),
+        {
+            layer: why
+            for layer, why in _left_by_design(model, modules, recipe).items()
+            if layer not in vocabulary
+        },
+        set() if config.towers else roles.towers_of(model),
     )
     tied, users = ties_of(model), direct_users(modules)
     chosen: dict[str, None] = {}
@@ -91,7 +98,10 @@ def select(model: Module, recipe: Recipe, skip: Iterable[str] = (), towers: bool
     refused: dict[str, str] = {}
     spared: dict[str, str] = {}
     for name, module in modules.items():
-        is_linear = linears.is_linear(module)
+        is_linear, own = (
+            linears.is_linear(module) or module in vocabulary,
+            config._recipe_for(module in vocabulary),
+        )
         if isinstance(module, FP4Module) or not (is_linear or stacks.holds_experts(name, module)):
             continue
         if name in skipped or module in by_design:
@@ -99,7 +109,7 @@ def select(model: Module, recipe: Recipe, skip: Iterable[str] = (), towers: bool
         elif module in in_towers:
             refused[name] = "part of a vision or audio tower, which towers=True or --towers includes"
         elif reason := (
-            _why_not_weight(module, module.weight, recipe) or why_not_linear(module, users)
+            _why_not_weight(module, module.weight, own) or why_not_packed(module, users)
             if is_linear
             else _why_not_experts(name, module, recipe, tied)
         ):
@@ -109,9 +119,10 @@ def select(model: Module, recipe: Recipe, skip: Iterable[str] = (), towers: bool
         else:
             experts.append(name)
 
-    weights = {weight_of(name) for name in chosen}
+    # Tied layers must both be in the vocabulary, or both outside it.
+    kinds = {weight_of(name): modules[name] in vocabulary for name in chosen}
     for name in list(chosen):
-        if dense := [twin for twin in tied[weight_of(name)] if twin not in weights]:
+        if dense := [twin for twin in tied[weight_of(name)] if kinds.get(twin) != kinds[weight_of(name)]]:
             del chosen[name]
             refused[name] = f"tied to {dense[0]}, which stays dense"
     formats = {
@@ -121,8 +132,25 @@ def select(model: Module, recipe: Recipe, skip: Iterable[str] = (), towers: bool
         for name, module in modules.items()
         if linears.is_linear(module)
     }
-    groups = fused_sets.groups(chosen, modules, tied)
-    return Selection(groups, experts, refused, spared, unmatched_globs, mixed_set_warning(formats))
+    groups = fused_sets.groups([name for name in chosen if modules[name] not in vocabulary], modules, tied)
+    by_weight = {
+        tied[weight][0]: list(map(owner_of, tied[weight]))
+        for weight in map(weight_of, chosen)
+        if kinds[weight]
+    }
+    if config.embeddings and not vocabulary:
+        raise ValueError(
+            f"the {type(model).__name__} has no embedding or head, got embeddings={config.embeddings!r}"
+        )
+    return Selection(
+        groups,
+        experts,
+        list(by_weight.values()),
+        refused,
+        spared,
+        unmatched_globs,
+        mixed_set_warning(formats),
+    )
 
 
 def _skipped(modules: dict[str, Module], skip: Iterable[str]) -> tuple[set[str], dict[str, str | None]]:
@@ -160,14 +188,15 @@ def _left_by_design(model: Module, modules: dict[str, Module], recipe: Recipe) -
     }
 
 
-def why_not_linear(layer: Any, users: Mapping[Module, str]) -> str | None:
-    """Returns why the layer cannot hold an FP4 weight of any kind. `users` is from `direct_users`."""
+def why_not_packed(layer: Any, users: Mapping[Module, str]) -> str | None:
+    """Returns why the layer cannot hold a packed weight. `users` is from `direct_users`."""
     if layer in users:
         return f"{users[layer]} computes with its weight directly"
+    is_linear = linears.is_linear(layer)
+    if (linears.fp4_class if is_linear else embeddings.packed_class)(layer):
+        return None
     return (
-        None
-        if linears.fp4_class(layer)
-        else f"{type(layer).__name__} does more with its weight than a Linear"
+        f"{type(layer).__name__} does more with its weight than {'a Linear' if is_linear else 'look up rows'}"
     )
 
 

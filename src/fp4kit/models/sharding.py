@@ -12,6 +12,7 @@ from torch.nn import Module
 from fp4kit import nn
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.nn import collectives, parallel, slicing
+from fp4kit.nn.embedding import Embedding
 from fp4kit.nn.experts import PresortedExperts
 from fp4kit.nn.parallel import (
     ColumnParallelLinear,
@@ -184,7 +185,7 @@ def _split_vocabulary(model: Any, mesh: Any) -> None:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     names = {module: name for name, module in model.named_modules()}
     is_tied = head is not None and head.weight is embedding.weight
-    if type(embedding) is torch.nn.Embedding and len(embedding.weight) % mesh.size() == 0:
+    if type(embedding) in (torch.nn.Embedding, Embedding) and len(embedding.weight) % mesh.size() == 0:
         model.set_submodule(names[embedding], embedding := ParallelEmbedding(embedding, mesh))
     elif is_tied:
         return

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from fp4kit.checkpoints import CheckpointError, Entry
 from fp4kit.checkpoints.errors import one_line
-from fp4kit.nn.state import GLOBAL_SCALE, from_parts, parts_of
-from fp4kit.tensor import FP4Tensor
+from fp4kit.nn.state import GLOBAL_SCALE, parts_of
+from fp4kit.tensor import QuantizedTensor
 
 
 class Spill:
-    """A file is deleted as it is read, so the spill shrinks while the checkpoint grows.
+    """A file is deleted as it is saved, so the spill shrinks while the checkpoint grows.
 
     Args:
         folder: for the files.
@@ -32,31 +32,42 @@ class Spill:
         self.sources: dict[str, Entry] = {}
         self._files: dict[str, Path] = {}
 
+    def scratch(self, name: str) -> Path:
+        self._folder.mkdir(exist_ok=True)
+        return self._folder / name
+
     def put(self, name: str, weight: Tensor) -> None:
-        if name in self.sources and not isinstance(weight, FP4Tensor):
+        if name in self.sources and not isinstance(weight, QuantizedTensor):
             return
         parts = (
-            parts_of(weight) if isinstance(weight, FP4Tensor) else {"values": weight.detach().contiguous()}
+            parts_of(weight)
+            if isinstance(weight, QuantizedTensor)
+            else {"values": weight.detach().contiguous()}
         )
-        self._folder.mkdir(exist_ok=True)
-        file = self._files[name] = self._folder / str(len(self._files))
         try:
-            save_file(parts, file)
+            save_file(parts, self._files.setdefault(name, self.scratch(str(len(self._files)))))
         except SafetensorError as error:
             raise CheckpointError(f"could not be written: {one_line(error)}", self._folder, name) from error
 
-    def reader(self, names: Sequence[str], held: Tensor) -> Callable[[], Tensor] | None:
-        """Returns a function that reads a tensor once, under any of its names, or None if it is not here."""
+    def reader(self, names: Sequence[str], held: Tensor, keeps: bool = False) -> Callable[[], Tensor] | None:
+        """Returns a function that reads a tensor, under any of its names, or None if it is not here."""
         for name in names:
             if name in self._files:
-                return functools.partial(self._take, self._files[name], held)
-            if name in self.sources and not isinstance(held, FP4Tensor):
+                return functools.partial(self._load, self._files[name], held, keeps)
+            if name in self.sources and not isinstance(held, QuantizedTensor):
                 return self.sources[name].read
         return None
 
-    def _take(self, file: Path, held: Tensor) -> Tensor:
+    def read(self, names: Sequence[str], held: Tensor) -> Tensor:
+        """Returns a tensor as the model would hold it, and leaves it here."""
+        if (read := self.reader(names, held, keeps=True)) is None:
+            raise CheckpointError("has no values: it is on the meta device", tensor=names[0])
+        return read().to(held.dtype)
+
+    def _load(self, file: Path, held: Tensor, keeps: bool) -> Tensor:
         parts = load_file(file, backend="pread")
-        file.unlink()
-        if not isinstance(held, FP4Tensor):
+        if not keeps:
+            file.unlink()
+        if not isinstance(held, QuantizedTensor):
             return parts["values"]
-        return from_parts(held, parts["_codes"], parts["_scales"], parts.get(GLOBAL_SCALE))
+        return held._like(parts["_codes"], parts["_scales"], parts.get(GLOBAL_SCALE))

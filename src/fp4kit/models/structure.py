@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,6 +47,27 @@ def ties_of(model: torch.nn.Module) -> dict[str, list[str]]:
         if all(name in tensors and tensors[name].is_meta for name in (target, source)):
             tensors[target] = tensors[source]
     return ties(tensors)
+
+
+def assign(model: torch.nn.Module, twins: Iterable[str], tensor: Tensor) -> None:
+    """Makes the tensor one parameter under all these names, which transformers will not initialise."""
+    parameter: Any = torch.nn.Parameter(tensor, type(tensor) is Tensor)
+    parameter._is_hf_initialized = True
+    for name in twins:
+        setattr(model.get_submodule(owner_of(name)), name.rpartition(".")[2], parameter)
+
+
+def empty(model: torch.nn.Module, names: Iterable[str]) -> None:
+    """Moves these weights to the meta device, and keeps their ties."""
+    weights = {name: model.get_parameter(name) for name in names}
+    for first, twins in ties(weights).items():
+        if first == twins[0]:
+            assign(model, twins, weights[first].detach().to("meta"))
+
+
+def home_of(model: torch.nn.Module) -> torch.device:
+    """Returns the device of the model's inputs."""
+    return next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:

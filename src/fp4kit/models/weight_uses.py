@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fp4kit.models import linears
+from fp4kit.models.layers import has_one_matrix
 
 # What an FP4 weight answers as a dense one does.
 _METADATA = {
@@ -42,7 +42,7 @@ Chain = tuple[str, ...]
 
 
 def direct_users(modules: Mapping[str, Module]) -> dict[Module, str]:
-    """Maps each Linear whose weight another module computes with to the name of that module's class."""
+    """Maps each layer whose weight another module computes with to the name of that module's class."""
     users: dict[Module, str] = {}
     for module in modules.values():
         # PEFT's wrappers read a weight only to merge into it.
@@ -52,7 +52,7 @@ def direct_users(modules: Mapping[str, Module]) -> dict[Module, str]:
         for code in _code_that_names_a_weight(kind):
             for path in _paths_to_weights(code, module):
                 layers = (getattr(each, "base_layer", each) for each in _modules_at(path, module))
-                users |= dict.fromkeys(filter(linears.is_linear, layers), kind.__name__)
+                users |= dict.fromkeys(filter(has_one_matrix, layers), kind.__name__)
     return users
 
 

@@ -16,7 +16,7 @@ from fp4kit.ops import arguments
 from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
 from fp4kit.ops.linear import grouped_linear
 from fp4kit.reference.experts import GATINGS, Gating, expert_ids
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 PROJECTIONS = ("gate_up_proj", "down_proj")
 # A transformers model's own gate: a function of the module and the output of its first GEMM.
@@ -26,7 +26,7 @@ OutputNorm = Callable[[Any, Tensor, Tensor], Tensor]
 
 
 class Experts(FP4Module):
-    """The gated experts of an MoE layer, with frozen FP4 weights. It is deterministic and never syncs.
+    """The gated experts of an MoE layer, with frozen packed weights. It is deterministic and never syncs.
 
     Args:
         gate_up_proj: [E, 2·I, H].
@@ -38,8 +38,8 @@ class Experts(FP4Module):
     """
 
     _input_scales: ClassVar = {name: f"{name}_input_scale" for name in PROJECTIONS}
-    gate_up_proj: FP4Tensor
-    down_proj: FP4Tensor
+    gate_up_proj: QuantizedTensor
+    down_proj: QuantizedTensor
     gate_up_proj_bias: Tensor | None
     down_proj_bias: Tensor | None
     gate_up_proj_input_scale: Tensor | None
@@ -49,8 +49,8 @@ class Experts(FP4Module):
 
     def __init__(
         self,
-        gate_up_proj: FP4Tensor,
-        down_proj: FP4Tensor,
+        gate_up_proj: QuantizedTensor,
+        down_proj: QuantizedTensor,
         gate_up_proj_bias: Tensor | None = None,
         down_proj_bias: Tensor | None = None,
         *,
@@ -74,7 +74,7 @@ class Experts(FP4Module):
     def _adopt(
         cls,
         module: Any,
-        weights: Sequence[FP4Tensor],
+        weights: Sequence[QuantizedTensor],
         gating: Gating | CustomGating,
         activations: str | None,
         input_scales: Sequence[Tensor | None] = (None, None),
@@ -196,7 +196,7 @@ def presorted_choices(rows: Tensor, experts: int) -> Tensor:
     return torch.arange(experts, device=rows.device)[:, None].where(is_chosen, -1).view(-1, 1)
 
 
-def _check_weights(gate_up_proj: FP4Tensor, down_proj: FP4Tensor) -> None:
+def _check_weights(gate_up_proj: QuantizedTensor, down_proj: QuantizedTensor) -> None:
     for name, weight in zip(PROJECTIONS, (gate_up_proj, down_proj), strict=True):
         arguments.check_weight(weight, name)
         checks.stack_shape(tuple(weight.shape), name)
@@ -210,7 +210,7 @@ def _check_weights(gate_up_proj: FP4Tensor, down_proj: FP4Tensor) -> None:
         raise ValueError(f"gate_up_proj is on {gate_up_proj.device}, but down_proj is on {down_proj.device}")
 
 
-def _check_tokens(hidden_states: Tensor, index: Tensor, weights: Tensor, first: FP4Tensor) -> None:
+def _check_tokens(hidden_states: Tensor, index: Tensor, weights: Tensor, first: QuantizedTensor) -> None:
     width, device = first._shape[-1], first._codes.device
     for name, tensor in (
         ("hidden_states", hidden_states),

@@ -1,4 +1,4 @@
-"""`fp4kit.nn.Linear`: a drop-in for `torch.nn.Linear` with a 4-bit weight."""
+"""`fp4kit.nn.Linear`: a drop-in for `torch.nn.Linear` with a 4-bit or 8-bit weight."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from fp4kit.core import checks
 from fp4kit.nn.state import FP4Module
 from fp4kit.ops.linear import linear
 from fp4kit.ops.quantize import quantize
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 
 class Linear(FP4Module, torch.nn.Linear):
-    """A `torch.nn.Linear` whose weight is a frozen `FP4Tensor`. Gradients reach the input and the bias.
+    """A `torch.nn.Linear` whose weight is frozen, in FP4 or FP8. Gradients reach the input and the bias.
 
     `activations` and `input_scale` are passed on to `fp4kit.linear`. The constructor quantises a random
     weight, which suits a layer that is about to load a state dict; `from_linear` quantises a trained one.
     """
 
     _input_scales: ClassVar = {"weight": "input_scale"}
-    weight: FP4Tensor  # type: ignore[assignment]
+    weight: QuantizedTensor  # type: ignore[assignment]
     input_scale: Tensor | None
 
     def __init__(
@@ -63,7 +63,7 @@ class Linear(FP4Module, torch.nn.Linear):
 
     @classmethod
     def _adopt(
-        cls, layer: Any, weight: FP4Tensor, activations: str | None, input_scale: Tensor | None = None
+        cls, layer: Any, weight: QuantizedTensor, activations: str | None, input_scale: Tensor | None = None
     ) -> Linear:
         return cls._take_over(layer, {"weight": weight}, activations, input_scale)
 
@@ -74,7 +74,7 @@ class Linear(FP4Module, torch.nn.Linear):
 
     def reset_parameters(self) -> None:
         weight = self.weight
-        if not isinstance(weight, FP4Tensor):
+        if not isinstance(weight, QuantizedTensor):
             return super().reset_parameters()
         fresh = torch.nn.Linear(self.in_features, self.out_features, True, weight.device, weight.dtype)
         with torch.no_grad():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.core.activations import ActQuant
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 
 class Share(NamedTuple):
@@ -28,14 +28,16 @@ def shard_of(tensor: Tensor, dim: int, share: Share) -> Tensor:
         size = whole.shape[dim] // share.ranks
         return whole.narrow(dim, share.rank * size, size).clone(memory_format=torch.contiguous_format)
 
-    if not isinstance(tensor, FP4Tensor):
+    if not isinstance(tensor, QuantizedTensor):
         return cut(tensor.detach())
     portable, scale = tensor._portable(), tensor.global_scale
     if scale is not None:
         scale = scale.view((1,) * (tensor.dim() - scale.dim()) + scale.shape)
         scale = cut(scale) if scale.shape[dim] > 1 else scale
-    parts = cut(portable.codes), cut(portable.scales), tensor.format
-    return FP4Tensor.from_packed(*parts, global_scale=scale, rotation=tensor.rotation, dtype=tensor.dtype)
+    spans_k = dim == tensor.dim() - 1 and not portable.format.block_size
+    return tensor._like(
+        cut(portable.codes), portable.scales.clone() if spans_k else cut(portable.scales), scale
+    )
 
 
 def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
@@ -51,9 +53,12 @@ def with_tensors(module: Any, replacements: Mapping[str, Tensor]) -> Any:
 
 def k_multiple(layer: Any) -> int:
     """Returns what a shard's K must be a multiple of, so that no block or rotation straddles two ranks."""
-    if not isinstance(weight := layer.weight, FP4Tensor):
+    if not isinstance(weight := layer.weight, QuantizedTensor):
         return 1
-    return ActQuant(layer.activations, weight.rotation).k_multiple(weight.format)
+    own = ActQuant(layer.activations, weight.rotation).k_multiple(weight.format)
+    multiple, k = math.lcm(own, weight._packed.format.block_size or 1), weight.shape[-1]
+    # FP8's last block may be short.
+    return k if k % multiple else multiple
 
 
 def divisors(count: int) -> list[int]:

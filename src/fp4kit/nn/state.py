@@ -1,4 +1,4 @@
-"""`FP4Module`, the base of the FP4 layers, and its state dict.
+"""`FP4Module`, the base of the FP4 and FP8 layers, and its state dict.
 
 The state dict holds plain tensors in the portable layout, so any serialiser can store it.
 """
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.core.formats import FORMATS
+from fp4kit.core.formats import FORMATS, FP8
 from fp4kit.nn import offload
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -25,8 +25,15 @@ REQUIRED = ("_codes", "_scales", "_rotation")
 GLOBAL_SCALE = "_global_scale"
 
 
+def change_class(module: Any, cls: type[torch.nn.Module]) -> None:
+    object.__setattr__(module, "__class__", cls)
+    # accelerate's hooks keep the method that they wrapped.
+    if hasattr(module, "_old_forward"):
+        module._old_forward = cls.forward.__get__(module)
+
+
 class FP4Module(torch.nn.Module):
-    """A module with frozen FP4 weights, each of which may have an input scale."""
+    """A module with frozen FP4 or FP8 weights, each of which may have an input scale."""
 
     # Maps each weight's name to the name of its input scale.
     _input_scales: ClassVar[Mapping[str, str]]
@@ -38,14 +45,15 @@ class FP4Module(torch.nn.Module):
     def _take_over(
         cls,
         module: Any,
-        weights: Mapping[str, FP4Tensor],
+        weights: Mapping[str, QuantizedTensor],
         activations: str | None,
         *input_scales: Tensor | None,
     ) -> Self:
         """Turns a dense module into this class in place, so its hooks and references to it stay valid."""
         for weight in weights.values() if activations is not None else ():
             checks.activations(activations, weight.shape[-1])
-        module.__class__, module.activations = cls, activations
+        change_class(module, cls)
+        module.activations = activations
         for (name, weight), scale in zip(weights.items(), input_scales, strict=True):
             is_parameter = isinstance(weight, torch.nn.Parameter)
             setattr(
@@ -55,9 +63,6 @@ class FP4Module(torch.nn.Module):
             )
             module.register_buffer(cls._input_scales[name], None)
             setattr(module, cls._input_scales[name], scale)
-        # accelerate's hooks keep the method that they wrapped.
-        if hasattr(module, "_old_forward"):
-            module._old_forward = cls.forward.__get__(module)
         offload.reassemble_with(module, module._from_parts)
         for observer in cls._observers:
             observer()
@@ -80,9 +85,7 @@ class FP4Module(torch.nn.Module):
         """Returns a weight from its parts in this layer's state dict, or None if they are not there."""
         if name not in self._input_scales or (codes := state.get(name + REQUIRED[0])) is None:
             return None
-        return from_parts(
-            getattr(self, name), codes, state[name + REQUIRED[1]], state.get(name + GLOBAL_SCALE)
-        )
+        return getattr(self, name)._like(codes, state[name + REQUIRED[1]], state.get(name + GLOBAL_SCALE))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Moves input scales with the module but keeps them in fp32: fp16 could flush them to zero."""
@@ -131,7 +134,7 @@ class FP4Module(torch.nn.Module):
         )
         missing_keys += [key for key in absent if key.removeprefix(prefix) not in self._input_scales]
 
-    def _load_input_scale(self, scale: Tensor, prefix: str, name: str, weight: FP4Tensor) -> list[str]:
+    def _load_input_scale(self, scale: Tensor, prefix: str, name: str, weight: QuantizedTensor) -> list[str]:
         """Loads one input scale, or one for each expert, and returns any error messages."""
         if scale.numel() not in (1, weight.shape[:-2].numel()) or not ((scale > 0) & scale.isfinite()).all():
             each = ", or one for each expert" * (weight.dim() > 2)
@@ -145,25 +148,20 @@ class FP4Module(torch.nn.Module):
         return []
 
 
-def parts_of(weight: FP4Tensor) -> dict[str, Tensor]:
+def parts_of(weight: QuantizedTensor) -> dict[str, Tensor]:
     """Returns the plain tensors that hold a weight, by the endings of their keys in a state dict."""
     portable, rotation = weight._portable(), torch.tensor(weight.rotation or 0, device="cpu")
     parts = dict(zip(REQUIRED, (portable.codes, portable.scales, rotation), strict=True))
     return parts if weight.global_scale is None else {**parts, GLOBAL_SCALE: weight.global_scale}
 
 
-def from_parts(like: FP4Tensor, codes: Tensor, scales: Tensor, global_scale: Tensor | None) -> FP4Tensor:
-    options: dict[str, Any] = {"global_scale": global_scale, "rotation": like.rotation, "dtype": like.dtype}
-    return FP4Tensor.from_packed(codes, scales, like.format, **options)
-
-
 def _unflatten(
-    state: dict[str, Any], prefix: str, name: str, held: FP4Tensor, version: Tensor | None
+    state: dict[str, Any], prefix: str, name: str, held: QuantizedTensor, version: Tensor | None
 ) -> list[str]:
-    """Replaces a weight's parts in `state` by one FP4Tensor like `held`, and returns the missing keys."""
+    """Replaces a weight's parts in `state` by one tensor like `held`, and returns the missing keys."""
     key = prefix + name
     if (whole := state.get(key)) is not None:
-        if not isinstance(whole, FP4Tensor):
+        if not isinstance(whole, QuantizedTensor):
             raise TypeError("it is not quantised; load it into the dense layer, and then quantise that")
         return []
     parts = {ending: state.pop(key + ending) for ending in (*REQUIRED, GLOBAL_SCALE) if key + ending in state}
@@ -174,12 +172,14 @@ def _unflatten(
         return missing + [f"{prefix}version"] * (version is None)
 
     codes, scales, rotation = (parts[ending] for ending in REQUIRED)
-    for format in FORMATS.values():
-        if format.name != held.format and 0 < 2 * codes.numel() == format.block_size * scales.numel():
-            raise ValueError(f"the layer is {held.format}, got {format.name}")
+    by_size = (
+        name for name, each in FORMATS.items() if 0 < 2 * codes.numel() == each.block_size * scales.numel()
+    )
+    if (stated := FP8.name if scales.itemsize > 1 else next(by_size, held.format)) != held.format:
+        raise ValueError(f"the layer is {held.format}, got {stated}")
     if held.global_scale is not None and GLOBAL_SCALE not in parts:
         return [key + GLOBAL_SCALE]
     if (rotation := int(rotation) or None) != held.rotation:
         raise ValueError(f"the layer has rotation={held.rotation}, got rotation={rotation}")
-    state[key] = from_parts(held, codes, scales, parts.get(GLOBAL_SCALE))
+    state[key] = held._like(codes, scales, parts.get(GLOBAL_SCALE))
     return []

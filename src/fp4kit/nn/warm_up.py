@@ -9,11 +9,12 @@ from torch import Tensor
 
 from fp4kit.core import checks
 from fp4kit.dispatch import get_backend
+from fp4kit.nn.embedding import Embedding
 from fp4kit.nn.experts import Experts, PresortedExperts
 from fp4kit.nn.linear import Linear
 from fp4kit.nn.parallel import ParallelExperts, RowParallelLinear
 from fp4kit.ops.linear import explain
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 
 def warm_up(
@@ -48,6 +49,9 @@ def warm_up(
         raise ValueError(f"the {type(model).__name__} has no FP4 layers to warm up")
 
     with torch.no_grad():
+        for embedding in (each for each in model.modules() if isinstance(each, Embedding)):
+            for index_dtype in (torch.int32, torch.int64):
+                embedding(torch.zeros(1, 1, dtype=index_dtype, device=embedding.weight.device))
         for layer, parent, choices in distinct.values():
             first = _weights_of(layer)[0]
             if first.is_cpu:
@@ -62,7 +66,7 @@ def kind_of(layer: Linear | Experts) -> object:
     """Returns all that the choice of a layer's kernels depends on, other than its input."""
 
     def describe(tensor: Tensor) -> object:
-        if not isinstance(tensor, FP4Tensor):
+        if not isinstance(tensor, QuantizedTensor):
             return tensor.dtype, tensor.shape
         return tensor._constants, tensor.device, getattr(tensor.global_scale, "shape", None)
 
@@ -78,7 +82,7 @@ def _check_count(value: object, name: str) -> None:
         raise ValueError(f"{name} must be from 1 to 2^30, got {value}")
 
 
-def _weights_of(layer: Linear | Experts) -> list[FP4Tensor]:
+def _weights_of(layer: Linear | Experts) -> list[QuantizedTensor]:
     return [getattr(layer, name) for name in layer._input_scales]
 
 

@@ -10,11 +10,11 @@ from torch import Tensor
 from fp4kit.core import checks, formats
 from fp4kit.core.activations import AUTO
 from fp4kit.ops.library import materialize
-from fp4kit.tensor import FP4Tensor, PackedTensor
+from fp4kit.tensor import FP4Tensor, PackedTensor, QuantizedTensor
 
 
-def check_weight(w: FP4Tensor, name: str = "w") -> None:
-    if not isinstance(w, FP4Tensor):
+def check_weight(w: QuantizedTensor, name: str = "w") -> None:
+    if not isinstance(w, QuantizedTensor):
         raise TypeError(f"{name} must be an FP4Tensor from fp4kit.quantize, got {type(w).__name__}")
 
 
@@ -29,7 +29,7 @@ def check_operands(x: Tensor, w: PackedTensor, activations: str | None) -> tuple
     return _check_compatible(x, w, activations)
 
 
-def check_grouped_operands(x: Tensor, w: FP4Tensor, activations: str | None) -> tuple[int, ...]:
+def check_grouped_operands(x: Tensor, w: QuantizedTensor, activations: str | None) -> tuple[int, ...]:
     """Checks x and w for `grouped_linear`, and returns w's shape."""
     checks.dense_tensor(x, "x")
     if isinstance(x, PackedTensor):
@@ -111,7 +111,11 @@ def _check_normal(scale: float) -> None:
 
 
 def check_grouped_layer(
-    x: Tensor, w: FP4Tensor, bias: Tensor | None, activations: str | None, input_scale: float | Tensor | None
+    x: Tensor,
+    w: QuantizedTensor,
+    bias: Tensor | None,
+    activations: str | None,
+    input_scale: float | Tensor | None,
 ) -> Tensor | None:
     """Checks `grouped_linear`'s arguments other than the offsets, and returns the input scale as a tensor."""
     check_weight(w)

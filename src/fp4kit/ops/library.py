@@ -163,6 +163,12 @@ def _input_gradient(w: Packed, dy: Tensor, dtype: torch.dtype) -> Tensor:
 dequantize = _define_on_weight(
     "dequantize", "ScalarType dtype", dispatch.dequantize, lambda w, dtype: w.shape
 )
+gather_rows = _define_on_weight(
+    "gather_rows",
+    "Tensor indices, ScalarType dtype",
+    dispatch.gather_rows,
+    lambda w, indices, dtype: (*indices.shape, w.shape[1]),
+)
 linear = _define_on_weight(
     "linear",
     "Tensor x, Tensor? bias, str? activations, Tensor? input_scale, ScalarType dtype",

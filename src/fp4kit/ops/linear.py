@@ -12,12 +12,12 @@ from fp4kit.core import checks
 from fp4kit.dispatch import Explanation
 from fp4kit.ops import arguments, library
 from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
-from fp4kit.tensor import FP4Tensor, PackedTensor, operands
+from fp4kit.tensor import FP4Tensor, PackedTensor, QuantizedTensor, operands
 
 
 def linear(
     x: Tensor,
-    w: FP4Tensor,
+    w: QuantizedTensor,
     bias: Tensor | None = None,
     *,
     activations: str | None = None,
@@ -83,7 +83,7 @@ def _linear_of_packed(x: FP4Tensor, w: PackedTensor, bias: Tensor | None, out_dt
 
 
 def explain(
-    x: Tensor, w: FP4Tensor, *, activations: str | None = None, out_dtype: torch.dtype | None = None
+    x: Tensor, w: QuantizedTensor, *, activations: str | None = None, out_dtype: torch.dtype | None = None
 ) -> Explanation:
     """Says what `linear` would run, or `grouped_linear` if w is [E, N, K], without running it.
 
@@ -105,7 +105,7 @@ def explain(
 
 def grouped_linear(
     x: Tensor,
-    w: FP4Tensor,
+    w: QuantizedTensor,
     offsets: Tensor,
     bias: Tensor | None = None,
     *,

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
-from fp4kit.core.formats import FORMATS, Format, format_named
+from fp4kit.core.formats import FORMATS, WEIGHT_FORMATS, Format, format_named
 from fp4kit.ops import library
 from fp4kit.ops.library import materialize
-from fp4kit.tensor import FP4Tensor, PackedTensor
+from fp4kit.tensor import FP4Tensor, FP8Tensor, PackedTensor
 
 
 def quantize(
@@ -22,12 +22,13 @@ def quantize(
     scale_rule: str = "search",
     global_scale: float | Tensor | None = None,
     rotation: int | None = None,
-) -> FP4Tensor:
+) -> Any:
     """Quantises x [..., N, K] in blocks along K, ready for the fastest kernels on its device.
 
     Args:
         x: bf16, fp16 or fp32, with any strides. K must be a multiple of the block size.
-        format: "nvfp4" (blocks of 16) or "mxfp4" (blocks of 32).
+        format: "nvfp4" (blocks of 16) or "mxfp4" (blocks of 32), for an `FP4Tensor`. "fp8" gives an
+            `FP8Tensor` with a scale for each row, and takes none of the other options.
         scale_rule: "search" gives each block the scale with the least squared error. MXFP4 also has
             "floor", "even", "ceil" and "rceil"; NVFP4 has "absmax" and "four_over_six".
         global_scale: NVFP4's positive multiplier, which broadcasts to [..., N, 1]. By default each
@@ -35,20 +36,28 @@ def quantize(
         rotation: 16, 32, 64 or 128 stores x under a block Hadamard rotation of that size, which
             spreads outliers. `linear` rotates its input to match, and `dequantize` undoes it.
     """
-    return FP4Tensor(
-        dispatch.quantize(*_check_arguments(x, format, scale_rule, global_scale, rotation)), x.dtype
+    packed = dispatch.quantize(
+        *_check_arguments(x, format, scale_rule, global_scale, rotation, WEIGHT_FORMATS)
     )
+    return (FP8Tensor if packed.format.is_fp8 else FP4Tensor)(packed, x.dtype)
 
 
 def _check_arguments(
-    x: Tensor, format: str, scale_rule: str, global_scale: float | Tensor | None, rotation: int | None
+    x: Tensor,
+    format: str,
+    scale_rule: str,
+    global_scale: float | Tensor | None,
+    rotation: int | None,
+    known: dict[str, Format] = FORMATS,
 ) -> tuple[Tensor, Format, str, Tensor | None, int | None]:
     """Checks the arguments, and returns them as `dispatch.quantize` takes them."""
     checks.dense_tensor(x, "x")
     if isinstance(x, PackedTensor):
         raise TypeError(f"x is already {x._format}; call .dequantize() first to quantise it again")
     checks.float_dtype(x.dtype, "x's dtype")
-    spec = format_named(format)
+    spec = format_named(format, known=known)
+    if spec.is_fp8 and rotation is not None:
+        raise ValueError(f"fp8 takes no rotation, got rotation={rotation!r}")
     checks.scale_rule(scale_rule, spec)
     checks.quantisable_shape(tuple(x.shape), spec)
     multiplier = checks.global_scale(global_scale, spec, tuple(x.shape), x.device)

@@ -1,4 +1,4 @@
-"""The torch operations that packed tensors support: `F.linear`, aliases, copies and casts."""
+"""The torch operations that packed tensors support: `F.linear`, `F.embedding`, aliases, copies and casts."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from fp4kit import dispatch
 from fp4kit.core import checks
+from fp4kit.ops import library
 from fp4kit.ops.linear import packed_linear
-from fp4kit.tensor import PackedTensor, unsupported_op
+from fp4kit.tensor import PackedTensor, QuantizedTensor, operands, unsupported_op
 
 aten = torch.ops.aten
 
@@ -24,6 +25,28 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if not isinstance(weight, PackedTensor):
         raise _unsupported("F.linear except as the weight", input, bias)
     return packed_linear(input, weight, bias)
+
+
+def _embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    *_: Any,
+    **__: Any,
+) -> Tensor:
+    """Of `F.embedding`'s options, only `max_norm` changes the result. The others are for the gradient."""
+    if not isinstance(weight, QuantizedTensor) or max_norm is not None:
+        raise _unsupported("F.embedding except as the weight, and with no max_norm", input, weight)
+    if input.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"an embedding's indices must be torch.int32 or torch.int64, got {input.dtype}")
+    if len(weight._shape) != 2:
+        raise ValueError(f"an embedding's weight must be a matrix, got shape {list(weight._shape)}")
+    if input.device != weight._codes.device:
+        raise ValueError(f"the indices are on {input.device}, but the embedding is on {weight._codes.device}")
+    if library.needs_dispatcher(input, None):
+        return library.gather_rows(*operands(weight), input, weight.dtype)
+    return dispatch.gather_rows(weight._packed, input, weight.dtype)
 
 
 def _alias(tensor: PackedTensor) -> PackedTensor:
@@ -80,6 +103,7 @@ def _refuse_export(*args: Any, **kwargs: Any) -> None:
 PackedTensor._function_handlers.update(
     {
         F.linear: _linear,
+        F.embedding: _embedding,
         Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
         Tensor.share_memory_: _share_memory,
         Tensor.is_shared: _is_shared,

@@ -1,5 +1,6 @@
 """The specification: quantisation and GEMM in plain torch, on the portable layout."""
 
+from fp4kit.reference.fp8 import dequantize_fp8, quantize_fp8
 from fp4kit.reference.gemm import linear, quantize_activations, relative_error, round_weight_to_fp8
 from fp4kit.reference.quantization import (
     corrections,
@@ -14,11 +15,13 @@ from fp4kit.reference.quantization import (
 __all__ = [
     "corrections",
     "dequantize",
+    "dequantize_fp8",
     "finite_amax",
     "global_scale_for",
     "linear",
     "quantize",
     "quantize_activations",
+    "quantize_fp8",
     "relative_error",
     "rotate",
     "round_weight_to_fp8",

@@ -160,7 +160,7 @@ def corrections(
 ) -> Tensor:
     """Returns each code's rounding error, as an E4M3 byte."""
     elements = formats.decode_e2m1(formats.unpack_nibbles(codes))
-    return formats.encode_corrections(scaled_values(x, scales, format, global_scale) - elements)
+    return formats.encode_fp8(scaled_values(x, scales, format, global_scale) - elements)
 
 
 def dequantize(
@@ -177,7 +177,7 @@ def dequantize(
         factors = (factors * global_scale).clamp_(-formats.FP32_MAX, formats.FP32_MAX)
     elements = formats.decode_e2m1(formats.unpack_nibbles(codes))
     if corrections is not None:
-        elements += formats.decode_corrections(corrections)
+        elements += formats.decode_fp8(corrections)
     values = elements.unflatten(-1, (-1, format.block_size)).mul_(factors.unsqueeze(-1)).flatten(-2)
 
     limit = torch.finfo(dtype).max

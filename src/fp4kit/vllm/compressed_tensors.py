@@ -12,7 +12,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.utils import WeightsMapper
 
 from fp4kit.checkpoints import Scheme
-from fp4kit.checkpoints.dialects.compressed_tensors import PACKINGS, CompressedTensors
+from fp4kit.checkpoints.dialects.compressed_tensors import EMBEDDING, PACKINGS, CompressedTensors
 from fp4kit.core.activations import ROTATIONS
 from fp4kit.core.formats import FORMATS_BY_BLOCK_SIZE
 from fp4kit.vllm.config import GEMM_LAYERS, Fp4kitConfig, section_of
@@ -33,6 +33,10 @@ class CompressedTensorsConfig(Fp4kitConfig, compressed_tensors.CompressedTensors
         # All rotations are run here. That also drops the key with which fp4kit stops vLLM's own kernels.
         self = super().from_config({**config, "transform_config": None})
         self.rotations = Rotations(section_of(config))
+        self.has_packed_embedding = any(
+            EMBEDDING.fullmatch(target) and group["weights"] and group["weights"].type == "float"
+            for target, group in self.target_scheme_map.items()
+        )
         return self
 
     def apply_vllm_mapper(self, hf_to_vllm_mapper: WeightsMapper) -> None:

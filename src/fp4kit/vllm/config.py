@@ -13,12 +13,13 @@ import torch
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead, VocabParallelEmbedding
 
 from fp4kit.checkpoints import Scheme
 from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.dialects.base import PartNames
 from fp4kit.core.formats import DTYPES
+from fp4kit.vllm.embedding import Fp4kitEmbeddingMethod
 from fp4kit.vllm.engine import Engine
 from fp4kit.vllm.experts import Fp4kitExpertsMethod
 from fp4kit.vllm.linear import Fp4kitLinearMethod
@@ -34,6 +35,8 @@ class Fp4kitConfig:
     """Goes before vLLM's config among a class's bases."""
 
     names: ClassVar[PartNames]
+    # vLLM's models do not tell the config an embedding's name, so this holds for all of a model's.
+    has_packed_embedding = False
     _engine: Engine | None = None
 
     def stated_scheme(self, layer: Any, prefix: str) -> Scheme | None:
@@ -56,6 +59,9 @@ class Fp4kitConfig:
         return list(DTYPES)
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        is_head = isinstance(layer, ParallelLMHead)
+        if self.has_packed_embedding and isinstance(layer, VocabParallelEmbedding) and not is_head:
+            return Fp4kitEmbeddingMethod(self.names)
         if (scheme := self.scheme_of(layer, prefix)) is None:
             return super().get_quant_method(layer, prefix)  # type: ignore[misc]
         if isinstance(layer, RoutedExperts):

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from fp4kit.checkpoints import Scheme
 from fp4kit.checkpoints.config import Section
+from fp4kit.checkpoints.dialects.compressed_tensors import EMBEDDING
 from fp4kit.checkpoints.dialects.modelopt import FP4_ALGORITHMS, ModelOpt
 from fp4kit.checkpoints.dialects.quark import Quark, check_settings, scheme_of_rule
 from fp4kit.core.formats import MXFP4
@@ -48,6 +49,12 @@ class ModelOptConfig(Fp4kitConfig, modelopt.ModelOptNvFp4Config):
 
 class MixedModelOptConfig(Fp4kitConfig, modelopt.ModelOptMixedPrecisionConfig):
     names = ModelOpt.names
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> MixedModelOptConfig:
+        self = super().from_config(config)
+        self.has_packed_embedding = any(map(EMBEDDING.fullmatch, self.quantized_layers))
+        return self
 
     def stated_scheme(self, layer: Any, prefix: str) -> Scheme | None:
         algorithm = None if self.is_layer_excluded(prefix) else self._resolve_quant_algo(prefix)

@@ -16,6 +16,7 @@ from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.experts import Style
 from fp4kit.checkpoints.headers import Stored
 from fp4kit.checkpoints.weights import (
+    FP8,
     FP8_DTYPES,
     Entry,
     Scheme,
@@ -24,8 +25,8 @@ from fp4kit.checkpoints.weights import (
     fp8_entry,
     weight_shape,
 )
-from fp4kit.core.formats import FORMATS
-from fp4kit.tensor import FP4Tensor
+from fp4kit.core.formats import FORMATS, MXFP8, Fp8Format
+from fp4kit.tensor import QuantizedTensor
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Pool:
     """The tensors of a checkpoint that no dialect has claimed yet."""
 
     tensors: dict[str, Stored]
-    # The dtype that FP4 weights report, and that FP8 weights are dequantised to.
+    # The dtype that packed weights report.
     dtype: torch.dtype
     config: Section
     # Each shard's metadata.
@@ -94,6 +95,10 @@ class Contents:
         names += [name.replace("model.language_model.", "model.", 1) for name in names]
         return list(dict.fromkeys(names))
 
+    @property
+    def has_packed_embedding(self) -> bool:
+        return not self.schemes.keys().isdisjoint(self.embeddings)
+
     def grouped(self) -> dict[tuple[str, str | None], list[str]]:
         """Groups the layers by (weight format, activation format)."""
         groups: dict[tuple[str, str | None], list[str]] = {}
@@ -114,7 +119,7 @@ class WritableDialect(Dialect):
     @classmethod
     @abc.abstractmethod
     def arrange(cls, entries: Sequence[Entry], style: Style) -> list[Entry]:
-        """Returns the entries with FP4 experts stacked or separate, as the dialect stores them."""
+        """Returns the entries with packed experts stacked or separate, as the dialect stores them."""
 
     @classmethod
     @abc.abstractmethod
@@ -185,6 +190,10 @@ class LayeredDialect(Dialect):
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
         """Returns what the config says about a layer whose tensors are FP4."""
 
+    @abc.abstractmethod
+    def quantises_fp8_inputs(self, layer: str) -> bool:
+        """Returns whether the config gives FP8 activations to a layer whose weight is FP8."""
+
     def take_weights(self, pool: Pool) -> list[Entry]:
         marks = {self.names.codes, self.names.global_scale, SCALES, FP8_BLOCK_SCALES} - {"weight"}
         found_parts: dict[str, Stored] = {}
@@ -201,11 +210,10 @@ class LayeredDialect(Dialect):
                 pool.conditions.append((zero_point, lambda values: not values.float().any(), cause))
         name, names = f"{layer}.weight", self.names
         if name in pool.tensors and pool.tensors[name].dtype in FP8_DTYPES:
-            # The weight is dequantised, so its activations stay 16-bit.
-            pool.take(f"{layer}.input_scale")
-            values = pool.tensors.pop(name)
+            values, input_scale = pool.tensors.pop(name), pool.take(f"{layer}.input_scale")
             scales = pool.take(f"{layer}.{FP8_BLOCK_SCALES}") or pool.require(f"{layer}.{SCALES}", values)
-            return fp8_entry(name, pool.dtype, values, scales, self.fp8_blocks)
+            activations = FP8 if self.quantises_fp8_inputs(layer) else None
+            return fp8_entry(name, pool.dtype, values, scales, self.fp8_blocks, activations, input_scale)
 
         codes = pool.require(f"{layer}.{names.codes}", found_part)
         scales = pool.require(f"{layer}.{SCALES}", codes)
@@ -244,17 +252,30 @@ class WritableLayeredDialect(LayeredDialect, WritableDialect):
         return arranged
 
     @classmethod
+    def fp8_scales(cls, format: Fp8Format, grid: Tensor) -> Tensor:
+        """Gives an FP8 weight's scales, one for each block, the shape that the dialect stores."""
+        return grid if format.block_rows else grid.view(cls.names.scalar_shape)
+
+    @classmethod
     def serialize(cls, entry: Entry, tensor: Tensor, has_fp8_cache: bool) -> dict[str, Tensor]:
         names = cls.names
         if has_fp8_cache and (owner := kv_cache.scale_of(entry.name)):
             return {cls.cache_scale.format(*owner): tensor.float().reshape(names.scalar_shape)}
-        if not isinstance(tensor, FP4Tensor):
+        if not (entry.scheme and isinstance(tensor, QuantizedTensor)):
             return {entry.name: tensor.contiguous()}
 
-        scales = tensor.scales if tensor.global_scale is None else tensor.scales.view(torch.float8_e4m3fn)
-        parts = {names.codes: tensor.codes, SCALES: scales}
+        if isinstance(format := tensor._packed.format, Fp8Format):
+            if format.name != entry.scheme.format:
+                raise cls.inexpressible("FP8 blocks that its rows no longer line up with", entry.layer)
+            names = names._replace(input_scale="input_scale", holds_divisors=False)
+            grid = tensor.scales[:: format.block_rows or len(tensor)].contiguous()
+            grid = grid.to(torch.float8_e8m0fnu).view(torch.uint8) if format is MXFP8 else grid
+            parts = {"weight": tensor.codes.view(torch.float8_e4m3fn), SCALES: cls.fp8_scales(format, grid)}
+        else:
+            scales = tensor.scales if tensor.global_scale is None else tensor.scales.view(torch.float8_e4m3fn)
+            parts = {names.codes: tensor.codes, SCALES: scales}
         multipliers = {names.global_scale: tensor.global_scale}
-        if entry.scheme and entry.scheme.activations == "nvfp4":
+        if entry.scheme.has_input_scale:
             multipliers[names.input_scale] = entry.read_input_scale()
         for part, multiplier in multipliers.items():
             if multiplier is None:

@@ -30,8 +30,8 @@ from fp4kit.checkpoints.errors import CheckpointError
 from fp4kit.checkpoints.experts import is_expert
 from fp4kit.checkpoints.headers import Stored
 from fp4kit.checkpoints.readers import TRANSFORMERS, VLLM, remedy
-from fp4kit.checkpoints.weights import Entry, Scheme
-from fp4kit.core.formats import FORMATS, FORMATS_BY_BLOCK_SIZE
+from fp4kit.checkpoints.weights import FP8, STATIC_FP8, Entry, Scheme
+from fp4kit.core.formats import FORMATS, FORMATS_BY_BLOCK_SIZE, MXFP8, Format, Fp8Format, stored_format
 
 # --- Targets
 
@@ -75,7 +75,7 @@ AROUND_LAYERS = {"input": -1, "output": -2}
 IN_ATTENTION = ("q_attn", "k_cache")
 # A transform's matrix is stored in the file, at 8 bytes an element.
 MAX_HADAMARD_SIZE = 1 << 14
-_EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|in|positions)\w*|\w*embeddings?|pos_embed|wte|wpe|shared)")
+EMBEDDING = re.compile(r"(.*\.)?(embed_(tokens|in|positions)\w*|\w*embeddings?|pos_embed|wte|wpe|shared)")
 
 
 def sylvester(size: int) -> Tensor:
@@ -161,7 +161,7 @@ class Transforms:
         dense = [entry for stored in pool.tensors.values() if (entry := Entry.of(stored)).is_layer_weight]
         for entry in dense:
             # Nothing in a file gives a layer's class, but its writer lists the Linears that it left alone.
-            is_linear = not _EMBEDDING.fullmatch(entry.layer)
+            is_linear = not EMBEDDING.fullmatch(entry.layer)
             if (folded := self._folded(entry, pool, is_linear)) is entry:
                 continue
             if not is_linear or not unquantised.name(entry.layer):
@@ -169,7 +169,7 @@ class Transforms:
                     "may be meant to have a transform run on it, but is not known to be a Linear"
                 )
             pool.tensors[entry.name] = dataclasses.replace(pool.tensors[entry.name], read=folded.read)
-        weights = [entry if entry.scheme else self._folded(entry, pool, True) for entry in weights]
+        weights = [entry if entry.is_fp4 else self._folded(entry, pool, True) for entry in weights]
 
         has_head = any(entry.layer.endswith("lm_head") for entry in (*weights, *dense))
         for rule in self.rules:
@@ -209,6 +209,7 @@ class Transforms:
             pool.tensors[bias.name] = dataclasses.replace(
                 bias, read=functools.partial(_rotated, bias.read, pool.dtype, after)
             )
+        entry = entry.expanded()
         return dataclasses.replace(
             entry, read=functools.partial(_rotated, entry.read, pool.dtype, before, after)
         )
@@ -236,7 +237,7 @@ def _describe_transforms(contents: Contents) -> tuple[dict[str, Any], dict[str, 
     # A file does not say what is an embedding or a tied head, so those with unusual names are listed too.
     unrotated = [
         *contents.unquantized,
-        *(each for each in contents.embeddings if not _EMBEDDING.fullmatch(each)),
+        *(each for each in contents.embeddings if not EMBEDDING.fullmatch(each)),
     ]
     unrotated += ["lm_head"] * ("lm_head" not in contents.schemes)
     groups, matrices = {}, {}
@@ -301,6 +302,7 @@ class CompressedTensors(WritableLayeredDialect):
         super().__init__(quant_config)
         self.transforms = Transforms(quant_config)
         self.groups: list[Group] = []
+        self.fp8_groups: list[Group] = []
         if not quant_config:
             return
         packing = quant_config.one_of("format", (*PACKINGS, *_OTHER_PACKINGS), MIXED)
@@ -323,7 +325,9 @@ class CompressedTensors(WritableLayeredDialect):
             return
         weights.one_of("type", ["float"], "float")
         weights.one_of("symmetric", [True], True)
+        inputs, outputs = group.child("input_activations"), group.child("output_activations")
         if weights.one_of("num_bits", (4, 8), 4) == 8:
+            self.fp8_groups.append(Group({FP8}, inputs, bool(outputs), Targets(group, "targets")))
             if blocks := block_size(weights, "block_structure"):
                 self.fp8_blocks += blocks
             elif (size := weights.get("group_size", int, 0)) > 0:
@@ -334,19 +338,19 @@ class CompressedTensors(WritableLayeredDialect):
         if size := weights.one_of("group_size", (*sizes, None)):
             formats = {FORMATS_BY_BLOCK_SIZE[size]}
         self.formats |= formats
-        inputs, outputs = group.child("input_activations"), group.child("output_activations")
         self.groups.append(Group(formats, inputs, bool(outputs), Targets(group, "targets")))
 
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
-        groups = [group for group in self.groups if format in group.formats]
-        # A layer's name outranks its class.
-        named = [group for group in groups if group.targets.name(layer)]
-        groups = named or [group for group in groups if group.targets.include(layer)] or groups
+        groups = _groups_of(layer, [group for group in self.groups if format in group.formats])
         kinds = {_activations(group, format) for group in groups} or {None}
         activations = kinds.pop() if len(kinds) == 1 else "ambiguously stated"
         return Scheme(
-            format, activations, *(self.transforms.size(side, layer, shape) for side in ("input", "output"))
+            format, activations, *(self.transforms.size(side, layer, shape) for side in AROUND_LAYERS)
         )
+
+    def quantises_fp8_inputs(self, layer: str) -> bool:
+        kinds = (group.activations.values for group in _groups_of(layer, self.fp8_groups))
+        return any((kind.get("num_bits"), kind.get("type")) == (8, "float") for kind in kinds)
 
     def take_weights(self, pool: Pool) -> list[Entry]:
         return self.transforms.resolve(pool, super().take_weights(pool))
@@ -354,15 +358,17 @@ class CompressedTensors(WritableLayeredDialect):
     @classmethod
     def describe(cls, contents: Contents) -> Description:
         groups: dict[str, Any] = {}
-        grouped = contents.grouped()
+        grouped = _with_fp8_inputs_for_experts(contents).grouped()
+        is_one_class = len(grouped) == 1 and not contents.has_packed_embedding
         for (format, activations), layers in grouped.items():
-            if activations not in _ACTIVATIONS:
+            packing, weights, known = _spelling(stored_format(format))
+            if activations not in known:
                 raise cls.inexpressible(f"{activations} activations", layers[0])
             groups[f"group_{len(groups)}"] = {
-                "format": f"{format}-pack-quantized",
-                "targets": ["Linear"] if len(grouped) == 1 else _targets(contents, layers),
-                "weights": {**_WEIGHTS[format], "dynamic": False},
-                "input_activations": _ACTIVATIONS[activations],
+                "format": packing,
+                "targets": ["Linear"] if is_one_class else _targets(contents, layers),
+                "weights": {**weights, "dynamic": False},
+                "input_activations": known[activations],
                 "output_activations": None,
             }
         packings = {group["format"] for group in groups.values()}
@@ -390,6 +396,41 @@ class CompressedTensors(WritableLayeredDialect):
         for reader, mistake in misreadings.items():
             sections[reader][f"{reader} would {mistake}; {remedy(mistake)}"] = True
         return {}
+
+
+def _groups_of(layer: str, groups: list[Group]) -> list[Group]:
+    """Returns the groups that may be the layer's. Its name outranks its class."""
+    named = [group for group in groups if group.targets.name(layer)]
+    return named or [group for group in groups if group.targets.include(layer)] or groups
+
+
+def _spelling(format: Format) -> tuple[str, Mapping[str, Any], Mapping[str | None, Any]]:
+    """Returns a weight format's packing, its description, and that of each kind of activation it may have."""
+    if not isinstance(format, Fp8Format):
+        return f"{format.name}-pack-quantized", _WEIGHTS[format.name], _ACTIVATIONS
+    rows, columns = format.block_rows, format.block_size
+    weights = {**_FLOAT8, "strategy": "channel" if rows else "tensor"}
+    dynamic = {**_FLOAT8, "strategy": "token" if rows else "tensor"}
+    if columns:
+        dynamic = {**_FLOAT8, "strategy": "group", "group_size": columns}
+        dynamic |= {"scale_dtype": "torch.uint8"} if format is MXFP8 else {}
+        weights = (
+            dynamic if rows == 1 else {**_FLOAT8, "strategy": "block", "block_structure": [rows, columns]}
+        )
+    static = {**_FLOAT8, "strategy": "tensor", "dynamic": False}
+    activations = {None: None, FP8: {**dynamic, "dynamic": True}, STATIC_FP8: static}
+    return "mxfp8-quantized" if format is MXFP8 else "float-quantized", weights, activations
+
+
+def _with_fp8_inputs_for_experts(contents: Contents) -> Contents:
+    """Declares FP8 activations for FP8 experts, since vLLM has no kernel for them with 16-bit ones."""
+    schemes = {
+        layer: scheme
+        if scheme.is_fp4 or scheme.activations or not is_expert(layer)
+        else dataclasses.replace(scheme, activations=FP8)
+        for layer, scheme in contents.schemes.items()
+    }
+    return dataclasses.replace(contents, schemes=schemes)
 
 
 def _targets(contents: Contents, layers: list[str]) -> list[str]:

@@ -31,6 +31,9 @@ class Fp8(LayeredDialect):
     def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
         return self._modelopt.scheme(layer, format, shape) if self._modelopt else Scheme(format)
 
+    def quantises_fp8_inputs(self, layer: str) -> bool:
+        return True
+
     def take_weights(self, pool: Pool) -> list[Entry]:
         # DeepSeek-V4 calls its block scales `scale`, and stores FP4 codes as signed bytes.
         for name, weight in list(pool.tensors.items()):

@@ -45,7 +45,7 @@ class GptOss(WritableDialect):
 
     @classmethod
     def arrange(cls, entries: Sequence[Entry], style: experts.Style) -> list[Entry]:
-        layers = [each for each in experts.SeparateExperts.among(entries) if each.has_fp4]
+        layers = [each for each in experts.SeparateExperts.among(entries) if each.is_packed]
         stacks = [(each, each.stacked(style.is_interleaved)) for each in layers]
         for layer, made in stacks:
             if not all(entry.scheme for entry in made if experts.is_stack(entry)):
@@ -53,7 +53,9 @@ class GptOss(WritableDialect):
         arranged = experts.restacked(entries, stacks)
         for entry in arranged:
             if entry.scheme and not experts.is_stack(entry):
-                raise cls.inexpressible("FP4 weights outside the experts", entry.layer, _ADVICE)
+                raise cls.inexpressible(
+                    f"{'FP4' if entry.is_fp4 else 'FP8'} weights outside the experts", entry.layer, _ADVICE
+                )
         return arranged
 
     @classmethod

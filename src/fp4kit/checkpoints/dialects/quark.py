@@ -45,10 +45,15 @@ class Quark(LayeredDialect):
             size = weight.one_of("group_size", (*FORMATS_BY_BLOCK_SIZE, None))
             self.formats |= {FORMATS_BY_BLOCK_SIZE[size]} if size else set(FORMATS)
 
-    def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
+    def _rule_of(self, layer: str) -> Section:
         matching = (rule for pattern, rule in self.globs if fnmatch.fnmatchcase(layer, pattern))
-        rule = self.named[layer] if layer in self.named else next(matching, self.quant_config)
-        return _scheme(rule, format)
+        return self.named[layer] if layer in self.named else next(matching, self.quant_config)
+
+    def scheme(self, layer: str, format: str, shape: tuple[int, ...]) -> Scheme:
+        return _scheme(self._rule_of(layer), format)
+
+    def quantises_fp8_inputs(self, layer: str) -> bool:
+        return any(_kind(each)[0] == "fp8_e4m3" for each in _stages(self._rule_of(layer), "input_tensors"))
 
 
 def check_settings(quant_config: Section) -> None:

@@ -162,7 +162,7 @@ def _with_residual(base: FP4Tensor, residual: Tensor, residual_scales: Tensor) -
     (n, k), factors = base.shape, _block_factors(base)
     bytes_ = checks.as_bytes(_shaped(residual, "residual", k, n), "residual", torch.float8_e4m3fn)
     ratios = _shaped(residual_scales, "residual_scales", k // 16, n).T.to(factors) / factors
-    misses = formats.decode_corrections(bytes_.T.to(base.device))
+    misses = formats.decode_fp8(bytes_.T.to(base.device))
     misses = torch.where(misses == 0, misses, misses * ratios.repeat_interleave(16, 1))
     # Under a NaN scale, the values are NaN anyway.
     is_lost = ~(misses.abs() <= formats.E4M3_MAX) & ~factors.isnan().repeat_interleave(16, 1)
@@ -171,7 +171,7 @@ def _with_residual(base: FP4Tensor, residual: Tensor, residual_scales: Tensor) -
             f"a residual must be finite, and at most {formats.E4M3_MAX:g} times its block's scale, "
             f"got {float(misses[is_lost][0]):g} times"
         )
-    corrections = formats.encode_corrections(misses)
+    corrections = formats.encode_fp8(misses)
     return ResidualTensor.from_packed(base.codes, base.scales, corrections, global_scale=base.global_scale)
 
 

@@ -85,7 +85,7 @@ def compiled_once(kernel: Callable[[Any], None], job_type: type) -> Any:
 @functools.cache
 def compiled(method: str, isa: Isa, format: Format) -> Any:
     """Returns one of `gemm.KERNELS`, compiled."""
-    name = "_".join((method, isa.name.replace("-", "_"), format.name))
+    name = "_".join((method, isa.name, format.name)).replace("-", "_")
     return compile_kernel(name, gemm.KERNELS[method](isa, format), Job)
 
 

@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from fp4kit.core.formats import Format
+
 # The columns dequantised in one step: two halves, each 8 bytes of codes under one scale.
 STEP = 32
 HALF = STEP // 2
@@ -58,7 +60,7 @@ NEON = Isa(
     "neon", ("neon",), 4, _transposed(4, 4), (RegisterTile(4, 2), RegisterTile(2, 2), RegisterTile(1, 4))
 )
 SSSE3 = Isa("ssse3", ("ssse3",), 4, NEON.order, NEON.tiles)
-AVX2 = Isa("avx2", ("avx2", "fma"), 8, _transposed(8, 4), NEON.tiles)
+AVX2 = Isa("avx2", ("avx2", "fma", "f16c"), 8, _transposed(8, 4), NEON.tiles)
 AVX512 = Isa(
     "avx512",
     ("avx512f", "avx512bw"),
@@ -109,6 +111,18 @@ def candidates(isas: Sequence[Isa], dtype: torch.dtype, rows: int) -> Iterator[C
             yield CpuConfig("panels", isa)
         elif dtype == torch.bfloat16 and isa.tiles:
             yield CpuConfig("fused", isa)
+
+
+def reads(chosen: CpuConfig, format: Format) -> bool:
+    """Returns whether the config suits the format.
+
+    SSSE3 cannot convert fp16. Narrowing FP8 to bf16 pays only in a panel, and is exact only without blocks.
+    """
+    if not format.is_fp8:
+        return True
+    if chosen.isa.takes_bf16:
+        return chosen.method == "panels" and not format.block_size
+    return chosen.isa is not SSSE3
 
 
 def threads_for(m: int, n: int, k: int) -> int:

@@ -2,6 +2,8 @@
 
 Each table holds one scale times every code, which bf16 represents exactly. So nothing is multiplied, the
 formats differ only in their tables, and every scale byte means what the reference says, NaN included.
+
+FP8 has too many codes for a shuffle, and goes through the CPU's conversion from fp16.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from torch import Tensor
 
 from fp4kit.core import formats
 from fp4kit.core.formats import Format
-from fp4kit.kernels.cpu import config, ir
+from fp4kit.kernels.cpu import config, floats, ir
 from fp4kit.kernels.cpu.config import HALF, STEP, Isa
 from fp4kit.kernels.cpu.ir import F32, I64, U8, U16, U32, Value, vector
 
@@ -34,21 +36,43 @@ class Half(NamedTuple):
         return (start + self.scale * rows[0].nbytes).load(type, offset)
 
 
+def codes_per_byte(format: Format) -> int:
+    return 1 if format.is_fp8 else 2
+
+
+def column_order(isa: Isa, format: Format) -> tuple[int, ...]:
+    """Returns a step's columns, in the order in which they are dequantised."""
+    return tuple(range(STEP)) if format.is_fp8 else isa.order
+
+
 class WeightRow:
     """One row of the weight, numbered through all experts."""
 
     def __init__(self, format: Format, job: Any, index: Value) -> None:
-        self._format, self._k, self._last_half = format, job.k, job.k // HALF - 1
-        self.codes = job.codes + index * (job.k // 2)
-        self.scales = job.scales + index * (job.k // format.block_size)
+        self.format, self._k, self._last_half = format, job.k, job.k // HALF - 1
+        self.codes = job.codes + index * (job.k // codes_per_byte(format))
+        if size := format.block_size:
+            self.scales = job.scales + index * ((job.k + (size - 1)) // size) * (4 if format.is_fp8 else 1)
 
     def prefetch(self, rows_below: Value | int, step: Value) -> None:
-        for start, columns_each in (self.codes, 2), (self.scales, self._format.block_size):
+        if self.format.is_fp8:
+            return self.codes.prefetch(self._k * rows_below + step * STEP)
+        for start, columns_each in (self.codes, 2), (self.scales, self.format.block_size):
             start.prefetch(self._k // columns_each * rows_below + step * (STEP // columns_each))
+
+    def fp8_halves(self, step: Value) -> Iterator[Value]:
+        """Yields a step's FP8 weights as two vectors of fp32, without any outer scale."""
+        for half in step * 2, (step * 2 + 1).minimum(self._last_half):
+            # An fp16 with the sign in bit 15 and the rest from bit 13 down is the E4M3 value over 256.
+            bits = self.codes.load(vector(U8, HALF), half * HALF).sign_extended(U16) << 7 & 0xBF80
+            values = bits.half_to_float() * 256.0
+            if size := self.format.block_size:
+                values *= self.scales.load(vector(F32, 1), half // (size // HALF) * 4).repeat(HALF)
+            yield values
 
     def halves(self, step: Value) -> list[Half]:
         first, second = step * 2, step * 2 + 1
-        if self._format.block_size == STEP:
+        if self.format.block_size == STEP:
             blocks = step, step
         else:
             # A row may end halfway through a step. Its last half is then read twice, and multiplied by zeros
@@ -56,7 +80,7 @@ class WeightRow:
             blocks = first, second = first, second.minimum(self._last_half)
         return [
             Half(
-                self.codes.load(vector(I64, 1), half * 8), self.scales.load(U8, block).widened(), self._format
+                self.codes.load(vector(I64, 1), half * 8), self.scales.load(U8, block).widened(), self.format
             )
             for half, block in zip((first, second), blocks, strict=True)
         ]
@@ -139,6 +163,11 @@ _DECODERS = {
 
 
 def dequantize_step(isa: Isa, row: WeightRow, step: Value) -> Iterator[Value]:
-    """Yields one step's weights, a vector at a time, in the ISA's column order."""
+    """Yields one step's weights, a vector at a time, in `column_order`."""
+    if row.format.is_fp8:
+        values = ir.concat(list(row.fp8_halves(step)))
+        if isa.takes_bf16:
+            return iter([floats.top_halves(values)])
+        return (values.shuffle(range(first, first + isa.lanes)) for first in range(0, STEP, isa.lanes))
     decoder, instruction = _DECODERS[isa]
     return decoder(row.halves(step), instruction)

@@ -83,6 +83,11 @@ def write(source: int, target: int, dtype: int, start: int, size: int) -> None:
             words[index] = _to_fp16(values[index])
 
 
+def top_halves(values: Value) -> Value:
+    """Emits fp32 values as bf16, which must hold them exactly."""
+    return values.view(U16).shuffle(range(1, 2 * len(values), 2))
+
+
 def load_vector(address: Value, start: Value, dtype: torch.dtype, lanes: int) -> Value:
     """Emits a load of contiguous elements as one vector of fp32."""
     if dtype == torch.float32:

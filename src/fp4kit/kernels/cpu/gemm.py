@@ -16,7 +16,7 @@ import numpy as np
 from fp4kit.core.formats import FP32_MIN_NORMAL, MXFP4, Format
 from fp4kit.kernels.cpu import dequant, floats, ir
 from fp4kit.kernels.cpu.config import AMX, STEP, Isa, RegisterTile
-from fp4kit.kernels.cpu.ir import F32, U16, U32, Value, Variable, vector
+from fp4kit.kernels.cpu.ir import F32, U32, Value, Variable, vector
 from fp4kit.kernels.cpu.job import (
     ARRIVED,
     CLAIMED,
@@ -42,12 +42,11 @@ PACK_ROWS, PACK_COLUMNS = 16, 512
 PACK_SCRATCH_BYTES = PACK_COLUMNS * 4
 
 
-def _reorder(isa: Isa, store_step: StoreStep, job: Any, source: Value, m: Value, step: Value) -> None:
-    values = source.load(vector(F32, STEP))
-    if isa.takes_bf16:
-        store_step(job, values.view(U16).shuffle([2 * column + 1 for column in isa.order]), m, step)
-    else:
-        store_step(job, values.shuffle(isa.order), m, step)
+def _reorder(
+    isa: Isa, format: Format, store_step: StoreStep, job: Any, source: Value, m: Value, step: Value
+) -> None:
+    values = source.load(vector(F32, STEP)).shuffle(dequant.column_order(isa, format))
+    store_step(job, floats.top_halves(values) if isa.takes_bf16 else values, m, step)
 
 
 @inline_llvm
@@ -63,8 +62,8 @@ def _widen(job: Job, m: int, first: int, width: int, line: int) -> bool:
     return is_subnormal
 
 
-def _x_packer(isa: Isa, store_step: StoreStep) -> Callable[[Job, int], None]:
-    reorder, takes_bf16 = ir.emitted(_reorder, isa, store_step), isa.takes_bf16
+def _x_packer(isa: Isa, format: Format, store_step: StoreStep) -> Callable[[Job, int], None]:
+    reorder, takes_bf16 = ir.emitted(_reorder, isa, format, store_step), isa.takes_bf16
 
     @inline_ir
     def pack_x(job: Job, line: int) -> None:
@@ -164,7 +163,7 @@ def _gemm_kernel(isa: Isa, format: Format, store_step: StoreStep, multiply: Bloc
     One thread computes each output, in a fixed order, so the result does not depend on the thread count or on
     scheduling.
     """
-    pack_x, may_flush_weights = _x_packer(isa, store_step), isa.takes_bf16 and format is MXFP4
+    pack_x, may_flush_weights = _x_packer(isa, format, store_step), isa.takes_bf16 and format is MXFP4
 
     @inline_ir
     def gemm(job: Job) -> None:
@@ -210,7 +209,7 @@ def _fused_tile(
     """Accumulates one band of K for a tile's rows of x and a range of the weight's rows."""
     first_row, end_row, first_step, end_step = bounds
     fma = ir.dpbf16ps if isa.takes_bf16 else Value.fma
-    tile_bytes = job.k // 2 * tile.n
+    tile_bytes = job.k // dequant.codes_per_byte(format) * tile.n
     rows_ahead = (tile_bytes + (PREFETCH_BYTES - 1)) // tile_bytes * tile.n
     with ir.loop(first_row, end_row, tile.n) as top:
         # Rows past the end repeat the last row. Their accumulators are never read.
@@ -401,7 +400,8 @@ def panel_kernel(isa: Isa, format: Format) -> Kernel:
 
 
 def _expand_row(isa: Isa, format: Format, job: Any, n: Value) -> None:
-    row, places = dequant.WeightRow(format, job, n), [isa.order.index(column) for column in range(STEP)]
+    row, order = dequant.WeightRow(format, job, n), dequant.column_order(isa, format)
+    places = [order.index(column) for column in range(STEP)]
     with ir.loop(job.first_step, job.end_step) as step:
         row.prefetch(2, step)
         weights = ir.concat(list(dequant.dequantize_step(isa, row, step))).shuffle(places)
@@ -409,7 +409,7 @@ def _expand_row(isa: Isa, format: Format, job: Any, n: Value) -> None:
 
 
 def expand_kernel(isa: Isa, format: Format) -> Kernel:
-    """Builds a kernel that dequantises rows to fp32, without any global scale, for torch to multiply."""
+    """Builds a kernel that dequantises rows to fp32, without any outer scale, for torch to multiply."""
     expand_row = ir.emitted(_expand_row, isa, format)
 
     @inline_ir

@@ -19,14 +19,14 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 U8, U16, U32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, VOID, POINTER = ir.FloatType(), ir.VoidType(), U8.as_pointer()
+F16, F32, VOID, POINTER = ir.HalfType(), ir.FloatType(), ir.VoidType(), U8.as_pointer()
 vector = ir.VectorType
 
 
 def _size(type: Any) -> int:
     if isinstance(type, vector):
         return type.count * _size(type.element)
-    return 4 if type == F32 else type.width // 8
+    return 4 if type == F32 else 2 if type == F16 else type.width // 8
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[[Value, Any], Value]:
@@ -91,6 +91,12 @@ class Value:
 
     def widened(self, type: Any = I64) -> Value:
         return self.wrap(self.builder.zext(self.raw, type))
+
+    def sign_extended(self, element: Any) -> Value:
+        return self.wrap(self.builder.sext(self.raw, vector(element, len(self))))
+
+    def half_to_float(self) -> Value:
+        return self.wrap(self.builder.fpext(self.view(F16).raw, vector(F32, len(self))))
 
     # Lanes
 

@@ -97,7 +97,7 @@ class _Launcher:
         offsets: Tensor | None = None,
     ) -> bool:
         """Runs the GEMM. Returns False if the ISA flushed a subnormal operand, so the result is invalid."""
-        global_scale = w.global_scale
+        global_scale = w.outer_scale
         key = (
             (w.format, w.shape, None if global_scale is None else global_scale.shape),
             (x.shape, x.stride(), x.dtype, None if x_scales is None else x_scales.stride()),
@@ -138,7 +138,7 @@ def multiply_in(
     """
     launch = _prepare(*cpu_config, x, None, w, bias, out, graph.threads)
     tensors = dict(
-        codes=w.codes, scales=w.scales, global_scales=w.global_scale, x=x, bias=bias, offsets=offsets, out=out
+        codes=w.codes, scales=w.scales, global_scales=w.outer_scale, x=x, bias=bias, offsets=offsets, out=out
     )
     addresses, memory = (
         {name: address_of(each) for name, each in tensors.items()},

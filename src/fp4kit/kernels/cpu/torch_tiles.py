@@ -21,6 +21,8 @@ from fp4kit.reference.experts import clamp_offsets
 
 TILE_ELEMENTS = 1 << 18
 TILE_COLUMNS = 1 << 13
+# On a GPU, smaller tiles would be bound by their launches.
+GPU_TILE_ELEMENTS = 1 << 23
 
 
 class Tile(NamedTuple):
@@ -38,10 +40,11 @@ def slices(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(first + size, stop)) for first in range(start, stop, size)]
 
 
-def tiles(matrices: int, n: int, k_start: int, k_stop: int) -> Iterator[Tile]:
+def tiles(matrices: int, n: int, k_start: int, k_stop: int, is_gpu: bool = False) -> Iterator[Tile]:
+    elements = GPU_TILE_ELEMENTS if is_gpu else TILE_ELEMENTS
     width = max(1, min(k_stop - k_start, TILE_COLUMNS))
-    height = max(1, min(n, TILE_ELEMENTS // width))
-    depth = TILE_ELEMENTS // (width * height)
+    height = max(1, min(n, elements // width))
+    depth = elements // (width * height)
     pieces = slices(0, matrices, depth), slices(0, n, height), slices(k_start, k_stop, width)
     return itertools.starmap(Tile, itertools.product(*pieces))
 
@@ -51,9 +54,10 @@ class TileViews:
 
     def __init__(self, packed: Packed) -> None:
         matrices, n, k = as_matrices(packed.shape)
-        self._block_size = packed.format.block_size
-        self._codes = packed.codes.view(matrices, n, k // 2)
-        self._scales = packed.scales.view(matrices, n, k // self._block_size)
+        self._format, self._block_size = packed.format, packed.format.block_size
+        code_bytes, scales = packed.format.row_widths(k)
+        self._codes = packed.codes.view(matrices, n, code_bytes)
+        self._scales = packed.scales.view(matrices, n, scales)
         self._corrections = None if packed.corrections is None else packed.corrections.view(matrices, n, k)
         self._row_scales = row_scales(packed.global_scale, packed.shape)
 
@@ -67,6 +71,25 @@ class TileViews:
 
     def corrections(self, tile: Tile) -> Tensor | None:
         return None if self._corrections is None else self._corrections[tile]
+
+    def values(
+        self,
+        tile: Tile,
+        dtype: torch.dtype = torch.float32,
+        rotation: int | None = None,
+        is_scaled: bool = True,
+    ) -> Tensor:
+        """Dequantises a tile. Unless `is_scaled`, the outer scale is left out."""
+        if not self._format.is_fp8:
+            codes, scales, outer = self[tile]
+            outer = outer if is_scaled else None
+            return reference.dequantize(
+                codes, scales, self._format, outer, dtype, rotation, self.corrections(tile)
+            )
+        if not (is_scaled or self._block_size):
+            return formats.decode_fp8(self._codes[tile])
+        scales = self._scales[tile.matrices, tile.rows]
+        return reference.dequantize_fp8(self._codes[tile], scales, self._format, dtype, tile.columns.start)
 
 
 # --- Converters
@@ -106,12 +129,30 @@ def dequantize(packed: Packed, out: Tensor, first_column: int) -> None:
     """Dequantises into `out` [matrices, N, columns], from `first_column`."""
     matrices, n, _ = as_matrices(packed.shape)
     views = TileViews(as_portable(packed))
-    for tile in tiles(matrices, n, first_column, first_column + out.shape[-1]):
-        codes, scales, global_scale = views[tile]
+    for tile in tiles(matrices, n, first_column, first_column + out.shape[-1], out.is_cuda):
         columns = slice(tile.columns.start - first_column, tile.columns.stop - first_column)
-        out[tile.matrices, tile.rows, columns] = reference.dequantize(
-            codes, scales, packed.format, global_scale, out.dtype, packed.rotation, views.corrections(tile)
-        )
+        out[tile.matrices, tile.rows, columns] = views.values(tile, out.dtype, packed.rotation)
+
+
+def quantize_fp8(x: Tensor) -> Packed:
+    """Quantises x [..., N, K] to FP8, with a scale for each row."""
+    shape, k = tuple(x.shape), x.shape[-1]
+    codes, scales = x.new_empty(shape, dtype=torch.uint8), x.new_ones((*shape[:-1], 1), dtype=torch.float32)
+    if x.numel() and not x.is_meta:
+        rows, elements = x.reshape(-1, k), GPU_TILE_ELEMENTS if x.is_cuda else TILE_ELEMENTS
+        for band in slices(0, len(rows), max(1, elements // k)):
+            codes.view(-1, k)[band], scales.view(-1, 1)[band] = reference.quantize_fp8(rows[band])
+    return Packed(formats.FP8, PORTABLE, shape, codes, scales, None)
+
+
+def gather_rows(w: Packed, indices: Tensor, out: Tensor) -> None:
+    """Dequantises the rows of w [N, K] at `indices` [M] into `out` [M, K]."""
+    w = as_portable(w)
+    codes, scales = (part.index_select(0, indices) for part in (w.codes, w.scales))
+    scale = None if w.global_scale is None else w.global_scale.expand(w.shape[0], 1).index_select(0, indices)
+    dequantize(
+        Packed(w.format, PORTABLE, tuple(out.shape), codes, scales, scale, rotation=w.rotation), out[None], 0
+    )
 
 
 def repack(packed: Packed, out: Packed) -> None:
@@ -209,7 +250,7 @@ def drop_clipped(dy: Tensor, clipped: Tensor, rotation: int | None, out: Tensor)
 # --- GEMMs
 
 
-# Yields a tile's rows, columns and fp32 weights, without any global scale. Columns advance first.
+# Yields a tile's rows, columns and fp32 weights, without any outer scale. Columns advance first.
 ExpandedTiles = Iterator[tuple[slice, slice, Tensor]]
 
 
@@ -217,9 +258,7 @@ def _by_reference(w: Packed) -> ExpandedTiles:
     n, k = w.shape
     views = TileViews(as_portable(w))
     for tile in tiles(1, n, 0, k):
-        codes, scales, _ = views[tile]
-        weights = reference.dequantize(codes, scales, w.format, None, corrections=views.corrections(tile))
-        yield tile.rows, tile.columns, weights[0]
+        yield tile.rows, tile.columns, views.values(tile, is_scaled=False)[0]
 
 
 def linear(
@@ -231,7 +270,7 @@ def linear(
     expand: Callable[[Packed], ExpandedTiles] = _by_reference,
 ) -> None:
     """Runs the GEMM in fp32, with one tile of the weight dequantised at a time."""
-    wide, global_scales = x.float(), row_scales(w.global_scale, w.shape)
+    wide, global_scales = x.float(), row_scales(w.outer_scale, w.shape)
     for rows, columns, weights in expand(w):
         if columns.start == 0:
             acc = wide.new_zeros((len(wide), len(weights)))
@@ -275,8 +314,6 @@ def grouped_gradient(dy: Tensor, w: Packed, dx: Tensor, offsets: Tensor) -> None
     for _, rows, matrix in _each_expert(w, offsets, dx):
         some, views = dy[rows].float(), TileViews(matrix)
         acc = torch.zeros_like(dx[rows], dtype=torch.float32)
-        for tile in tiles(1, n, 0, k):
-            codes, scales, global_scale = views[tile]
-            weights = reference.dequantize(codes, scales, w.format, global_scale)[0]
-            acc[:, tile.columns].addmm_(some[:, tile.rows], weights)
+        for tile in tiles(1, n, 0, k, dy.is_cuda):
+            acc[:, tile.columns].addmm_(some[:, tile.rows], views.values(tile)[0])
         dx[rows] = acc

@@ -34,7 +34,7 @@ class BaseTile(ABC):
     # Rows of x, and rows of the weight.
     block_m: int
     block_n: int
-    # The weight's layout: "fragment" or "aiter".
+    # The weight's layout: "fragment" or "aiter" for FP4, and "portable", which is row-major, for FP8.
     layout: str
     has_corrections: bool
     # Whether x is E4M3, and the weight is dequantised to that for the FP8 tensor cores.
@@ -49,6 +49,10 @@ class BaseTile(ABC):
     def is_decode(self) -> bool:
         """Whether the warps lie along K, as in the `mma.sync` tiles for small M."""
         return False
+
+    @property
+    def is_w8a16(self) -> bool:
+        return self.layout == "portable"
 
     @property
     def strips(self) -> int:
@@ -70,7 +74,7 @@ class BaseTile(ABC):
 
     @property
     def code_bytes(self) -> int:
-        return self.chunks_per_step * self.block_n * 32
+        return self.chunks_per_step * self.block_n * (64 if self.is_w8a16 else 32)
 
     @property
     def corrections_offset(self) -> int:
@@ -82,7 +86,8 @@ class BaseTile(ABC):
 
     @property
     def _kind(self) -> str:
-        return "residual " * self.has_corrections + "aiter " * (self.layout == "aiter") + "FP8 " * self.is_fp8
+        weight = {"fragment": "", "aiter": "aiter ", "portable": "W8A16 "}[self.layout]
+        return "residual " * self.has_corrections + weight + "FP8 " * self.is_fp8
 
     def num_tiles(self, m: int, n: int) -> int:
         return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
@@ -296,6 +301,8 @@ class WgmmaTile(BaseTile):
 
     def scale_bytes(self, format: Format) -> int:
         """Returns the scales' size in a stage. aiter's come four chunks at a time, whatever a step has."""
+        if self.is_w8a16:
+            return 0
         return self.block_n * 64 * (4 if self.layout == "aiter" else self.chunks) // format.block_size
 
     def stage_bytes(self, format: Format) -> int:

@@ -1,7 +1,8 @@
 """Estimates a config's time in microseconds, from three fitted costs per tile and a few shared constants.
 
-All but Ada's FP8 tile were fitted on an H200, over 28 weights (9 for the residual tiles) at M from 1 to 4096.
-`benchmarks/fit_cost_model.py` measures and fits them again. The tables also list every tile there is.
+All but Ada's FP8 tile were fitted on an H200, at M from 1 to 4096 and over 28 weights: 9 for the residual
+tiles, and 7 up to M = 2048 for W8A16. `benchmarks/fit_cost_model.py` measures and fits them again. The tables
+also list every tile there is.
 """
 
 from __future__ import annotations
@@ -17,7 +18,8 @@ L2_BYTES = 50e6
 
 
 def _memory_time(problem: GemmProblem) -> float:
-    bytes_per_weight = 0.5 + 1 / problem.format.block_size + problem.format.has_corrections
+    format = problem.format
+    bytes_per_weight = 1 if format.is_fp8 else 0.5 + 1 / format.block_size + format.has_corrections
     return problem.n * problem.k * bytes_per_weight / BYTES_PER_MICROSECOND
 
 
@@ -179,7 +181,19 @@ WGMMA_RESIDUAL_TILES = {
     WgmmaTile(192, 128, 1, 1, has_corrections=True): WgmmaCost(0.622, 0.622, 1.13),
     WgmmaTile(256, 128, 1, 1, has_corrections=True): WgmmaCost(0.747, 0.747, 1.24),
 }
-WGMMA_COSTS = WGMMA_PLAIN_TILES | WGMMA_FP8_TILES | WGMMA_AITER_TILES | WGMMA_RESIDUAL_TILES
+WGMMA_W8A16_TILES = {
+    WgmmaTile(32, 64, 2, 2, "portable"): WgmmaCost(0.136, 0.103, 0.74),
+    WgmmaTile(32, 128, 2, 2, "portable"): WgmmaCost(0.229, 0.200, 0.95),
+    WgmmaTile(64, 64, 2, 2, "portable"): WgmmaCost(0.157, 0.127, 1.36),
+    WgmmaTile(64, 128, 2, 1, "portable"): WgmmaCost(0.241, 0.241, 1.49),
+    WgmmaTile(96, 128, 2, 1, "portable"): WgmmaCost(0.294, 0.294, 1.67),
+    WgmmaTile(128, 128, 2, 1, "portable"): WgmmaCost(0.357, 0.357, 1.59),
+    WgmmaTile(192, 128, 1, 1, "portable"): WgmmaCost(0.507, 0.507, 1.67),
+    WgmmaTile(256, 128, 1, 1, "portable", staged_bands=8): WgmmaCost(0.659, 0.659, 2.35),
+}
+WGMMA_COSTS = (
+    WGMMA_PLAIN_TILES | WGMMA_FP8_TILES | WGMMA_AITER_TILES | WGMMA_RESIDUAL_TILES | WGMMA_W8A16_TILES
+)
 
 WGMMA_LAUNCH = 1.2
 # Paid if the CTAs leave no room on their SMs, so that the next launch cannot prefetch under PDL.

@@ -6,6 +6,7 @@ factor is left for the epilogue, which applies it in fp32:
 
     NVFP4   fragment = code * scale * 2^-8                     every positive E4M3 scale fits both types
     MXFP4   fragment = code * scale * 2^(128 - row_max_exp)    row_max_exp is the row's largest scale byte
+    FP8     fragment = code                                    its scales are fp32, and multiply the sums
 
 A "pair" is two 16-bit floats in an int32. In a pair of factors, the low half is for row r of a strip and the
 high half for row r + 8. `core/layouts.py` shows where each code's bits are.
@@ -37,7 +38,7 @@ BF16_TWO_TO_MINUS_127 = gl.constexpr(0x00400040)
 
 
 class Weight(NamedTuple):
-    """A weight's per-row data, and its number of rows."""
+    """A weight's per-row data, and its number of rows. An FP8 weight's scales are its global scale."""
 
     row_exponents: gl.tensor
     global_scale: gl.tensor
@@ -190,10 +191,18 @@ def fragment(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr, LAYOUT: 
 
 
 @gluon.jit
-def _correction_pair(word: gl.tensor, COLUMN_HALF: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+def _e4m3_pair(word: gl.tensor, COLUMN_HALF: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
     """Returns two E4M3 bytes times 2^-120 in bf16 or 2^-8 in fp16. Sign extension carries the sign."""
     extended = ptx.prmt(word, 0, 0x9180 + COLUMN_HALF * 0x2222)
     return (extended << 4) & BF16_E4M3 if DTYPE == gl.bfloat16 else (extended << 7) & FP16_E4M3
+
+
+@gluon.jit
+def widen_e4m3(word: gl.tensor, HALF: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
+    """Converts the two E4M3 bytes in one half of a word to a pair. This outruns the `cvt` instructions."""
+    # 2^120 in bf16, or 2^8 in fp16.
+    FACTOR: gl.constexpr = 0x7B807B80 if DTYPE == gl.bfloat16 else 0x5C005C00
+    return ptx.mul_x2(_e4m3_pair(word, HALF, DTYPE), FACTOR, DTYPE)
 
 
 @gluon.jit
@@ -205,7 +214,7 @@ def corrected_fragment(words: gl.tuple, factors: gl.tensor, DTYPE: gl.constexpr)
     pairs: gl.tuple = ()
     for pair in gl.static_range(4):
         coarse = ptx.mul_x2_by_half(codes[pair], factors, pair % 2, DTYPE)
-        fine = _correction_pair(words[1 + pair % 2], pair // 2, DTYPE)
+        fine = _e4m3_pair(words[1 + pair % 2], pair // 2, DTYPE)
         pairs += (ptx.fma_x2_by_half(fine, fine_factors, pair % 2, coarse, DTYPE),)
     return as_tensor([ptx.unpack_x2(each, DTYPE) for each in pairs])
 
@@ -215,6 +224,8 @@ def tile_fragment(words: gl.tensor, factors: gl.tensor, DTYPE: gl.constexpr, TIL
     """Dequantises one fragment of whichever kind of weight the tile reads."""
     if TILE.has_corrections:
         return corrected_fragment(words, factors, DTYPE)
+    elif TILE.is_w8a16:
+        return as_tensor([ptx.unpack_x2(widen_e4m3(word, 0, DTYPE), DTYPE) for word in words])
     else:
         return fragment(words, factors, DTYPE, gl.constexpr(TILE.layout))
 
@@ -260,6 +271,22 @@ def read_corrected_chunks(
     for index in gl.static_range(4):
         triples += ((words[index], upper[index], lower[index]),)
     return triples, factors
+
+
+@gluon.jit
+def read_e4m3_chunks(
+    codes: gl.tensor, strips: gl.tensor, CHUNK: gl.constexpr, WIDTH: gl.constexpr
+) -> gl.tuple:
+    """Reads an FP8 weight from rows of WIDTH bytes with TMA's swizzle. Each word is four pairs of codes."""
+    LAYOUT: gl.constexpr = strips.type.layout
+    row = (strips * 16 + indices(8, 2, LAYOUT)) * WIDTH
+    first = codes + row + (row >> 3 & (WIDTH - 16)) + 2 * indices(4, 3, LAYOUT)
+    words: gl.tuple = ()
+    for index in gl.static_range(4):
+        upper = first ^ (CHUNK * 64 + index * 16)
+        lower = upper + 8 * WIDTH
+        words += ([ptx.ld_shared_u16(address) for address in (upper, lower, upper + 8, lower + 8)],)
+    return words, (gl.to_tensor(0),) * 4
 
 
 @gluon.jit

@@ -32,7 +32,9 @@ def load_scale_and_bias(
 ) -> gl.tuple:
     """Loads each weight row's scale and bias as stored. Issued before the main loop, it costs no latency."""
     rows = gl.minimum(rows, weight.rows - 1)
-    if FORMAT.has_global_scale:
+    if FORMAT.is_fp8 and FORMAT.block_size:
+        scale = gl.to_tensor(1.0)
+    elif FORMAT.is_fp8 or FORMAT.has_global_scale:
         scale = gl.load(weight.global_scale + rows * weight.global_scale_stride)
         if DTYPE.is_fp8():
             scale *= dequant_fp8.row_scale(gl.load(weight.row_exponents + rows), FORMAT)
@@ -60,7 +62,9 @@ def _load_x_scales(x: Activations, first_m: gl.tensor, acc: gl.tensor) -> gl.ten
 
 @gluon.jit
 def _scale_16bit(acc: gl.tensor, scale: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    if FORMAT.has_global_scale:
+    if FORMAT.is_fp8:
+        return acc * scale
+    elif FORMAT.has_global_scale:
         return acc * 2.0**8 * scale
     else:
         # 2^(row_max_exp - 128), which is subnormal for the two lowest bytes.

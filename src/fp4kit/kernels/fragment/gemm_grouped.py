@@ -38,7 +38,7 @@ from fp4kit.kernels.fragment.dequant import Weight
 from fp4kit.kernels.fragment.epilogue import Activations
 from fp4kit.kernels.fragment.epilogue_wgmma import Output, OutputTile
 from fp4kit.kernels.fragment.gemm_wgmma import BAND, PRODUCER_WARPS, PipelineState
-from fp4kit.kernels.fragment.indexing import indices, weight_row
+from fp4kit.kernels.fragment.indexing import indices, scan_lanes, weight_row
 from fp4kit.kernels.fragment.launch import Launcher, Variant
 from fp4kit.kernels.fragment.tile_scheduler import FastDivmod
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div, max_m_tiles
@@ -84,7 +84,7 @@ def _load_scale_and_bias(
     weights: ExpertWeights, expert: gl.tensor, rows: gl.tensor, FORMAT: gl.constexpr, DTYPE: gl.constexpr
 ) -> gl.tuple:
     row_exponents, global_scale, bias = weights.row_exponents, weights.global_scale, weights.bias
-    if FORMAT.has_global_scale:
+    if global_scale is not None:
         global_scale += expert * weights.expert_stride
     if row_exponents is not None:
         row_exponents += expert * weights.rows
@@ -92,12 +92,6 @@ def _load_scale_and_bias(
         bias += expert * weights.rows
     weight = Weight(row_exponents, global_scale, weights.row_stride, weights.rows)
     return epilogue.load_scale_and_bias(weight, bias, rows, True, FORMAT, DTYPE)
-
-
-@gluon.jit
-def _scan_lanes() -> gl.tensor:
-    """Returns the `arange` for scanning offsets. Every warp holds all of it, so none waits for another."""
-    return gl.arange(0, SCAN_WIDTH, gl.BlockedLayout([SCAN_WIDTH // 32], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit
@@ -144,7 +138,7 @@ def grouped_mma_kernel(
         ptx.griddepcontrol_launch_dependents()
 
     offsets = ExpertOffsets(offsets_ptr, experts, m)
-    tile, tail = expert_offsets.find_tile(offsets, tile_m, _scan_lanes(), gl.constexpr(TILE.block_m))
+    tile, tail = expert_offsets.find_tile(offsets, tile_m, scan_lanes(), gl.constexpr(TILE.block_m))
     if tile.first_m < tile.end_m:
         work = gemm_mma.WorkTile(tile.first_m, first_n, gl.to_tensor(0), chunks, k)
         chunks_before = tile.expert.to(gl.int64) * gl.cdiv(n, 16) * chunks
@@ -194,7 +188,7 @@ def _make_scheduler(
     table: gl.tensor, offsets: ExpertOffsets, tiles_n: FastDivmod, TILE: gl.constexpr
 ) -> gl.tuple:
     """Writes the table, which is valid after the next barrier. Also returns the first row of the tail."""
-    lanes, total = _scan_lanes(), Cumulative(gl.to_tensor(0), gl.to_tensor(0))
+    lanes, total = scan_lanes(), Cumulative(gl.to_tensor(0), gl.to_tensor(0))
     for first in range(0, offsets.experts, SCAN_WIDTH):
         experts = first + lanes
         _, ends, total = expert_offsets.scan_experts(offsets, experts, total, gl.constexpr(TILE.block_m))
@@ -253,13 +247,13 @@ def _produce_weights(
         gemm_wgmma.prefetch_row_exponents(
             weights.row_exponents, work.expert * weights.rows, rows, FORMAT, TILE
         )
-        strips = [work.expert * gl.cdiv(weights.rows, 16) + (row >> 4) for row in rows]
+        boxes = gemm_wgmma.map_rows(rows, work.expert, weights.rows, TILE)
         gemm_wgmma.wait_until_empty(state)
         # With the index of the weight's tile, the consumers' compiler knows that their stores are aligned.
         fields = work.expert, work.first_m, work.end_m, work.first_n // TILE.block_n
         ptx.st_shared_v4(_work_tile_slot(state), fields)
         for step in range(steps):
-            state = gemm_wgmma.load_weights(maps, strips, step, state, FORMAT, TILE)
+            state = gemm_wgmma.load_weights(maps, boxes, step, state, FORMAT, TILE)
 
 
 @gluon.jit
@@ -316,7 +310,7 @@ def _narrowest_main_loop(
     rows: gl.tensor,
     state: PipelineState,
     steps: gl.tensor,
-    row_max_exp: gl.tensor,
+    per_row: gl.tensor,
     INDEX: gl.constexpr,
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
@@ -325,12 +319,10 @@ def _narrowest_main_loop(
     """Runs the narrowest main loop, from width INDEX on, that holds the rows. Later bands are zero."""
     WIDTH: gl.constexpr = _width(TILE, INDEX)
     if WIDTH < TILE.block_m and rows > WIDTH:
-        acc, state = _narrowest_main_loop(rows, state, steps, row_max_exp, INDEX + 1, FORMAT, DTYPE, TILE)
+        acc, state = _narrowest_main_loop(rows, state, steps, per_row, INDEX + 1, FORMAT, DTYPE, TILE)
     else:
         all_steps = gl.to_tensor(0), steps
-        acc, state = gemm_wgmma.main_loop(
-            state, all_steps, None, row_max_exp, WIDTH // BAND, FORMAT, DTYPE, TILE
-        )
+        acc, state = gemm_wgmma.main_loop(state, all_steps, None, per_row, WIDTH // BAND, FORMAT, DTYPE, TILE)
         acc += gemm_wgmma.zero_bands(TILE.bands - WIDTH // BAND, TILE)
     return acc, state
 
@@ -353,15 +345,18 @@ def _consumer(
         ptx.mbarrier_wait(state.full_barrier, state.phase)
         expert, first_m, end_m, tile_n = ptx.ld_shared_v4(_work_tile_slot(state))
         work = GroupedWorkTile(expert, first_m, end_m, tile_n * TILE.block_n)
-        row_max_exp = _load_row_max_exp(weights, work.expert, work.first_n, FORMAT, DTYPE, TILE)
+        per_row = _load_row_max_exp(weights, work.expert, work.first_n, FORMAT, DTYPE, TILE)
         in_tile = indices(TILE.block_n, 0, gemm_wgmma.band_layout(TILE))
         rows = weight_row(work.first_n, in_tile, weights.rows, TILE)
         scale_and_bias = _load_scale_and_bias(weights, work.expert, rows, FORMAT, DTYPE)
+        if TILE.is_w8a16:
+            in_stack = work.expert * weights.rows + gl.minimum(rows, weights.rows - 1)
+            per_row = weights.global_scale + in_stack * weights.row_stride
         x, own = Activations(work.end_m, x_scales_ptr), OutputTile(work.first_m, work.end_m, work.first_n)
         epilogue_wgmma.start_loading_x_scales(x, own, TILE)
 
         height = ptx.warp_uniform(work.end_m - work.first_m)
-        acc, state = _narrowest_main_loop(height, state, steps, row_max_exp, 0, FORMAT, DTYPE, TILE)
+        acc, state = _narrowest_main_loop(height, state, steps, per_row, 0, FORMAT, DTYPE, TILE)
 
         epilogue_wgmma.wait_for_x_scales(TILE)
         epilogue_wgmma.store_tile(acc, scale_and_bias, x, out, own, FORMAT, DTYPE, TILE)
@@ -421,7 +416,7 @@ def grouped_wgmma_kernel(
 class _GroupedLauncher(Launcher):
     def _common_params(self, variant: Variant) -> dict[str, Any]:
         grouped = {"expert_stride": I32, "offsets_ptr": pointer(torch.int32), "experts": I32}
-        if not self._problem.format.has_global_scale:
+        if not (self._problem.format.has_global_scale or self.tile.is_w8a16):
             grouped["global_scale_ptr"] = None
         elif not self.tile.is_fp8:
             grouped["row_exponents_ptr"] = None
@@ -436,7 +431,8 @@ class _GroupedLauncher(Launcher):
         return max_m_tiles(m, problem.num_matrices, tile.block_m) * ceil_div(problem.n, tile.block_n)
 
     def _launch(self, launches: list[Launch], stream: int, args: dict[str, Any], w: Packed) -> None:
-        args["expert_stride"], args["global_scale_stride"] = global_scale_strides(w)
+        strides = w.scales.stride()[:2] if w.format.is_fp8 else global_scale_strides(w)
+        args["expert_stride"], args["global_scale_stride"] = strides
         launches[0](stream, args["ctas"], args)
 
 

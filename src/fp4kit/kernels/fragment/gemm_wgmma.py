@@ -1,4 +1,4 @@
-"""The Hopper GEMM for W4A16 and W4A8: persistent and warp-specialised, with TMA loads and wgmma.
+"""The Hopper GEMM for W4A16, W4A8 and W8A16: persistent and warp-specialised, with TMA loads and wgmma.
 
     out [M, N] = x [M, K] @ dequantize(weight [N, K]).T + bias
 
@@ -24,11 +24,13 @@ K is covered in steps of `TILE.chunks` chunks of 64 columns. Each step passes th
     corrections_offset          corrections  [strips, chunks, 1024 bytes], if the weight has them
     scales_offset               scales       [strips, chunks, 32 bytes for MXFP4 or 64 for NVFP4]
 
+In W8A16, a stage's codes are [block_n, 64 * chunks bytes], swizzled, and the scales stay in global memory.
+
 M, N, K and the number of stages are run-time values. K is not split, or is split over a cluster and reduced
 in distributed shared memory, or is split by stream-K and reduced through a workspace. Partials are always
 added in the same order, so results are deterministic.
 
-The file runs in this order: pipeline state, producer, the 16-bit and FP8 main loops, reduction, consumer,
+The file runs in this order: pipeline state, producer, the main loops, reduction, consumer,
 kernel, launcher. `config.WgmmaTile` computes the sizes above, `tile_scheduler` assigns the work, and
 `epilogue_wgmma` stores it.
 """
@@ -182,9 +184,10 @@ def producer_acquire(state: PipelineState, size: gl.tensor) -> None:
 
 @gluon.jit
 def prefetch_weight_maps(SYMBOLS: gl.constexpr, TILE: gl.constexpr) -> gl.tuple:
-    """Prefetches and returns the tensor maps of the codes, the scales and any corrections."""
-    maps: gl.tuple = ()
-    maps += (ptx.prefetch_tensormap(SYMBOLS, "codes_map"), ptx.prefetch_tensormap(SYMBOLS, "scales_map"))
+    """Prefetches and returns the tensor maps of the codes, and of any scales and corrections."""
+    maps: gl.tuple = (ptx.prefetch_tensormap(SYMBOLS, "codes_map"),)
+    if not TILE.is_w8a16:
+        maps += (ptx.prefetch_tensormap(SYMBOLS, "scales_map"),)
     if TILE.has_corrections:
         maps += (ptx.prefetch_tensormap(SYMBOLS, "corrections_map"),)
     return maps
@@ -210,15 +213,27 @@ def prefetch_row_exponents(
 
 
 @gluon.jit
-def load_weights(
+def _load_e4m3(
+    codes_map: gl.tensor, rows: gl.tuple, step: gl.tensor, state: PipelineState, TILE: gl.constexpr
+) -> None:
+    producer_acquire(state, TILE.code_bytes)
+    for box in gl.static_range(len(rows)):
+        codes, column = (
+            state.stage + (TILE.x_bytes + box * TILE.code_bytes // len(rows)),
+            step * TILE.chunks * 64,
+        )
+        ptx.tma_load_2d(codes, codes_map, rows[box], column, state.full_barrier, TILE.fusion.streams_weight)
+
+
+@gluon.jit
+def _load_fp4(
     maps: gl.tuple,
     strips: gl.tuple,
     step: gl.tensor,
     state: PipelineState,
     FORMAT: gl.constexpr,
     TILE: gl.constexpr,
-) -> PipelineState:
-    """Loads one step of a weight tile, whose boxes start at `strips`, and returns the next state."""
+) -> None:
     # The maps have 8-byte elements and one row per strip. aiter's scales have one row per two strips.
     CODES: gl.constexpr = TILE.chunks * 64
     CORRECTIONS: gl.constexpr = 2 * CODES * TILE.has_corrections
@@ -240,6 +255,31 @@ def load_weights(
             ptx.tma_load_2d(scales, maps[1], strip // 2, step * TILE.chunks // 4 * (2 * SCALES), barrier)
         else:
             ptx.tma_load_2d(scales, maps[1], strip, step * SCALES, barrier, STREAMS)
+
+
+@gluon.jit
+def map_rows(rows: gl.tuple, expert: gl.tensor, n: gl.tensor, TILE: gl.constexpr) -> gl.tuple:
+    """Converts rows of one matrix in a stack to rows of the tensor maps, which for FP4 are strips."""
+    if TILE.is_w8a16:
+        return [expert * n + row for row in rows]
+    else:
+        return [expert * gl.cdiv(n, 16) + (row >> 4) for row in rows]
+
+
+@gluon.jit
+def load_weights(
+    maps: gl.tuple,
+    boxes: gl.tuple,
+    step: gl.tensor,
+    state: PipelineState,
+    FORMAT: gl.constexpr,
+    TILE: gl.constexpr,
+) -> PipelineState:
+    """Loads one step of a weight tile, whose boxes start at these `map_rows`, and returns the next state."""
+    if TILE.is_w8a16:
+        _load_e4m3(maps[0], boxes, step, state, TILE)
+    else:
+        _load_fp4(maps, boxes, step, state, FORMAT, TILE)
     return advance(state, FORMAT, TILE)
 
 
@@ -279,7 +319,7 @@ def _produce_weights(
         rows = first_rows(work.first_n, weight.rows, TILE)
         prefetch_row_exponents(weight.row_exponents, 0, rows, FORMAT, TILE)
         for step in range(work.first_step, work.end_step):
-            state = load_weights(maps, [row >> 4 for row in rows], step, state, FORMAT, TILE)
+            state = load_weights(maps, map_rows(rows, 0, weight.rows, TILE), step, state, FORMAT, TILE)
 
 
 @gluon.jit
@@ -383,12 +423,26 @@ def _read_stage(
                     codes + in_stage * 512, own_scales, strips, chunk, chunk < k_chunks
                 ),
             )
+        elif TILE.is_w8a16:
+            chunks += (dequant.read_e4m3_chunks(codes, strips, index, 64 * TILE.chunks),)
         elif TILE.has_corrections:
             corrections = state.stage + TILE.corrections_offset
             chunks += (dequant.read_corrected_chunks(codes, corrections, scales, in_stage, FORMAT, DTYPE),)
         else:
             chunks += (dequant.read_chunks(codes, scales, in_stage, row_max_exp, FORMAT, DTYPE),)
     return chunks
+
+
+@gluon.jit
+def _dequantize_group(
+    chunks: gl.tuple, FIRST: gl.constexpr, DTYPE: gl.constexpr, TILE: gl.constexpr
+) -> gl.tuple:
+    fragments: gl.tuple = ()
+    for index in gl.static_range(FIRST, FIRST + TILE.wgmmas_per_group):
+        words, factors = chunks[index // 4]
+        weights = dequant.tile_fragment(words[index % 4], factors[index % 4], DTYPE, TILE)
+        fragments += (_as_operand(weights, TILE),)
+    return fragments
 
 
 @gluon.jit
@@ -411,11 +465,7 @@ def _main_loop_16bit(
         ptx.mbarrier_wait(state.full_barrier, state.phase)
         chunks = _read_stage(state, step, k_chunks, row_max_exp, FORMAT, DTYPE, TILE)
         for first in gl.static_range(0, 4 * TILE.chunks, GROUP):
-            fragments: gl.tuple = ()
-            for index in gl.static_range(first, first + GROUP):
-                words, factors = chunks[index // 4]
-                weights = dequant.tile_fragment(words[index % 4], factors[index % 4], DTYPE, TILE)
-                fragments += (_as_operand(weights, TILE),)
+            fragments = _dequantize_group(chunks, first, DTYPE, TILE)
             acc = ptx.wgmma_group(acc, fragments, _x_descriptor(state, first, TILE), True, DTYPE, PENDING=2)
             if first == GROUP:
                 # Only this step's two groups are in flight now, so the previous stage can be released.
@@ -424,6 +474,34 @@ def _main_loop_16bit(
     acc = ptx.wgmma_wait_all(acc)
     ptx.mbarrier_arrive_warp(to_release)
     return acc, state
+
+
+@gluon.jit
+def _main_loop_block_scales(
+    state: PipelineState,
+    steps: gl.tuple,
+    scales: gl.tensor,
+    BANDS: gl.constexpr,
+    FORMAT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TILE: gl.constexpr,
+) -> gl.tuple:
+    """Sums each step apart, and adds it times its fp32 scale, while other warps use the tensor cores."""
+    acc, totals = zero_bands(BANDS, TILE), zero_bands(BANDS, TILE)
+    gl.assume(steps[0] < steps[1])
+    for step in range(steps[0], steps[1]):
+        scale = gl.load(scales + step // (FORMAT.block_size // (64 * TILE.chunks)))
+        ptx.mbarrier_wait(state.full_barrier, state.phase)
+        chunks = _read_stage(state, step, None, None, FORMAT, DTYPE, TILE)
+        for first in gl.static_range(0, 4 * TILE.chunks, gl.constexpr(TILE.wgmmas_per_group)):
+            fragments = _dequantize_group(chunks, first, DTYPE, TILE)
+            acc = ptx.wgmma_group(
+                acc, fragments, _x_descriptor(state, first, TILE), first > 0, DTYPE, PENDING=2
+            )
+        acc = ptx.wgmma_wait_all(acc)
+        ptx.mbarrier_arrive_warp(_empty_barrier(state))
+        totals, state = promotion.add(totals, [band * scale for band in acc]), advance(state, FORMAT, TILE)
+    return totals, state
 
 
 @gluon.jit
@@ -521,17 +599,22 @@ def main_loop(
     state: PipelineState,
     steps: gl.tuple,
     k_chunks: gl.tensor,
-    row_max_exp: gl.tensor,
+    per_row: gl.tensor,
     BANDS: gl.constexpr,
     FORMAT: gl.constexpr,
     DTYPE: gl.constexpr,
     TILE: gl.constexpr,
 ) -> gl.tuple:
-    """Accumulates the range `steps`, and returns the sums and the next state."""
+    """Accumulates the range `steps`, and returns the sums and the next state.
+
+    `per_row` is each row's `row_max_exp`, or in W8A16 a pointer to its scales.
+    """
     if TILE.is_fp8:
-        return _main_loop_fp8(state, steps[1] - steps[0], row_max_exp, BANDS, FORMAT, TILE)
+        return _main_loop_fp8(state, steps[1] - steps[0], per_row, BANDS, FORMAT, TILE)
+    elif TILE.is_w8a16 and FORMAT.block_size:
+        return _main_loop_block_scales(state, steps, per_row, BANDS, FORMAT, DTYPE, TILE)
     else:
-        return _main_loop_16bit(state, steps, k_chunks, row_max_exp, BANDS, FORMAT, DTYPE, TILE)
+        return _main_loop_16bit(state, steps, k_chunks, per_row, BANDS, FORMAT, DTYPE, TILE)
 
 
 # --- Split-K reduction over a cluster
@@ -682,20 +765,22 @@ def _consumer(
 ) -> None:
     """Runs the main loop on each of this CTA's work tiles, then reduces any partials and stores."""
     own, state = tile_scheduler.cta_range(schedule), initial_state(num_stages, TILE)
-    x, out = gemm.x, gemm.out
+    x, weight, out = gemm.x, gemm.weight, gemm.out
     for index in range(own.work_tiles):
         work = tile_scheduler.work_tile(schedule, own, index, TILE.block_n)
-        row_max_exp = dequant.load_row_max_exp(gemm.weight, work.first_n, FORMAT, DTYPE, TILE)
+        per_row = dequant.load_row_max_exp(weight, work.first_n, FORMAT, DTYPE, TILE)
         ptx.griddepcontrol_wait()
         # Any sooner, and a whole queue of launches would start at once and crowd onto a few SMs.
         ptx.griddepcontrol_launch_dependents()
         rows = weight_row(work.first_n, indices(TILE.block_n, 0, band_layout(TILE)), out.columns, TILE)
-        scale_and_bias = epilogue.load_scale_and_bias(gemm.weight, gemm.bias, rows, True, FORMAT, DTYPE)
+        scale_and_bias = epilogue.load_scale_and_bias(weight, gemm.bias, rows, True, FORMAT, DTYPE)
+        if TILE.is_w8a16:
+            per_row = weight.global_scale + gl.minimum(rows, weight.rows - 1) * weight.global_scale_stride
         tile = OutputTile(work.first_m, gl.minimum(work.first_m + schedule.rows, x.rows), work.first_n)
         epilogue_wgmma.start_loading_x_scales(x, tile, TILE)
 
         steps = work.first_step, work.end_step
-        acc, state = main_loop(state, steps, gemm.k_chunks, row_max_exp, TILE.bands, FORMAT, DTYPE, TILE)
+        acc, state = main_loop(state, steps, gemm.k_chunks, per_row, TILE.bands, FORMAT, DTYPE, TILE)
 
         epilogue_wgmma.wait_for_x_scales(TILE)
         if ptx.cluster_size() > 1:
@@ -722,7 +807,7 @@ def wgmma_gemm_kernel(
     out_map: gl.tensor,
     x_scales_ptr: gl.tensor,  # [M] fp32, or None
     row_exponents_ptr: gl.tensor,  # [N] uint8
-    global_scale_ptr: gl.tensor,  # [1] or [N] fp32, for NVFP4
+    global_scale_ptr: gl.tensor,  # fp32: [1] or [N] for NVFP4, and [N, blocks] for FP8
     global_scale_stride: gl.tensor,
     bias_ptr: gl.tensor,  # [N], or None
     out_ptr: gl.tensor,  # [M, N], or [M, N / 2] if the tile is gated
@@ -773,13 +858,17 @@ class TmaMatrices(NamedTuple):
 
     x: TmaMatrix
     codes: TmaMatrix
-    scales: TmaMatrix
+    scales: TmaMatrix | None
     out: TmaMatrix
 
     @classmethod
     def of(cls, tile: WgmmaTile, problem: GemmProblem, box_rows: int) -> TmaMatrices:
         m, k, strips = problem.m, problem.k, problem.num_matrices * ceil_div(problem.n, 16)
         x, codes = TmaMatrix(2, (m, k), (box_rows, 64), is_swizzled=True), strip_matrix(512, strips, k, tile)
+        out = TmaMatrix(2, (m, problem.n), (config.BAND, 64), is_swizzled=True)
+        if tile.is_w8a16:
+            shape, box = (problem.num_matrices * problem.n, k), (16 * tile.strips_per_box, 64 * tile.chunks)
+            return cls(x, TmaMatrix(1, shape, box, is_swizzled=True), None, out)
         if tile.is_fp8:
             x = TmaMatrix(1, (m, tile.act_format.row_length(k)), (box_rows, 128), is_swizzled=True)
             # A swizzled box is at most 128 bytes wide, so a chunk is four rows.
@@ -789,12 +878,13 @@ class TmaMatrices(NamedTuple):
         if tile.layout == "aiter":
             shape, box = (ceil_div(problem.n, 32), ceil_div(k, 256) * 32), (tile.strips // 2, 32)
             scales = TmaMatrix(8, shape, box, is_swizzled=False)
-        return cls(x, codes, scales, TmaMatrix(2, (m, problem.n), (config.BAND, 64), is_swizzled=True))
+        return cls(x, codes, scales, out)
 
     def add_maps(self, args: dict[str, Any], stores: bool) -> None:
         args["x_map"] = make_tma_desc(args["x_ptr"], self.x, args["x_stride"])
         args["codes_map"] = make_tma_desc(args["codes_ptr"], self.codes)
-        args["scales_map"] = make_tma_desc(args["scales_ptr"], self.scales)
+        if self.scales:
+            args["scales_map"] = make_tma_desc(args["scales_ptr"], self.scales)
         if stores:
             args["out_map"] = make_tma_desc(args["out_ptr"], self.out)
 
@@ -808,7 +898,7 @@ def wgmma_spec(
     kernel: Any, params: dict[str, Any], tile: WgmmaTile, problem: GemmProblem, gpu: DeviceInfo
 ) -> KernelSpec:
     """Returns the spec of a kernel on this pipeline, given the arguments that are its own."""
-    maps = dict.fromkeys(("x_map", "codes_map", "scales_map"), TENSOR_MAP)
+    maps = {"x_map": TENSOR_MAP, "codes_map": TENSOR_MAP, "scales_map": None if tile.is_w8a16 else TENSOR_MAP}
     dtype = gl.float8e4nv if tile.is_fp8 else GLUON_DTYPES[problem.operand_dtype]
     return KernelSpec(
         kernel,

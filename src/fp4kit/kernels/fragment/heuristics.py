@@ -41,6 +41,8 @@ SMS_PER_GPC = 16
 ACT_QUANT_SHARED_MEMORY = 16 << 10
 # What a total of 16 bits leaves in the accumulator grows with K. Past this, it would cost accuracy.
 MAX_K_OF_HALF_TOTALS = 1 << 16
+MAX_ROWS_WITH_BLOCK_SCALES = 128
+W8A16_DECODE_ROWS = 8
 
 
 def tiles_for(gpu: DeviceInfo) -> list[Tile]:
@@ -65,6 +67,27 @@ def residual_tiles_for(gpu: DeviceInfo) -> list[Tile]:
     """Returns the tiles for a weight with corrections. With any of them, the GEMM is one launch."""
     large = cost_model.WGMMA_RESIDUAL_TILES if gpu.has_wgmma else cost_model.MMA_RESIDUAL_WIDE_TILES
     return [*cost_model.MMA_RESIDUAL_DECODE_TILES, *large]
+
+
+def takes_scales(tile: WgmmaTile, format: Format) -> bool:
+    """An FP8 weight's block scales need a second accumulator, and each step must lie within one block."""
+    has_room = tile.block_m <= MAX_ROWS_WITH_BLOCK_SCALES
+    return not format.block_size or (has_room and format.block_size % (64 * tile.chunks) == 0)
+
+
+def w8a16_tiles_for(format: Format) -> list[Tile]:
+    """Returns Hopper's tiles for an FP8 weight."""
+    return [tile for tile in cost_model.WGMMA_W8A16_TILES if takes_scales(tile, format)]
+
+
+def suits_w8a16_wgmma(problem: GemmProblem, gpu: DeviceInfo) -> bool:
+    """Whether the `wgmma` kernel takes this GEMM of an FP8 weight, and beats `gemm_w8a16`'s."""
+    is_legal = gpu.has_wgmma and problem.operand_dtype.itemsize == 2 and problem.k % 16 == 0
+    # That one needs no reduction between CTAs, which counts if M and N are both small.
+    is_small = (
+        problem.m <= W8A16_DECODE_ROWS and problem.n <= 2 * 16 * gpu.num_sms and problem.experts is None
+    )
+    return is_legal and not is_small and bool(w8a16_tiles_for(problem.format))
 
 
 def mma_candidates(tile: MmaTile, problem: GemmProblem, gpu: DeviceInfo) -> Iterator[MmaConfig]:
@@ -175,11 +198,14 @@ def shortlist(format: Format, n: int, k: int, gpu: DeviceInfo) -> tuple[Tile, ..
 
 
 def best_config(problem: GemmProblem, gpu: DeviceInfo) -> Config:
-    """Returns the fastest config for the fragment layout and 16-bit x."""
-    format = problem.format
-    tiles = (
-        residual_tiles_for(gpu) if format.has_corrections else shortlist(format, problem.n, problem.k, gpu)
-    )
+    """Returns the fastest config for 16-bit x, and a weight that is FP8 or in the fragment layout."""
+    tiles: Iterable[Tile]
+    if (format := problem.format).is_fp8:
+        tiles = w8a16_tiles_for(format)
+    elif format.has_corrections:
+        tiles = residual_tiles_for(gpu)
+    else:
+        tiles = shortlist(format, problem.n, problem.k, gpu)
     times = estimates(tiles, problem, gpu)
     return min(times, key=times.__getitem__)
 
@@ -290,6 +316,9 @@ def choose_config(problem: GemmProblem, gpu: DeviceInfo, tuned: Config | None = 
     The tile says whether the GEMM quantises x itself. `tuned` takes the place of `best_config`.
     """
     act_quant = problem.act_quant
+    if problem.format.is_fp8:
+        config = best_config(problem, gpu)
+        return _without_room_for_next(config, problem, gpu) if act_quant.changes_x else config
     if problem.layout is FRAGMENT:
         config = tuned or best_config(problem, gpu)
         time = cost_model.estimate(config, problem, gpu)
@@ -319,6 +348,12 @@ GROUPED_WGMMA_TILES = {
     GroupedWgmmaTile(128, 128, chunks=2, ctas_per_sm=1, narrower=(16, 32, 48, 64, 80, 96, 112)): 106,
     GroupedWgmmaTile(160, 128, chunks=2, ctas_per_sm=1, narrower=(32, 96, 112, 128, 144)): 400,
     GroupedWgmmaTile(256, 128, chunks=1, ctas_per_sm=1, narrower=(32, 128, 160, 192, 224)): math.inf,
+}
+# For FP8 weights. With fewer widths, the first two have registers left for block scales.
+GROUPED_W8A16_TILES = {
+    GroupedWgmmaTile(32, 128, 2, 2, "portable", narrower=(16,)): 22,
+    GroupedWgmmaTile(112, 128, 2, 1, "portable", narrower=(32, 64)): 92,
+    GroupedWgmmaTile(256, 128, 1, 1, "portable", narrower=(32, 128, 160, 192, 224)): math.inf,
 }
 # For GPUs without wgmma.
 GROUPED_MMA_TILES = {
@@ -356,15 +391,20 @@ def _expected_tiles(tile: GroupedTile, problem: GemmProblem) -> int:
 def _row_limits(problem: GemmProblem, gpu: DeviceInfo) -> Mapping[Any, float]:
     if not gpu.has_wgmma:
         return GROUPED_MMA_TILES
-    limits = GROUPED_WGMMA_TILES.items()
-    return {tile: rows for tile, rows in limits if tile.stages_for(problem, gpu) >= MIN_STAGES}
+    limits = GROUPED_WGMMA_TILES
+    if problem.format.is_fp8:
+        limits = {
+            tile: rows for tile, rows in GROUPED_W8A16_TILES.items() if takes_scales(tile, problem.format)
+        }
+    return {tile: rows for tile, rows in limits.items() if tile.stages_for(problem, gpu) >= MIN_STAGES}
 
 
 def choose_grouped_tile(problem: GemmProblem, gpu: DeviceInfo) -> GroupedTile:
     """Widens the tile while the rows per expert exceed its limit and every SM would still get a tile."""
     rows, limits, decode = problem.m / problem.num_matrices, _row_limits(problem, gpu), GROUPED_DECODE_TILE
     has_many_waves = _expected_tiles(decode, problem) > 2 * decode.ctas_per_sm * gpu.num_sms
-    if rows <= GROUPED_DECODE_ROWS and not (gpu.has_wgmma and has_many_waves and problem.k < SHORT_K):
+    is_decode = rows <= GROUPED_DECODE_ROWS and not problem.format.is_fp8
+    if is_decode and not (gpu.has_wgmma and has_many_waves and problem.k < SHORT_K):
         return decode
     chosen, *wider = limits
     for tile in wider:
@@ -384,14 +424,13 @@ MAX_STREAMING_ROWS = 32
 def _can_gate(tile: Tile, problem: GemmProblem, fusion: Fusion) -> bool:
     if not fusion.pairs_halves:
         return problem.n % 16 == 0
-    half_scale_bytes = tile.chunks_per_step * tile.block_n * 32 // problem.format.block_size
-    is_aligned = isinstance(tile, MmaTile) or half_scale_bytes % TMA_ALIGNMENT == 0
+    is_aligned = isinstance(tile, MmaTile) or tile.scale_bytes(problem.format) // 2 % TMA_ALIGNMENT == 0
     return problem.n % 32 == 0 and tile.strips > 1 and is_aligned
 
 
 def fused_tile(tile: Tile, problem: GemmProblem, fusion: Fusion) -> Tile | None:
     """Returns the tile with this epilogue, or None if it cannot take it or would stay as it is."""
-    if tile.layout != "fragment" or tile.has_corrections:
+    if tile.layout == "aiter" or tile.has_corrections:
         return None
     if fusion.is_gated and not _can_gate(tile, problem, fusion):
         return None

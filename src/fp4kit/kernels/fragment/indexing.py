@@ -5,6 +5,8 @@ from __future__ import annotations
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from fp4kit.kernels.expert_offsets import SCAN_WIDTH
+
 
 @gluon.constexpr_function
 def _axis_layout(layout: gl.BlockedLayout, axis: int) -> gl.SliceLayout:
@@ -26,6 +28,12 @@ def indices(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.
 @gluon.jit
 def indices_along(tensor: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     return indices(tensor.shape[AXIS], AXIS, gl.constexpr(tensor.type.layout))
+
+
+@gluon.jit
+def scan_lanes() -> gl.tensor:
+    """Returns the `arange` for scanning offsets. Every warp holds all of it, so none waits for another."""
+    return gl.arange(0, SCAN_WIDTH, gl.BlockedLayout([SCAN_WIDTH // 32], [32], [gl.num_warps()], [0]))
 
 
 @gluon.jit

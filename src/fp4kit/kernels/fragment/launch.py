@@ -124,7 +124,9 @@ class Launcher(ABC):
             sizes = self._args_by_m[m] = self._args_for(m)
 
         # This runs for every layer of an eager model, so `address_of` is written out.
-        global_scale, row_exponents, corrections = w.global_scale, w.row_exponents, w.corrections
+        row_exponents, corrections = w.row_exponents, w.corrections
+        global_scale = w.scales if w.format.is_fp8 else w.global_scale
+        scale_stride = 0 if global_scale is None or global_scale.numel() == 1 else global_scale.shape[-1]
         workspace = self._workspace_bytes and allocate(self._workspace_bytes, stream)
         try:
             args = {
@@ -136,7 +138,7 @@ class Launcher(ABC):
                 "corrections_ptr": 0 if corrections is None else corrections.data_ptr(),
                 "row_exponents_ptr": 0 if row_exponents is None else row_exponents.data_ptr(),
                 "global_scale_ptr": 0 if global_scale is None else global_scale.data_ptr(),
-                "global_scale_stride": global_scale is not None and global_scale.numel() > 1,
+                "global_scale_stride": scale_stride,
                 "bias_ptr": 0 if bias is None else bias.data_ptr(),
                 "out_ptr": out.data_ptr(),
                 "offsets_ptr": 0 if offsets is None else offsets.data_ptr(),

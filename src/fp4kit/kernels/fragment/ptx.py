@@ -238,6 +238,22 @@ def unpack_e4m3x4(word: gl.tensor) -> gl.tensor:
     return gl.join(even, odd).reshape(*word.shape, 4).to(gl.float8e4nv, bitcast=True)
 
 
+@gluon.constexpr_function
+def _mma_text(dtype: gl.dtype) -> str:
+    kind = "bf16" if dtype == gl.bfloat16 else "f16"
+    operands = "{$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+    return f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {operands}"
+
+
+@gluon.jit
+def mma_m16n8k16(a: gl.tuple, b: gl.tuple, acc: gl.tuple, DTYPE: gl.constexpr) -> gl.tuple:
+    """Runs one MMA on each lane's own registers: four pairs of A, two of B, and four fp32 sums."""
+    CONSTRAINTS: gl.constexpr = "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f"
+    return gl.inline_asm_elementwise(
+        _mma_text(DTYPE), CONSTRAINTS, a + b + acc, (gl.float32, gl.float32, gl.float32, gl.float32), False, 1
+    )
+
+
 # --- Loads and stores
 
 
@@ -249,6 +265,11 @@ def smem_base() -> gl.tensor:
 @gluon.jit
 def ld_shared_u8(address: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("ld.shared.u8 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
+
+
+@gluon.jit
+def ld_shared_u16(address: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.u16 $0, [$1];", "=r,r", [address], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -289,6 +310,22 @@ def ld_shared_v4(address: gl.tensor) -> gl.tuple:
 @gluon.jit
 def ld_global_v4(address: gl.tensor) -> gl.tuple:
     return _load_four("ld.global.v4.b32 {$0, $1, $2, $3}, [$4];", address)
+
+
+@gluon.jit
+def ld_global_v4_or_zeros(address: gl.tensor, mask: gl.tensor, IS_READ_ONCE: gl.constexpr) -> gl.tuple:
+    """Loads 16 bytes. What is read once and never written stays out of L1, and leaves L2 first."""
+    TEXT: gl.constexpr = _masked_load_text(IS_READ_ONCE)
+    return gl.inline_asm_elementwise(
+        TEXT, "=r,=r,=r,=r,l,b", [address, mask], (gl.int32, gl.int32, gl.int32, gl.int32), False, 1
+    )
+
+
+@gluon.constexpr_function
+def _masked_load_text(is_read_once: bool) -> str:
+    zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(4))
+    load = "@$5 ld.global" + ".nc.L1::no_allocate" * is_read_once + "{hint}.v4.b32 {$0, $1, $2, $3}, [$4]"
+    return "{ " + zeros + _with_policy(load, is_read_once) + "; }"
 
 
 @gluon.jit

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp4kit.checkpoints.errors import abbreviate, one_line
+from fp4kit.models import texts
 from fp4kit.models.structure import is_from_transformers
 
 # These limits also stop an endless generator.
@@ -31,28 +33,62 @@ class Batch(NamedTuple):
     mask: Tensor | None
 
 
-def read(calibration: object, model: Any) -> list[Batch]:
+def _token_count(batch: Batch) -> int | None:
+    first = next((each for each in tree_leaves(batch[:2]) if isinstance(each, Tensor)), None)
+    return None if first is None else first.shape[:-1].numel() if first.is_floating_point() else first.numel()
+
+
+def first_tokens(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:
+    """Returns the first batches that together have this many tokens, or all of them."""
+    totals = itertools.accumulate(_token_count(batch) or 0 for batch in batches)
+    return batches[: 1 + sum(total < tokens for total in totals)]
+
+
+def _is_text(item: object, model: Any) -> bool:
+    """Returns whether the item is text, a conversation or a record, and not the model's arguments."""
+    if isinstance(item, Mapping):
+        return not _argument_names(item, model)
+    return isinstance(item, str) or (
+        isinstance(item, list) and any(isinstance(each, Mapping) for each in item)
+    )
+
+
+def _tokenised(items: Iterator[Any], model: Any, tokenizer: Any) -> Iterator[Any]:
+    """Returns the items, or batches of their tokens if the first is text."""
+    start = list(itertools.islice(items, 1))
+    items = itertools.chain(start, items)
+    if not start or not (_is_text(first := start[0], model) or (first is None and tokenizer is not None)):
+        return items
+    if tokenizer is not None:
+        return texts.padded_batches(texts.all_windows(items, tokenizer, texts.window_for(model, None)))
+    if isinstance(first, Mapping) and texts.FIELDS.isdisjoint(first):
+        return items
+    raise TypeError("calibration holds text, so pass the model's tokenizer as tokenizer=")
+
+
+def read(calibration: object, model: Any, tokenizer: Any = None) -> list[Batch]:
     """Iterates over the data once, and returns a copy of its batches on the CPU."""
+    if isinstance(calibration, Mapping) and any(hasattr(each, "features") for each in calibration.values()):
+        raise TypeError(
+            f"calibration has the splits {abbreviate(list(map(repr, calibration)))}; pass one of them"
+        )
     if isinstance(calibration, (Mapping, Tensor)):
         calibration = [calibration]
     if isinstance(calibration, (str, bytes)) or not isinstance(calibration, Iterable):
         raise TypeError(
-            f"calibration must be an iterable of batches of tokens, got {type(calibration).__name__}"
+            f"calibration must be an iterable of texts or token batches, got {type(calibration).__name__}"
         )
     batches, tokens = [], 0
-    for number, item in enumerate(calibration):
+    for number, item in enumerate(_tokenised(iter(calibration), model, tokenizer)):
         try:
             batch = _batch(item, model)
         except (TypeError, ValueError) as error:
             raise type(error)(f"calibration batch {number} {error}") from None
-        if (
-            first := next((each for each in tree_leaves(batch[:2]) if isinstance(each, Tensor)), None)
-        ) is None:
+        if (count := _token_count(batch)) is None:
             raise TypeError(f"calibration batch {number} has no tensor among the model's arguments")
-        tokens += first.shape[:-1].numel() if first.is_floating_point() else first.numel()
-        if tokens > MAX_TOKENS or number >= MAX_BATCHES:
+        if (tokens := tokens + count) > MAX_TOKENS or number >= MAX_BATCHES:
             raise ValueError(f"calibration must have at most {MAX_TOKENS} tokens, in {MAX_BATCHES} batches")
-        if first.numel() and (batch.mask is None or batch.mask.any()):
+        if count and (batch.mask is None or batch.mask.any()):
             batches.append(batch)
     if not batches:
         raise ValueError("calibration holds no tokens; a generator gives its batches only once")
@@ -65,7 +101,7 @@ def _tensor(value: Any, name: str) -> Tensor:
         (value,) = value
     first = value[0] if isinstance(value, (list, tuple)) and value else value
     if isinstance(first, str):
-        raise TypeError(f"has text as {name}; pass it through the tokenizer first")
+        raise TypeError(f"has text as {name}; give either texts or tokens throughout")
     if isinstance(first, Tensor) and first is not value:
         raise TypeError(f"has {len(value)} tensors as {name}; stack them, or name them in a dict")
     try:
@@ -83,17 +119,24 @@ def _argument(value: Any, name: str, annotation: object) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), value)
 
 
+def _is_open(parameters: Mapping[str, inspect.Parameter]) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+
+
+def _argument_names(item: Mapping[str, Any], model: Any) -> list[str]:
+    """A data set's rows also hold their text and labels, which the model has no use for here."""
+    takes = inspect.signature(model.forward).parameters
+    known = dict.fromkeys([*takes, *(("input_ids", "attention_mask") if _is_open(takes) else ())])
+    return [name for name in known if item.get(name) is not None and name not in ("labels", "use_cache")]
+
+
 def _batch(item: Any, model: Any) -> Batch:
     if not isinstance(item, Mapping):
         if not is_from_transformers(model):
             return Batch((_tensor(item, "its content"),), {}, None)
         item = {model.main_input_name: _tensor(item, "its content")}
-    # A data set's rows also hold their text and labels, which the model has no use for here.
     takes = inspect.signature(model.forward).parameters
-    is_open = any(each.kind is each.VAR_KEYWORD for each in takes.values())
-    known = dict.fromkeys([*takes, *(("input_ids", "attention_mask") if is_open else ())])
-    names = [name for name in known if item.get(name) is not None and name not in ("labels", "use_cache")]
-    if not names:
+    if not (names := _argument_names(item, model)):
         raise ValueError(
             f"has none of the model's arguments, only {abbreviate(list(map(repr, item)), 8) or 'nothing'}"
         )
@@ -110,7 +153,7 @@ def _batch(item: Any, model: Any) -> Batch:
             kwargs["input_ids"] = _checked(tokens, model)
             if model.config.is_encoder_decoder:
                 kwargs.setdefault("decoder_input_ids", kwargs["input_ids"])
-    if "use_cache" in takes or (is_open and is_from_transformers(model) and model.can_generate()):
+    if "use_cache" in takes or (_is_open(takes) and is_from_transformers(model) and model.can_generate()):
         kwargs["use_cache"] = False
     return Batch((), kwargs, None if mask is None or mask.all() else mask)
 

@@ -20,6 +20,7 @@ from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp4kit.models.calibration.batches import Batch
+from fp4kit.models.structure import home_of
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
@@ -53,7 +54,7 @@ class StopForward(BaseException):
 
 
 class Call(NamedTuple):
-    """A block's arguments, on the CPU."""
+    """A block's arguments. Between blocks they wait on the CPU."""
 
     block: Module
     args: tuple[Any, ...]
@@ -63,6 +64,12 @@ class Call(NamedTuple):
     # The device and dtype of that input in the model.
     device: torch.device
     dtype: torch.dtype
+
+    @classmethod
+    def of(cls, block: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        first = tensors_in((args, kwargs))[0]
+        dtype = first.dtype if first.is_floating_point() else next(block.parameters()).dtype
+        return cls(block, args, kwargs, None, first.device, dtype)
 
     def fresh(
         self, device: torch.device, dtype: torch.dtype | None
@@ -137,7 +144,7 @@ class InputCapture:
 
     def advance(self, states: Iterable[BatchState]) -> None:
         """Runs each batch up to a waiting block. A batch that reaches none keeps `call` as None."""
-        device = next(self._model.parameters()).device
+        device = home_of(self._model)
         with contextlib.ExitStack() as stack:
             for block in self._blocks:
                 stand_in = functools.partial(self._stand_in, block, block.forward)
@@ -155,11 +162,10 @@ class InputCapture:
 
     def _stand_in(self, block: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if block in self.waiting:
-            first = tensors_in((args, kwargs))[0]
-            follows, _ = self._latest.get(id(first), (None, None))
+            follows, _ = self._latest.get(id(tensors_in((args, kwargs))[0]), (None, None))
+            call = Call.of(block, args, kwargs)
             args, kwargs = copy_to((args, kwargs), torch.device("cpu"))
-            dtype = first.dtype if first.is_floating_point() else next(block.parameters()).dtype
-            raise StopForward(Call(block, args, kwargs, follows, first.device, dtype))
+            raise StopForward(call._replace(args=args, kwargs=kwargs, follows=follows))
         # A block that runs twice, as in ALBERT, was calibrated on its first call.
         if (replay := self._replays.pop(block, None)) is None:
             return forward(*args, **kwargs)

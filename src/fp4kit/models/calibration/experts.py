@@ -10,13 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.core.formats import FORMATS
 from fp4kit.models import stacks
 from fp4kit.models.calibration import gptq
 from fp4kit.models.calibration.gptq import Hessian, gemm_input
 from fp4kit.models.layers import to_nk_order
 from fp4kit.models.recipe import Recipe
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor, from_parts
 
 # An expert's tokens go through it this many at a time.
 ROWS = 2048
@@ -33,7 +32,7 @@ class Tokens(NamedTuple):
 
 
 class QuantizedExperts(NamedTuple):
-    weights: list[FP4Tensor]
+    weights: list[QuantizedTensor]
     input_scales: list[Tensor | None]
     # The experts that were rounded without data, and why.
     failures: dict[int, str]
@@ -44,7 +43,7 @@ class _StackQuantizer:
 
     def __init__(self, weights: Tensor, recipe: Recipe) -> None:
         self._weights, self._recipe = weights, recipe
-        self._matrices: list[FP4Tensor] = []
+        self._matrices: list[QuantizedTensor] = []
         self._input_scales: list[Tensor] = []
         self.failures: dict[int, str] = {}
 
@@ -67,27 +66,23 @@ class _StackQuantizer:
         """Returns one input scale for all experts. One expert's few tokens would understate its amax."""
         return torch.stack(self._input_scales).max() if self._input_scales else None
 
-    def packed(self, dtype: torch.dtype) -> FP4Tensor:
-        parts = [each._portable().tensors for each in self._matrices]
-        stacked = {
-            name: torch.stack([each[name] for each in parts])
-            for name in ("codes", "scales", "global_scale")
-            if name in parts[0]
-        }
-        if "global_scale" in stacked:
-            stacked["global_scale"] = stacked["global_scale"].view(-1, 1, 1)
-        return FP4Tensor.from_packed(
-            **stacked, format=self._recipe.format, rotation=self._recipe.rotation, dtype=dtype
+    def packed(self, dtype: torch.dtype) -> Any:
+        first, parts = self._matrices[0], [each._portable() for each in self._matrices]
+        codes, scales = (
+            torch.stack([each.codes for each in parts]),
+            torch.stack([each.scales for each in parts]),
         )
+        outer = [each.global_scale.view(1, 1) for each in parts if each.global_scale is not None]
+        return first._like(codes, scales, torch.stack(outer) if outer else None).to(dtype)
 
 
-def _by_gptq(weight: Tensor, hessian: Hessian, recipe: Recipe) -> FP4Tensor:
+def _by_gptq(weight: Tensor, hessian: Hessian, recipe: Recipe) -> QuantizedTensor:
     scale = recipe.shared_scale([weight]) if recipe.has_global_scale else None
     values = reference.rotate(weight.float(), recipe.rotation)
     problem = hessian.finish(values, NOISE_TOKENS)
     per_row = values.new_full((len(values),), scale or 1.0)
-    parts = gptq.quantize(values, *problem, FORMATS[recipe.format], recipe.scale_rule, per_row)
-    return FP4Tensor.from_packed(*parts, recipe.format, global_scale=scale, rotation=recipe.rotation)
+    parts = gptq.quantize(values, *problem, recipe.spec, recipe.scale_rule, per_row)
+    return from_parts(recipe.spec, *parts, scale, recipe.rotation, weight.dtype)
 
 
 def quantize(module: Any, tensors: Mapping[str, Tensor], tokens: Tokens, recipe: Recipe) -> QuantizedExperts:

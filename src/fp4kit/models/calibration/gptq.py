@@ -17,6 +17,8 @@ from fp4kit.core import formats
 from fp4kit.core.activations import ActQuant
 from fp4kit.core.formats import Format
 from fp4kit.dispatch.fused_ops import gptq_best_block
+from fp4kit.kernels.cpu.torch_tiles import slices
+from fp4kit.reference.fp8 import row_scales
 from fp4kit.reference.quantization import choose_scales
 
 # The scale bytes to try, as offsets from a plain rule's byte. They put a block's amax at 3 to 8 scales.
@@ -24,6 +26,9 @@ CANDIDATES = {
     "e4m3": ("absmax", range(-2, 8), formats.E4M3_MAX_BYTE),
     "e8m0": ("even", range(-1, 2), formats.E8M0_MAX_FINITE_BYTE),
 }
+# FP8 has no block scales, so its blocks only batch the updates.
+FP8_COLUMNS = 32
+BAND_ELEMENTS = 1 << 27
 
 
 def activation_order(importance: Tensor, block_size: int) -> Tensor:
@@ -44,26 +49,55 @@ def quantize(
         weight: fp32 [N, K].
         hessian: H [K, K], positive definite.
         correction: [K, N], the correlation of each input with the error inherited from earlier layers.
-        global_scale: [N], all ones for MXFP4.
+        global_scale: [N], all ones unless the format is NVFP4.
     """
-    size, order = format.block_size, activation_order(hessian.diagonal(), format.block_size)
+    order = activation_order(hessian.diagonal(), format.block_size or 1)
     backwards = order.flip(0)
     factor = torch.linalg.cholesky(hessian[backwards[:, None], backwards]).flip(0, 1)
-    values = weight.T[order] / global_scale
-    target = torch.linalg.solve_triangular(factor, correction[order] / global_scale, upper=True)
+    bands = []
+    # Rows do not affect each other, and a head has enough of them to fill the memory.
+    for rows in slices(0, len(weight), max(1, BAND_ELEMENTS // len(order))):
+        outer = row_scales(weight[rows])[:, 0] if format.is_fp8 else global_scale[rows]
+        target = torch.linalg.solve_triangular(factor, correction[order, rows] / outer, upper=True)
+        codes, scales = _round(weight[rows].T[order] / outer, factor, target, format, rule)
+        codes, size = codes[places := order.argsort()].T, format.block_size
+        bands.append(
+            (codes, outer[:, None])
+            if format.is_fp8
+            else (formats.pack_nibbles(codes), scales[places[::size] // size].T)
+        )
+    codes, scales = (torch.cat(parts).contiguous() for parts in zip(*bands, strict=True))
+    return codes, scales
 
-    errors, elements = torch.empty_like(values), torch.empty_like(values)
-    scales = values.new_empty((len(values) // size, values.shape[1]), dtype=torch.uint8)
-    for index, first in enumerate(range(0, len(values), size)):
-        block, own = slice(first, first + size), factor[first : first + size, first : first + size]
-        residual = target[block].addmm(factor[:first, block].T, errors[:first])
+
+def _round(
+    values: Tensor, factor: Tensor, target: Tensor, format: Format, rule: str
+) -> tuple[Tensor, Tensor]:
+    """Rounds values [K, N] in order, a block at a time. Returns a code for each, and any block scales."""
+    blocks = slices(0, len(values), format.block_size or FP8_COLUMNS)
+    errors, codes = torch.empty_like(values), torch.empty_like(values, dtype=torch.uint8)
+    scales = codes.new_empty((len(blocks), values.shape[1]))
+    for index, block in enumerate(blocks):
+        own, before = factor[block, block], slice(block.start)
+        residual = target[block].addmm(factor[before, block].T, errors[before])
         ideal = values[block] + torch.linalg.solve_triangular(own.T, residual, upper=False)
-        elements[block], scales[index] = gptq_best_block(ideal, own, _candidates(ideal, format, rule), format)
-        errors[block] = values[block] - elements[block] * format.decode_scales(scales[index])
-    del factor, own, values, target, errors
+        if format.is_fp8:
+            codes[block] = _round_to_fp8(ideal, own)
+            errors[block] = values[block] - formats.decode_fp8(codes[block])
+        else:
+            elements, scales[index] = gptq_best_block(ideal, own, _candidates(ideal, format, rule), format)
+            codes[block] = formats.encode_e2m1(elements)
+            errors[block] = values[block] - elements * format.decode_scales(scales[index])
+    return codes, scales
 
-    codes, places = formats.encode_e2m1(elements), order.argsort()
-    return formats.pack_nibbles(codes[places].T).contiguous(), scales[places[::size] // size].T.contiguous()
+
+def _round_to_fp8(ideal: Tensor, factor: Tensor) -> Tensor:
+    """Returns one block's codes. It overwrites each column of `ideal` with its error."""
+    codes, feedback = torch.empty_like(ideal, dtype=torch.uint8), (factor / factor.diagonal()).T.contiguous()
+    for column, (error, code) in enumerate(zip(ideal, codes, strict=True)):
+        code.copy_(formats.encode_fp8(feedback[column, : column + 1] @ ideal[: column + 1]))
+        error -= formats.decode_fp8(code)
+    return codes
 
 
 def _candidates(ideal: Tensor, format: Format, rule: str) -> Tensor:

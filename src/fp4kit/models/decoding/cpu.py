@@ -16,7 +16,7 @@ from fp4kit.kernels.cpu import attention, decode, gemv, launch, router
 from fp4kit.kernels.cpu.config import CpuConfig
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.models.decoding.blocks import FusedModel, Mixture, Ops, Stream
-from fp4kit.models.decoding.projection import Projection, is_plain_dense, is_plain_fp4
+from fp4kit.models.decoding.projection import Projection, is_plain_dense, is_plain_packed
 from fp4kit.reference import decode as reference
 from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
 from fp4kit.reference.experts import Gating
@@ -42,7 +42,7 @@ class CpuOps(Ops):
         return Stream(*decode.add_rms_norm(self._graph, residual, update, norm), norm)
 
     def _config(self, layer: Any, w: Packed, bias: Tensor | None, x: Tensor, rows: int) -> CpuConfig | None:
-        """Returns the kernel for one of an FP4 layer's GEMMs, if that takes x and its tensors as they are."""
+        """Returns the kernel for a packed layer's GEMM, if that takes x and its tensors as they are."""
         is_contiguous = all(each is None or each.is_contiguous() for each in (w.codes, w.scales, bias))
         is_plain = is_contiguous and layer.activations is None and w.rotation is None
         return self._backend.graph_config(w, x.dtype, rows) if is_plain else None
@@ -51,7 +51,7 @@ class CpuOps(Ops):
         """Returns a function that launches the layer into a given output, if it has a kernel."""
         if is_plain_dense(layer) and gemv.takes(x, layer.weight, layer.bias):
             return functools.partial(gemv.dense_linear, self._graph, x, layer.weight, layer.bias)
-        if not is_plain_fp4(layer):
+        if not is_plain_packed(layer):
             return None
         chosen = self._config(layer, w := layer.weight._packed, layer.bias, x, len(x))
         return chosen and functools.partial(launch.multiply_in, self._graph, chosen, x, w, layer.bias)

@@ -15,12 +15,14 @@ from fp4kit.core.packed import Packed
 from fp4kit.dispatch import concat
 from fp4kit.dispatch.fused_gemm import Operands
 from fp4kit.models.decoding.survey import is_intercepted
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 
-def is_plain_fp4(layer: Any) -> bool:
+def is_plain_packed(layer: Any) -> bool:
     """Returns whether the layer does nothing but `fp4kit.linear`."""
-    return type(layer) is nn.Linear and not is_intercepted(layer) and isinstance(layer.weight, FP4Tensor)
+    return (
+        type(layer) is nn.Linear and not is_intercepted(layer) and isinstance(layer.weight, QuantizedTensor)
+    )
 
 
 def is_plain_dense(layer: Any) -> bool:
@@ -34,7 +36,7 @@ def is_plain_dense(layer: Any) -> bool:
 
 def _can_join(layers: tuple[Any, ...]) -> bool:
     is_dense = all(map(is_plain_dense, layers))
-    if not (is_dense or all(map(is_plain_fp4, layers))):
+    if not (is_dense or all(map(is_plain_packed, layers))):
         return False
     if len({(layer.weight.dtype, getattr(layer.bias, "dtype", None)) for layer in layers}) > 1:
         return False
@@ -53,9 +55,9 @@ class Projection:
 
     def __init__(self, *layers: Any) -> None:
         self.layers = layers
-        self._is_one_fp4_gemm = len(layers) == 1 and is_plain_fp4(layers[0])
+        self._is_one_packed_gemm = len(layers) == 1 and is_plain_packed(layers[0])
         self._is_one_dense_gemm = len(layers) == 1 and is_plain_dense(layers[0])
-        # Once the layers are joined: their shape, their biases, and for FP4 all but the codes and scales.
+        # Once the layers are joined: their shape, their biases, and if packed, all but the codes and scales.
         self._shape: tuple[int, int] | None = None
         self._bias: Tensor | None = None
         self._joined: Packed | None = None
@@ -82,7 +84,7 @@ class Projection:
             return
         self._shape = sum(map(len, weights)), weights[0].shape[1]
         self._bias = concat.concat_in_place(biases) if biases else None
-        if not isinstance(weights[0], FP4Tensor):
+        if not isinstance(weights[0], QuantizedTensor):
             concat.concat_in_place(weights)
             self._is_one_dense_gemm = True
             return
@@ -90,12 +92,12 @@ class Projection:
         self._joined = dataclasses.replace(
             whole, codes=whole.codes.to("meta"), scales=whole.scales.to("meta")
         )
-        self._is_one_fp4_gemm = True
+        self._is_one_packed_gemm = True
 
     @property
     def operands(self) -> Operands | None:
-        """The arguments of the one FP4 GEMM that this is, if it is one."""
-        if not self._is_one_fp4_gemm:
+        """The arguments of the one packed GEMM that this is, if it is one."""
+        if not self._is_one_packed_gemm:
             return None
         first, joined = self.layers[0], self._joined
         w = first.weight._packed

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fp4kit.checkpoints import Checkpoint, CheckpointError, shards, staging
+from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, shards, staging
 from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.errors import one_line
 from fp4kit.checkpoints.read import without_quantisation
 from fp4kit.checkpoints.write import Destination, Layers, write_checkpoint
 from fp4kit.core import environment
-from fp4kit.models import linears
 from fp4kit.models.entries import entries_of
 from fp4kit.models.intake import Intake
+from fp4kit.models.layers import has_one_matrix
 from fp4kit.models.recipe import FP4Config
-from fp4kit.models.selection import why_not_linear
+from fp4kit.models.selection import select, why_not_packed
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import owner_of, tensors_of
 from fp4kit.models.weight_uses import direct_users
@@ -62,7 +63,8 @@ def load_checkpoint(
 ) -> Any:
     """Takes the arguments of transformers' counterpart in `load.py`."""
     device, model = _one_device(device_map), skeleton(checkpoint, kind, **options)
-    _check_fit(checkpoint, model)
+    chosen = set(select(model, quantization_config).layers if quantization_config else ())
+    checkpoint = dataclasses.replace(checkpoint, entries=dict(_fitted(checkpoint, model, chosen)))
     stored = {key: entry for key, entry in checkpoint.entries.items() if entry.scheme}
     intake = Intake(model, stored, activations, quantization_config, spill)
     if spill is not None:
@@ -99,7 +101,8 @@ def _one_device(device_map: Any) -> torch.device:
     return torch.device(*places)
 
 
-def _check_fit(checkpoint: Checkpoint, model: Any) -> None:
+def _fitted(checkpoint: Checkpoint, model: Any, chosen: Container[str]) -> Iterator[tuple[str, Entry]]:
+    """Checks and yields each entry. FP8 is expanded if its layer cannot hold it, or is to be quantised."""
     tensors, modules = tensors_of(model), dict(model.named_modules(remove_duplicate=False))
     users, kind = direct_users(modules), type(model).__name__
     for key in tensors.keys() - checkpoint.entries.keys():
@@ -112,10 +115,12 @@ def _check_fit(checkpoint: Checkpoint, model: Any) -> None:
                 f"has shape {list(entry.shape)}, but config.json calls for {list(tensors[key].shape)}"
             )
         layer = modules[owner_of(key)]
-        if entry.scheme and (
-            reason := why_not_linear(layer, users) if linears.is_linear(layer) else "no Linear holds it"
-        ):
+        reason = entry.scheme and (
+            why_not_packed(layer, users) if has_one_matrix(layer) else "no Linear holds it"
+        )
+        if reason and entry.is_fp4:
             raise entry.error(f"is FP4, and cannot run, as {reason}")
+        yield key, entry.expanded() if reason or (owner_of(key) in chosen and not entry.is_fp4) else entry
 
 
 def save_checkpoint(

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from fp4kit.checkpoints import Checkpoint, Entry, Scheme
 from fp4kit.checkpoints.errors import abbreviate
-from fp4kit.checkpoints.experts import STACKS, SeparateExperts, dense, restacked
+from fp4kit.checkpoints.experts import STACKS, SeparateExperts, restacked
+from fp4kit.checkpoints.weights import dense
 from fp4kit.core import checks
 from fp4kit.models import stacks
 from fp4kit.models.hf.weight_map import WeightMap
@@ -22,17 +23,19 @@ from fp4kit.models.recipe import Recipe
 
 
 class ToQuantise(NamedTuple):
-    """The modules whose separate experts are quantised one by one as they are read. A dense stack is huge."""
+    """The layers that a load is to quantise."""
 
     modules: Container[str]
-    recipe: Recipe
+    # With this, separate experts are quantised one by one as they are read, since a dense stack is huge.
+    # It is None if they must wait for calibration.
+    recipe: Recipe | None
     device: torch.device
 
 
 def with_stacks(
     checkpoint: Checkpoint, skeleton: Any, key_mapping: Mapping[str, str] | None, early: ToQuantise | None
 ) -> Checkpoint:
-    """Returns the checkpoint with its experts stacked. A module's stacks are both FP4, or both dense."""
+    """Returns the checkpoint with its experts stacked. A module's stacks are both packed, or both dense."""
     weight_map = WeightMap(skeleton, checkpoint.entries, key_mapping)
     layers, expanded = [], []
     for experts in SeparateExperts.among(checkpoint.entries.values()):
@@ -42,16 +45,20 @@ def with_stacks(
         has_gate = stacks.has_gate(module)
         count, hidden_size, intermediate_size = to_nk_order(module, module.down_proj).shape
         experts.check(count, hidden_size, intermediate_size, has_gate)
-        if early and name in early.modules:
+        if is_chosen := early and name in early.modules:
+            experts.members = {key: entry.expanded() for key, entry in experts.members.items()}
+        if early and is_chosen and early.recipe:
             _quantise(experts, has_gate, early.recipe, checkpoint.dtype, early.device)
-        # transformers stacks dense experts itself, if it knows their names.
-        if experts.has_fp4 or any(
-            each.name in weight_map.unexpected_keys for each in experts.members.values()
+        # transformers would stack most dense experts itself, but calibration must read them again.
+        if (
+            is_chosen
+            or experts.is_packed
+            or any(each.name in weight_map.unexpected_keys for each in experts.members.values())
         ):
             made = experts.stacked(stacks.is_interleaved(module), has_gate)
             if not all(entry.scheme for entry in made if len(entry.shape) == 3):
                 made = [_dense_stack(entry, module) if len(entry.shape) == 3 else entry for entry in made]
-                expanded += [experts.layer] * experts.has_fp4
+                expanded += [experts.layer] * experts.is_packed
             layers.append((experts, made))
     entries = {entry.name: entry for entry in restacked(checkpoint.entries.values(), layers)}
 
@@ -63,7 +70,7 @@ def with_stacks(
                 entries[key] = _dense_stack(entry, weight_map.modules[owner])
                 expanded.append(layer)
     if expanded:
-        cause = "as they are not all FP4 of one kind"
+        cause = "as they are not all quantised alike"
         warnings.warn(
             f"fp4kit: expanded to {checkpoint.dtype}, {cause}: {abbreviate(expanded)}", stacklevel=6
         )

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ import transformers
 from torch import Tensor
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
+from fp4kit.checkpoints.weights import dense
 from fp4kit.models.hf import architecture, logs, rows
 from fp4kit.models.hf.experts import ToQuantise, with_stacks
 from fp4kit.models.hf.origin import remember_source
@@ -22,7 +23,7 @@ from fp4kit.models.hf.quantizer import Plan
 from fp4kit.models.hf.weight_map import WeightMap
 from fp4kit.models.layers import to_nk_order
 from fp4kit.models.recipe import FP4Config
-from fp4kit.models.selection import by_reason, select, why_not_linear
+from fp4kit.models.selection import by_reason, select, why_not_packed
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import are_equal, owner_of
 from fp4kit.models.weight_uses import direct_users
@@ -79,14 +80,15 @@ def load_checkpoint(
     key_mapping, config = options.get("key_mapping"), quantization_config
     if config is not None:
         activations = config._recipe.activations
-    checkpoint = with_stacks(
-        checkpoint, skeleton, key_mapping, _to_quantise(skeleton, config, device_map, spill)
-    )
+    chosen = _to_quantise(skeleton, config, device_map, spill)
+    checkpoint = with_stacks(checkpoint, skeleton, key_mapping, chosen)
     weight_map = WeightMap(skeleton, checkpoint.entries, key_mapping)
     weight_map.check(checkpoint, is_exact)
-    stored, readers = _readers(checkpoint, weight_map)
+    stored, readers = _readers(checkpoint, weight_map, chosen.modules if chosen else ())
     wholes = {
-        each.targets[0]: checkpoint.entries[key] for key, each in weight_map.places.items() if each.is_whole
+        place.targets[0]: dataclasses.replace(checkpoint.entries[key], read=readers[key])
+        for key, place in weight_map.places.items()
+        if place.is_whole
     }
     if spill is not None:
         spill.sources = wholes
@@ -104,7 +106,7 @@ def load_checkpoint(
     if options.get("offload_folder") and (not isinstance(device_map, dict) or "disk" in device_map.values()):
         # transformers offloads only what it reads, so a tied weight must come under each of its names.
         for target, entry in wholes.items():
-            twins = () if entry.scheme else set(weight_map.ties[target]) - weight_map.filled
+            twins = () if target in stored else set(weight_map.ties[target]) - weight_map.filled
             state |= dict.fromkeys(twins, _LazyTensor(entry.read, lambda: None))
 
     with _naming_files(wholes):
@@ -135,11 +137,11 @@ def load_checkpoint(
 def _to_quantise(
     skeleton: Any, config: FP4Config | None, device_map: Any, spill: Spill | None
 ) -> ToQuantise | None:
-    if config is None or config.calibration is not None:
+    if config is None:
         return None
-    device = spill.device if spill else _first_gpu(device_map)
+    recipe = config._recipe if config.calibration is None else None
     return ToQuantise(
-        set(select(skeleton, config._recipe, config.skip, config.towers).experts), config._recipe, device
+        set(select(skeleton, config).layers), recipe, spill.device if spill else _first_gpu(device_map)
     )
 
 
@@ -176,9 +178,12 @@ def _naming_files(entries: dict[str, Entry]) -> Iterator[None]:
 
 
 def _readers(
-    checkpoint: Checkpoint, weight_map: WeightMap
+    checkpoint: Checkpoint, weight_map: WeightMap, chosen: Container[str]
 ) -> tuple[dict[str, Entry], dict[str, Callable[[], Tensor]]]:
-    """Returns the model's weights that stay FP4, and a reader for each key. Other FP4 is dequantised."""
+    """Returns the model's weights that stay packed, and a reader for each key.
+
+    Other weights are dequantised, as are the FP8 ones of the `chosen` layers, which are to become FP4.
+    """
     users, sources = direct_users(weight_map.modules), dict[str, list[Entry]]()
     for key, place in weight_map.places.items():
         sources.setdefault(place.targets[0], []).append(checkpoint.entries[key])
@@ -188,7 +193,7 @@ def _readers(
         readers[key] = entry.read
         if not entry.scheme:
             continue
-        if weight_map.is_stack(target):
+        if weight_map.is_stack(target) and len(entry.shape) == 3:
             stored[target] = entry
             continue
         holders = [
@@ -198,19 +203,21 @@ def _readers(
             if twin == each or twin not in weight_map.filled
         ]
         layers = [weight_map.modules[owner_of(each)] for each in holders]
-        if not all(map(weight_map.is_linear_weight, holders)):
-            reason = "no Linear holds it"
+        if not all(map(weight_map.is_matrix, holders)):
+            reason = "no Linear or embedding holds it"
         elif not (
             place.is_whole
             or (place.moves_rows and {each.scheme for each in sources[target]} == {entry.scheme})
         ):
             reason = "transformers rearranges it"
         else:
-            reason = next(filter(None, (why_not_linear(layer, users) for layer in layers)), "")
+            reason = next(filter(None, (why_not_packed(layer, users) for layer in layers)), "")
         if entry.scheme.has_unfused_rotations and (reason or {*map(type, layers)} != {torch.nn.Linear}):
             raise entry.error("has a Hadamard transform that only a plain Linear can run")
-        if reason:
-            expanded[key], readers[key] = reason, functools.partial(_dequantized, entry, layers[0])
+        is_chosen = not entry.is_fp4 and any(owner_of(each) in chosen for each in holders)
+        if reason or is_chosen:
+            readers[key] = functools.partial(_dequantized, entry, layers[0] if place.is_whole else None)
+            expanded |= {} if is_chosen else {key: reason}
         else:
             stored |= dict.fromkeys(holders, entry)
             readers[key] = entry.read if place.is_whole else functools.partial(_as_rows, entry)
@@ -220,7 +227,8 @@ def _readers(
 
 
 def _dequantized(entry: Entry, layer: Any) -> Tensor:
-    return to_nk_order(layer, entry.read().dequantize()).contiguous()
+    values = dense(entry.read())
+    return values if layer is None else to_nk_order(layer, values).contiguous()
 
 
 def _as_rows(entry: Entry) -> Tensor:

@@ -75,11 +75,11 @@ class Origin:
             self.skeleton = architecture.skeleton(self.checkpoint, False)
 
     def check_target(self, path: Path, entries: list[Entry]) -> None:
-        """Raises if `path` is the source, unless the same FP4 weights are written and nothing is lost."""
+        """Raises if `path` is the source, unless the same packed weights are written and nothing is lost."""
         if self.source is None:
             return staging.check_target(path, True, self._dense_configs)
         source = self.checkpoint
-        is_same = source and _fp4_size(entries) == _fp4_size(list(source.entries.values()))
+        is_same = source and _packed_sizes(entries) == _packed_sizes(list(source.entries.values()))
         if not (source and is_same and not carry_over.changes(source)):
             staging.check_target(path, True, source.files if source else [self.source.folder / CONFIG_FILE])
 
@@ -139,8 +139,12 @@ def _now_fp4(source: Checkpoint, model: Any) -> set[str]:
     }
 
 
-def _fp4_size(entries: list[Entry]) -> int:
-    return sum(math.prod(entry.shape) for entry in entries if entry.scheme)
+def _packed_sizes(entries: list[Entry]) -> list[int]:
+    """Returns the number of weights in FP4, and in FP8."""
+    packed = [entry for entry in entries if entry.scheme]
+    return [
+        sum(math.prod(each.shape) for each in packed if each.is_fp4 == is_fp4) for is_fp4 in (True, False)
+    ]
 
 
 def _clear_draft_counts(config: dict[str, Any]) -> None:

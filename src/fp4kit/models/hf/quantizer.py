@@ -23,7 +23,7 @@ from fp4kit.models.recipe import FP4Config
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import owner_of
 from fp4kit.nn.state import FP4Module, parts_of
-from fp4kit.tensor import FP4Tensor
+from fp4kit.tensor import QuantizedTensor
 
 METHOD = "fp4kit"
 
@@ -59,6 +59,7 @@ class Quantizer(HfQuantizer):
     _intake: Intake | None = None
     _device_map: Mapping[str, Any] | None = None
     _error: Exception | None = None
+    _tied_to: Mapping[str, str]
 
     def __init__(self, quantization_config: Plan | FP4Config, **kwargs: Any) -> None:
         is_plan = isinstance(quantization_config, Plan)
@@ -78,6 +79,7 @@ class Quantizer(HfQuantizer):
         for target, source in list(model.all_tied_weights_keys.items()):
             if target in plan.untied and source in plan.untied:
                 del model.all_tied_weights_keys[target]
+        self._tied_to = model.all_tied_weights_keys
         with torch.device("cpu"):
             self._intake = Intake(model, plan.stored, plan.activations, plan.config, plan.spill)
 
@@ -100,14 +102,15 @@ class Quantizer(HfQuantizer):
             if not intake.wants(name):
                 rest[name] = tensor
                 continue
-            if name in stored and not isinstance(tensor, FP4Tensor):
+            if name in stored and not isinstance(tensor, QuantizedTensor):
                 tensor = rows.decode(tensor, stored[name], dtype)
-            on_disk = list(filter(self._is_on_disk, intake.take(name, tensor)))
+            on_disk = list(filter(self._is_on_disk, done := intake.take(name, tensor)))
             rest |= {
                 each + end: part for each in on_disk for end, part in parts_of(intake.weight(each)).items()
             }
-            intake.empty(on_disk)
-            missing_keys.discard(name)
+            intake.offloaded(on_disk)
+            # transformers would allocate an embedding that is stored under its tied head's name.
+            missing_keys.discard(source if (source := self._tied_to.get(name)) in done else name)
         return rest
 
     def _is_on_disk(self, name: str) -> bool:

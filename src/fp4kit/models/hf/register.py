@@ -115,7 +115,7 @@ def _is_fp4(config: Section, is_local: bool) -> bool:
     if find_quant_config(config) or not (is_local and any(config.file.parent.glob("*.safetensors"))):
         return declares_fp4(config)
     return any(
-        entry.scheme for entry in open_checkpoint(config.file.parent, headers_only=True).entries.values()
+        entry.is_fp4 for entry in open_checkpoint(config.file.parent, headers_only=True).entries.values()
     )
 
 

@@ -21,7 +21,7 @@ from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, drafts, kv_ca
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.checkpoints.experts import PROJECTION_NAMES, STACKS, Style
 from fp4kit.models import linears, stacks
-from fp4kit.models.layers import to_nk_order
+from fp4kit.models.layers import has_one_matrix, to_nk_order
 from fp4kit.models.structure import owner_of, tensors_of, ties
 
 # Older files hold these, and models now compute them.
@@ -122,6 +122,10 @@ class WeightMap:
     def is_linear_weight(self, target: str) -> bool:
         return target.endswith(".weight") and linears.is_linear(self.modules[owner_of(target)])
 
+    def is_matrix(self, target: str) -> bool:
+        """Returns whether this is the weight of a Linear or an embedding."""
+        return target.endswith(".weight") and has_one_matrix(self.modules[owner_of(target)])
+
     def is_stack(self, target: str) -> bool:
         return target.rpartition(".")[2] in STACKS and stacks.is_stack(self.modules[owner_of(target)])
 
@@ -158,7 +162,7 @@ class WeightMap:
 
     def _check_experts(self, entry: Entry) -> None:
         """Raises on FP4 experts that cannot run. Dequantising them would take several times the memory."""
-        if not (entry.scheme and (place := self.places.get(entry.name))):
+        if not (entry.is_fp4 and (place := self.places.get(entry.name))):
             return
         target, reason = place.targets[0], None
         if stacks.is_stack(module := self.modules[owner_of(target)]):

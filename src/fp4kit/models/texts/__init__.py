@@ -1,6 +1,16 @@
-"""Reads as much of a user's text file as is needed, from bytes to characters, documents and tokens."""
+"""Turns a user's data into windows of tokens. The `datasets` library reads the files."""
 
-from fp4kit.models.texts.source import check_readable
-from fp4kit.models.texts.windows import padded_batches, read_windows, window_for
+from fp4kit.models.texts.records import FIELDS
+from fp4kit.models.texts.source import FOR_CALIBRATION, FOR_EVALUATION, Source
+from fp4kit.models.texts.windows import all_windows, padded_batches, read_windows, window_for
 
-__all__ = ["check_readable", "padded_batches", "read_windows", "window_for"]
+__all__ = [
+    "FIELDS",
+    "FOR_CALIBRATION",
+    "FOR_EVALUATION",
+    "Source",
+    "all_windows",
+    "padded_batches",
+    "read_windows",
+    "window_for",
+]

@@ -1,90 +1,166 @@
-"""Reads a file's characters on demand and without seeking, so that a pipe works too."""
+"""`Source`: the records of a file, a folder or a hub dataset, which `datasets` reads as they are needed."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
-import gzip
-import io
-import json
-import zlib
-from collections.abc import Iterator
+import glob
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-CHUNK_BYTES = 1 << 16
-# The limit for one record, and for a stretch without any text.
-MAX_CHARACTERS = 16_000_000
-GZIP = b"\x1f\x8b"
-NOT_TEXT = {
-    b"PAR1": "a Parquet file",
-    b"PK\x03\x04": "a zip archive",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"BZh91AY": "compressed with bzip2",
-    b"%PDF-": "a PDF",
-    b"version https://git-lfs": "a Git LFS pointer",
+from fp4kit.checkpoints.config import check_content
+from fp4kit.checkpoints.errors import abbreviate, one_line
+from fp4kit.core import environment
+from fp4kit.models.texts.records import FIELDS
+
+# The splits to use if none is named, in order of preference.
+FOR_CALIBRATION, FOR_EVALUATION = ("train", "validation", "test"), ("test", "validation", "train")
+_COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".lz4", ".zip")
+# The builder of `datasets` for each suffix. Any other file is plain text.
+_BUILDERS = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".parquet": "parquet",
+    ".arrow": "arrow",
+}
+# What `save_to_disk` leaves in a folder.
+_SAVED = ("state.json", "dataset_dict.json")
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_JSON = re.compile(r'\s*(\[\s*)*(\{\s*"[^"\n]*"\s*:|\[\s*"[^\n]*"\s*[,\]])')
+_ADVICE = {
+    "csv": "; a .csv must have commas between its columns, and quotes around a text that has any",
+    "json": "; it must be JSON or JSON Lines, saved as UTF-8",
 }
 
 
 class Source:
-    """`text[at:]` has been read and not yet taken. Lines end in "\\n", however they were saved."""
+    """Opens the data. Plain text then comes as strings, and anything else as records."""
 
-    def __init__(self, path: Path, stream: Any) -> None:
-        self.path, self.text, self.at = path, "", 0
-        # The line that `at` is on, and the characters before it.
-        self.line, self.taken = 1, 0
-        self._stream, self.ends_a_line = stream, False
-        self._ahead = head = self._read(CHUNK_BYTES)
-        for magic, kind in NOT_TEXT.items():
-            if head.startswith(magic):
-                raise ValueError(f"{path} is {kind}; give plain text, JSON or JSON Lines, gzipped or not")
-        decoder = codecs.getincrementaldecoder(json.detect_encoding(head))()
-        self._decoder = io.IncrementalNewlineDecoder(decoder, translate=True)
+    def __init__(
+        self,
+        name: str,
+        split: str | None = None,
+        subset: str | None = None,
+        preferred: Sequence[str] = FOR_CALIBRATION,
+    ) -> None:
+        self.name, self._split, self._preferred = name, split, preferred
+        self._datasets = environment.require("datasets", "transformers", "reading text")
+        # `load_dataset`'s arguments, and the builder that it will use. `load_from_disk` has none.
+        self._path, self._builder = name, ""
+        self._options: dict[str, Any] = {"name": subset}
+        if (path := Path(name)).is_dir() and any((path / each).exists() for each in _SAVED):
+            return
+        if name and path.is_dir():
+            self._path = os.path.abspath(name)
+        elif os.path.lexists(name):
+            self._open_file(path, subset)
+            return
+        elif not _HUB_NAME.fullmatch(name) or path.suffix in (*_BUILDERS, *_COMPRESSIONS, ".txt"):
+            raise ValueError(f"{name} does not exist")
+        absent = "is no file or folder, and the hub did not supply it"
+        with self._reading() if path.is_dir() else self._reading(absent):
+            self._builder = self._datasets.load_dataset_builder(self._path, name=subset).info.builder_name
 
-    def _read(self, size: int) -> bytes:
-        try:
-            return self._stream.read(size)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise self.error(f"the gzip data is damaged from about here: {error}", len(self.text)) from None
+    def _open_file(self, path: Path, subset: str | None) -> None:
+        check_content(path)
+        if (self._split, subset) != (None, None):
+            raise ValueError(f"{path} is one file, which has no splits or subsets")
+        *_, inner, last = "", "", *map(str.lower, path.suffixes)
+        if last != ".zip" and zipfile.is_zipfile(path):
+            raise ValueError(f"{path} is a zip archive, as a workbook is; save it as CSV UTF-8")
+        suffix = inner if last in _COMPRESSIONS else last
+        self._path = self._builder = _BUILDERS.get(suffix, "text")
+        self._options = {"data_files": glob.escape(os.path.abspath(path))} | (
+            {"sep": "\t"} if suffix == ".tsv" else {}
+        )
 
-    def line_of(self, position: int) -> int:
-        return self.line + self.text.count("\n", self.at, position)
+    @contextlib.contextmanager
+    def _reading(self, problem: str = "cannot be read") -> Iterator[None]:
+        """Turns any error into one line. `datasets` would also log it, and report a local file's use."""
+        config, logging = self._datasets.config, self._datasets.logging
+        with contextlib.ExitStack() as undo:
+            undo.callback(logging.set_verbosity, logging.get_verbosity())
+            undo.callback(setattr, config, "HF_UPDATE_DOWNLOAD_COUNTS", config.HF_UPDATE_DOWNLOAD_COUNTS)
+            logging.set_verbosity(logging.CRITICAL)
+            config.HF_UPDATE_DOWNLOAD_COUNTS = False
+            try:
+                yield
+            except UnicodeError as error:
+                raise ValueError(f"{self.name} is not UTF-8 ({one_line(error)}); save it as UTF-8") from error
+            # The errors of `datasets`, pandas, Arrow and the hub have no other class in common.
+            except Exception as error:
+                advice = _ADVICE.get(self._builder, "")
+                raise ValueError(f"{self.name} {problem}: {one_line(error)}{advice}") from error
 
-    def error(self, cause: str, position: int | None = None, lines_on: int = 0) -> ValueError:
-        line = self.line if position is None else self.line_of(position)
-        return ValueError(f"{self.path}, line {line + lines_on}: {cause}")
+    def _dataset(self, field: str | None) -> Any:
+        options: dict[str, Any] = {
+            "text": {"encoding": "utf-8-sig", "keep_linebreaks": True},
+            # pandas would read "007" as a number, and "None" as no value.
+            "csv": {"converters": dict.fromkeys({*FIELDS, field or "text"}, str), "na_filter": False},
+        }.get(self._builder, {})
+        with self._reading():
+            if self._builder:
+                found = self._datasets.load_dataset(self._path, streaming=True, **self._options, **options)
+            else:
+                found = self._datasets.load_from_disk(self._path)
+        splits = found if isinstance(found, Mapping) else {"train": found}
+        name = self._split or next((each for each in self._preferred if each in splits), next(iter(splits)))
+        if name not in splits:
+            raise ValueError(
+                f"{self.name} has no split {name!r}, only {abbreviate(list(map(repr, splits)), 8)}"
+            )
+        return splits[name]
 
-    def read_more(self) -> bool:
-        """Reads enough to at least double the unconsumed text. Returns False at the end of the file."""
-        self.text, self.at = self.text[self.at :], 0
-        chunk, self._ahead = self._ahead or self._read(max(CHUNK_BYTES, len(self.text))), b""
-        try:
-            more = self._decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            lines_on = error.object[: error.start].decode(error.encoding, "replace").count("\n")
-            cause = f"byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()}"
-            raise self.error(f"{cause}; save the file as UTF-8", len(self.text), lines_on) from None
-        self.text += more
-        self.ends_a_line = more.endswith("\n") if more else self.ends_a_line
-        if "\0" in more:
-            raise self.error("holds a NUL character, so it is not text", self.text.index("\0"))
-        return bool(chunk or more)
+    def _rows(self, dataset: Any) -> Iterator[Any]:
+        rows = iter(dataset)
+        while True:
+            with self._reading():
+                if (row := next(rows, None)) is None:
+                    return
+            # pandas takes the first column for an index if the rows are longer than the header.
+            if self._builder == "csv" and "__index_level_0__" in row:
+                raise ValueError(f"{self.name} has more columns than its header{_ADVICE['csv']}")
+            yield row
 
-    def take(self, end: int) -> str:
-        piece = self.text[self.at : end]
-        self.line, self.taken, self.at = self.line_of(end), self.taken + len(piece), self.at + len(piece)
-        return piece
+    def records(self, field: str | None, size: int) -> Iterator[Any]:
+        """Yields the records. Each file of plain text comes in pieces of whole lines, of `size` or more."""
+        dataset = self._dataset(field)
+        if self._builder != "text":
+            yield from self._rows(dataset)
+            return
+        if field is not None:
+            raise ValueError(f"{self.name} is plain text, which has no field {field!r}")
+        for index in range(dataset.num_shards):
+            lines = (row["text"] for row in self._rows(dataset.shard(dataset.num_shards, index)))
+            for number, piece in enumerate(_pieces(lines, size)):
+                if (
+                    cause := "is UTF-16 or not text; save it as UTF-8"
+                    if "\0" in piece
+                    else not number and _why_not_prose(piece)
+                ):
+                    raise ValueError(f"{self.name} {cause}")
+                yield piece
 
 
-def check_readable(path: Path) -> None:
-    if path.is_dir():
-        raise ValueError(f"{path} is a folder; give one file of text")
-    if not path.exists():
-        raise ValueError(f"{path} does not exist")
+def _pieces(lines: Iterator[str], size: int) -> Iterator[str]:
+    piece: list[str] = []
+    length = 0
+    for line in lines:
+        piece.append(line)
+        if (length := length + len(line)) >= size:
+            yield "".join(piece)
+            piece, length = [], 0
+    yield "".join(piece)
 
 
-@contextlib.contextmanager
-def opened(path: Path) -> Iterator[Source]:
-    with path.open("rb") as file:
-        yield Source(path, gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file)
+def _why_not_prose(start: str) -> str | None:
+    """Recognises records under another name, whose keys and ids must not be taken for text."""
+    if _JSON.match(start):
+        return "holds JSON; name it .json or .jsonl"
+    header = start.partition("\n")[0]
+    if "\t" in header and not FIELDS.isdisjoint(header.lower().split("\t")):
+        return "holds a table; name it .tsv"
+    return None

@@ -1,10 +1,9 @@
-"""Cuts a file's first tokens into windows that a model can take."""
+"""Cuts texts and conversations into windows of tokens that a model can take."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fp4kit.checkpoints.errors import one_line
-from fp4kit.models.texts import documents, source
-from fp4kit.models.texts.documents import Document
+from fp4kit.models.structure import is_from_transformers
+from fp4kit.models.texts import records
+from fp4kit.models.texts.records import Content, Unclear
+from fp4kit.models.texts.source import Source
 
 # Far more than any ordinary text has, so one piece of plain text is nearly always enough.
 CHARACTERS_PER_TOKEN = 16
@@ -24,10 +25,13 @@ BATCH_TOKENS = 2048
 WINDOW = 512
 # Half of what calibration takes, which leaves room for the padding.
 MAX_TOKENS = 1 << 23
+# This many records in a row with no text end the reading, which also stops an endless stream of them.
+MAX_BLANKS = 100_000
 
 
 def window_for(model: Any, asked: int | None) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    config = model.config.get_text_config() if is_from_transformers(model) else None
+    positions = getattr(config, "max_position_embeddings", None) or 0
     if asked is None:
         return positions if 0 < positions < WINDOW else WINDOW
     if 0 < positions < asked:
@@ -36,26 +40,51 @@ def window_for(model: Any, asked: int | None) -> int:
 
 
 def read_windows(
-    path: Path, tokenizer: Any, tokens: int, window: int, field: str | None = None, least: int = 2
+    source: Source, tokenizer: Any, tokens: int, window: int, field: str | None = None, least: int = 2
 ) -> list[list[int]]:
-    """Returns the windows. Each document starts one. Under `tokens` it warns, and under `least` it raises."""
-    windows: list[list[int]] = []
-    count, piece = 0, min(CHARACTERS_PER_TOKEN * max(tokens, 256), MAX_PIECE)
-    opening = _opening(tokenizer)
-    with source.opened(path) as text:
-        for document in documents.read(text, field, piece):
-            for body in _encoded(document, tokenizer, min(piece, MAX_TOKENISED), path):
-                start = len(opening) if body[: len(opening)] == opening else 0
-                for first in range(start, len(body), window - len(opening)):
-                    windows.append((opening + body[first : first + window])[: min(window, tokens - count)])
-                    if (count := count + len(windows[-1])) == tokens:
-                        return windows
-        last_line = text.line - text.ends_a_line
-    if not count:
-        raise ValueError(f"{path} holds no {documents.wanted(field)} up to its end on line {last_line}")
+    """Returns the first tokens, in windows. Under `tokens` it warns, and under `least` it raises."""
+    piece = min(CHARACTERS_PER_TOKEN * max(tokens, 256), MAX_PIECE)
+    windows = _first_windows(source.records(field, piece), source.name, field, tokenizer, tokens, window)
+    if not (count := sum(map(len, windows))):
+        raise ValueError(f"{source.name} holds no text" + ("" if field is None else f" in a field {field!r}"))
     if count < least:
-        raise ValueError(f"{path} is too short: it ends on line {last_line} after {count} of {least} tokens")
-    warnings.warn(f"fp4kit: {path} gives only {count} of the {tokens} tokens asked for", stacklevel=2)
+        raise ValueError(f"{source.name} is too short: it ends after {count} of {least} tokens")
+    if count < tokens:
+        warnings.warn(
+            f"fp4kit: {source.name} gives only {count} of the {tokens} tokens asked for", stacklevel=2
+        )
+    return windows
+
+
+def all_windows(items: Iterable[Any], tokenizer: Any, window: int) -> list[list[int]]:
+    """Returns every token of the texts, conversations or records, in windows."""
+    windows = _first_windows(items, "calibration", None, tokenizer, MAX_TOKENS + 1, window)
+    if sum(map(len, windows)) > MAX_TOKENS:
+        raise ValueError(
+            f"calibration has more than {MAX_TOKENS} tokens; pass a part, as with dataset.take(256)"
+        )
+    return windows
+
+
+def _first_windows(
+    items: Iterable[Any], name: str, field: str | None, tokenizer: Any, tokens: int, window: int
+) -> list[list[int]]:
+    """Each text starts a window."""
+    windows: list[list[int]] = []
+    count, last_text, opening = 0, 0, _opening(tokenizer)
+    for number, item in enumerate(items, 1):
+        try:
+            texts = [_text_of(content, tokenizer) for content in records.contents(item, field)]
+        except Unclear as cause:
+            raise ValueError(f"{name}, record {number}: {cause}") from None
+        if number - (last_text := number if texts else last_text) >= MAX_BLANKS:
+            raise ValueError(f"{name}, record {number}: there has been no text for {MAX_BLANKS} records")
+        for body in (each for text in texts for each in _encoded(text, tokenizer)):
+            start = len(opening) if body[: len(opening)] == opening else 0
+            for first in range(start, len(body), window - len(opening)):
+                windows.append((opening + body[first : first + window])[: min(window, tokens - count)])
+                if (count := count + len(windows[-1])) == tokens:
+                    return windows
     return windows
 
 
@@ -65,19 +94,22 @@ def _opening(tokenizer: Any) -> list[int]:
     return start if start in ([tokenizer.bos_token_id], [tokenizer.cls_token_id]) else []
 
 
-def _encoded(document: Document, tokenizer: Any, piece: int, path: Path) -> Iterator[list[int]]:
-    """Tokenises a document a piece at a time, since only the start of a long record may be needed."""
-    line, content = document
-    if not isinstance(content, str):
-        if not tokenizer.chat_template:
-            raise ValueError(f"{path}, line {line}: has chat messages, and the model has no chat template")
-        try:
-            content = str(tokenizer.apply_chat_template(content, tokenize=False))
-        except Exception as error:  # A template may raise anything.
-            cause = f"the chat template refuses these messages: {one_line(error)}"
-            raise ValueError(f"{path}, line {line}: {cause}") from error
-    for first in range(0, len(content), piece):
-        yield tokenizer(content[first : first + piece], add_special_tokens=False, verbose=False)["input_ids"]
+def _text_of(content: Content, tokenizer: Any) -> str:
+    """Applies the chat template to a conversation. Without one, the messages are paragraphs."""
+    if isinstance(content, str) or not tokenizer.chat_template:
+        return records.words(content)
+    try:
+        return str(tokenizer.apply_chat_template(content, tokenize=False))
+    except Exception as error:  # A template may raise anything.
+        raise Unclear(f"the chat template refuses these messages: {one_line(error)}") from error
+
+
+def _encoded(text: str, tokenizer: Any) -> Iterator[list[int]]:
+    """Tokenises a piece at a time, since only the start of a long text may be needed."""
+    for first in range(0, len(text), MAX_TOKENISED):
+        yield tokenizer(text[first : first + MAX_TOKENISED], add_special_tokens=False, verbose=False)[
+            "input_ids"
+        ]
 
 
 def padded_batches(windows: list[list[int]]) -> Iterator[dict[str, Tensor]]:
