@@ -79,6 +79,11 @@ def test_the_same_texts_in_each_kind_of_file(read, name, content, encoding):
     assert read(content.encode(encoding), name) == TEXTS
 
 
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n \r\n"])
+def test_how_a_text_file_ends_makes_no_difference(read, ending):
+    assert read(TEXTS[0] + ending, "a.txt") == TEXTS[:1]
+
+
 @pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zst", "zip"])
 def test_compressed_files(read, suffix):
     zstd = pytest.importorskip("zstandard").compress
@@ -132,6 +137,7 @@ def test_a_name_goes_to_the_hub_and_a_file_does_not(read, monkeypatch):
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yes?"}]
 EXCHANGES = [
     *({"prompt": "Hi", name: "Yes?"} for name in ("completion", "response", "chosen")),
+    {"Prompt": "Hi", " completion": "Yes?"},
     {"instruction": "Hi", "input": "", "output": "Yes?"},
     {"instruction": "Hi", "input": "", "output": "Yes?", "text": "### Instruction: Hi ### Response: Yes?"},
     {"question": "Hi", "answer": "Yes?"},
@@ -187,7 +193,7 @@ def test_records(read, records, expected):
     assert read(lines(*records)) == expected
 
 
-@pytest.mark.parametrize("prose", ["[1] Notes\n", "{{Infobox}}", '"Quite," he said.', "text\nbook", "12"])
+@pytest.mark.parametrize("prose", ["[1] Notes", "{{Infobox}}", '"Quite," he said.', "text\nbook", "12"])
 @pytest.mark.parametrize("name", ["LICENSE", "a.md", "a.py"])
 def test_any_other_file_is_prose(read, prose, name):
     assert read(prose, name) == [prose]
@@ -234,7 +240,7 @@ LATIN = [{"id": 1, "text": "café, au lait"}, {"id": 2, "text": "thé"}]
         ("a.txt", "", {}, "holds no text"),
         ("a.txt", " \n\n \n", {}, "holds no text"),
         ("a.jsonl", lines({"text": None}, {"text": ""}), {}, "holds no text"),
-        ("a.txt", "ab\ncd\n", {"least": 512}, "too short: it ends after 6 of 512 tokens"),
+        ("a.txt", "ab\ncd\n", {"least": 512}, "too short: it ends after 5 of 512 tokens"),
         (
             "a.jsonl",
             GOOD + lines({"text": "a", "prompt": "b"}),

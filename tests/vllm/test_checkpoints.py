@@ -109,6 +109,13 @@ def test_a_packed_embedding_is_dequantised(engine, tmp_path, dialect, embeddings
     assert_answers(engine("run", tmp_path, PROMPTS, dtype=DTYPE), model.float())
 
 
+def test_modelopts_fp8_experts_with_row_scales_are_refused(engine, tmp_path):
+    options = {"calibration": [tiny.TOKENS], "bits": 7, "skip": ["*.self_attn"]}
+    with pytest.warns(UserWarning, match="take FP8 experts with row scales for dense ones"):
+        fp4kit.save_model(fp4kit.quantize_model(tiny.mixture("qwen3_moe"), **options), tmp_path, dialect=MO)
+    assert_refuses(engine, tmp_path, "has no FP8_PER_CHANNEL_PER_TOKEN experts")
+
+
 @pytest.mark.skipif(not HAS_GPU, reason="vLLM has FP8 kernels only for GPUs")
 @pytest.mark.parametrize(("dialect", "kind"), [(CT, "llama"), (MO, "llama"), (CT, "qwen3_moe")])
 def test_a_budgets_fp8_layers(engine, tmp_path, dialect, kind):

@@ -12,6 +12,7 @@ from typing import Any
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.checkpoints.experts import is_expert
 from fp4kit.checkpoints.weights import Scheme
+from fp4kit.core.formats import FP8
 
 # The layers that vLLM fuses into one GEMM wherever they are siblings. Some architectures add to a set, so the
 # quantiser finds fused sets from the model's structure and not from this list.
@@ -92,14 +93,21 @@ def architecture_misreadings(
 
 
 def scheme_misreadings(
-    schemes: Mapping[str, Scheme], global_scales: Mapping[str, float], has_packed_embedding: bool
+    dialect: str,
+    schemes: Mapping[str, Scheme],
+    global_scales: Mapping[str, float],
+    has_packed_embedding: bool,
 ) -> dict[str, str]:
     """Returns each reader's mistake, given each layer's scheme and global scale."""
     found = {}
     if rotated := [layer for layer, scheme in schemes.items() if scheme.is_rotated]:
         found[TRANSFORMERS] = "skip the Hadamard rotation"
     sets = fused_sets_among(global_scales)
-    if has_packed_embedding:
+    if dialect == "modelopt" and any(
+        is_expert(layer) and each.format == FP8.name for layer, each in schemes.items()
+    ):
+        found[VLLM] = "take FP8 experts with row scales for dense ones, as it does not in compressed-tensors"
+    elif has_packed_embedding:
         found[VLLM] = _RAW_EMBEDDING
     elif any(map(is_expert, rotated)):
         found[VLLM] = _SKIP_ROTATION

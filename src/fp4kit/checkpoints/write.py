@@ -102,7 +102,9 @@ def write_checkpoint(
         )
         _write_shards(folder, batches, destination.path)
         aux_files.copy(staging.resolved(destination.path), destination.keeps, folder)
-        misreadings = scheme_misreadings(contents.schemes, global_scales, contents.has_packed_embedding)
+        misreadings = scheme_misreadings(
+            dialect.name, contents.schemes, global_scales, contents.has_packed_embedding
+        )
         misreadings |= architecture_misreadings(config, dialect.name, bool(contents.dense_experts))
         if mistake := layers.misreading(dialect.name, entries):
             misreadings.setdefault(TRANSFORMERS, mistake)

@@ -60,6 +60,16 @@ class MixedModelOptConfig(Fp4kitConfig, modelopt.ModelOptMixedPrecisionConfig):
         algorithm = None if self.is_layer_excluded(prefix) else self._resolve_quant_algo(prefix)
         return Scheme(*FP4_ALGORITHMS[algorithm]) if algorithm in FP4_ALGORITHMS else None
 
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        method = super().get_quant_method(layer, prefix)
+        is_missed = method is None and isinstance(layer, RoutedExperts) and not self.is_layer_excluded(prefix)
+        if is_missed and (algorithm := self._resolve_quant_algo(prefix)):
+            raise ValueError(
+                f"vLLM would take {prefix} for dense, as it has no {algorithm} experts; "
+                "run `fp4kit convert --dialect compressed-tensors`"
+            )
+        return method
+
 
 class QuarkConfig(Fp4kitConfig, quark.QuarkConfig):
     names = Quark.names

@@ -39,6 +39,7 @@ def words(content: Content) -> str:
 def _of_fields(record: Mapping[str, Any], field: str | None) -> list[Content]:
     if field is not None and field in record:
         return _of_value(record[field], repr(field))
+    record = {_usual_name(key): value for key, value in record.items()}
     if field is not None or FIELDS.difference(INPUTS, SYSTEMS).isdisjoint(record):
         return _of_wrapper(record, field)
     forms: dict[str, list[Content]] = {
@@ -52,6 +53,11 @@ def _of_fields(record: Mapping[str, Any], field: str | None) -> list[Content]:
     if forms:
         raise Unclear(f"has both {' and '.join(map(repr, forms))}, and they differ; choose one with --field")
     return []
+
+
+def _usual_name(key: str) -> str:
+    """Reads a spreadsheet's " Completion" as "completion", so that the answers are not left out."""
+    return name if (name := str(key).strip().lower()) in FIELDS else key
 
 
 def _repeats(other: list[Content], best: list[Content]) -> bool:

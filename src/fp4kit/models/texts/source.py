@@ -153,7 +153,8 @@ def _pieces(lines: Iterator[str], size: int) -> Iterator[str]:
         if (length := length + len(line)) >= size:
             yield "".join(piece)
             piece, length = [], 0
-    yield "".join(piece)
+    # Editors differ in how they end a file.
+    yield "".join(piece).rstrip()
 
 
 def _why_not_prose(start: str) -> str | None:
