@@ -126,8 +126,8 @@ def test_commands_and_options_exist(page):
         for spelling in each.opts
     }
     mentioned = set(re.findall(r"`(--[a-z][\w-]+)", pages.prose(page)))
-    # Those pages' are compute-sanitizer's and vLLM's.
-    assert mentioned <= options | {"--help", "--quantization"} or page in (
+    # The exceptions are vLLM's, llama.cpp's and compute-sanitizer's.
+    assert mentioned <= options | {"--help", "--quantization", "--fp8-as-q8"} or page in (
         "docs/testing.md",
         "docs/serving.md",
     )

@@ -116,9 +116,10 @@ def test_modelopts_fp8_experts_with_row_scales_are_refused(engine, tmp_path):
     assert_refuses(engine, tmp_path, "has no FP8_PER_CHANNEL_PER_TOKEN experts")
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="vLLM has FP8 kernels only for GPUs")
 @pytest.mark.parametrize(("dialect", "kind"), [(CT, "llama"), (MO, "llama"), (CT, "qwen3_moe")])
 def test_a_budgets_fp8_layers(engine, tmp_path, dialect, kind):
+    if kind != "llama" and not HAS_GPU:
+        pytest.skip("vLLM has no kernel for FP8 experts on this CPU")
     model = fp4kit.quantize_model(tiny.mixture(kind), calibration=[tiny.TOKENS], bits=7.5)
     fp4kit.save_model(model, tmp_path, dialect=dialect)
     assert_answers(engine("run", tmp_path, PROMPTS, dtype="bfloat16"), model.float(), "bfloat16")

@@ -74,7 +74,9 @@ class FragmentBackend(GeneralBackend):
             if not gemm_w8a8.takes(problem, self.gpu):
                 return None
             run = quantizing_first(gemm_w8a8.linear, problem := problem.as_w4a8(), act_quant)
-            return Plan(self._explain(f"{x_prefix(problem)}cuBLAS's W8A8"), run, rounds_weight=True)
+            return Plan(
+                self._explain(f"{x_prefix(problem)}W8A8 on cuBLAS's FP8 GEMM"), run, rounds_weight=True
+            )
         if not heuristics.supports_fp8(problem, self.gpu) or not self._is_faster_in_fp8(problem):
             return None
         problem = problem.as_w4a8()

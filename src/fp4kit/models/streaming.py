@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import io
+import platform
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -48,6 +50,11 @@ class DiskWorkspace(Workspace):
         for key, (weight, twins) in self._spilled.items():
             if weight.is_meta and key not in in_blocks:
                 assign(model, twins, self.read(weight))
+
+    def make_room(self) -> None:
+        """Returns freed pages to the system. Each block leaves holes in glibc's heap, which add up."""
+        if platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def read(self, weight: Tensor) -> Tensor:
         return self._spill.read(self._spilled[id(weight)][1], weight) if weight.is_meta else weight

@@ -20,6 +20,10 @@ from fp4kit.kernels.cpu import config, floats, ir
 from fp4kit.kernels.cpu.config import HALF, STEP, Isa
 from fp4kit.kernels.cpu.ir import F32, I64, U8, U16, U32, Value, vector
 
+CACHE_LINE = 64
+# FP8 weights are dequantised in units of this.
+FP8_UNIT = 256.0
+
 
 class Half(NamedTuple):
     """Half of a step: 16 codes in one 64-bit lane, and their scale byte."""
@@ -56,16 +60,19 @@ class WeightRow:
 
     def prefetch(self, rows_below: Value | int, step: Value) -> None:
         if self.format.is_fp8:
-            return self.codes.prefetch(self._k * rows_below + step * STEP)
+            # A row's turn may come only every fourth step, which is two cache lines on.
+            for line in 0, CACHE_LINE:
+                self.codes.prefetch(self._k * rows_below + step * STEP + line)
+            return
         for start, columns_each in (self.codes, 2), (self.scales, self.format.block_size):
             start.prefetch(self._k // columns_each * rows_below + step * (STEP // columns_each))
 
     def fp8_halves(self, step: Value) -> Iterator[Value]:
-        """Yields a step's FP8 weights as two vectors of fp32, without any outer scale."""
+        """Yields a step's FP8 weights as two vectors of fp32, in `FP8_UNIT`s and without any outer scale."""
         for half in step * 2, (step * 2 + 1).minimum(self._last_half):
             # An fp16 with the sign in bit 15 and the rest from bit 13 down is the E4M3 value over 256.
             bits = self.codes.load(vector(U8, HALF), half * HALF).sign_extended(U16) << 7 & 0xBF80
-            values = bits.half_to_float() * 256.0
+            values = bits.half_to_float()
             if size := self.format.block_size:
                 values *= self.scales.load(vector(F32, 1), half // (size // HALF) * 4).repeat(HALF)
             yield values
@@ -162,12 +169,17 @@ _DECODERS = {
 }
 
 
+def rescaled(values: Value, format: Format) -> Value:
+    """Converts fp32 weights, or sums of their products, from the units that they were dequantised in."""
+    return values * FP8_UNIT if format.is_fp8 else values
+
+
 def dequantize_step(isa: Isa, row: WeightRow, step: Value) -> Iterator[Value]:
-    """Yields one step's weights, a vector at a time, in `column_order`."""
+    """Yields one step's weights, a vector at a time, in `column_order`. fp32 ones still need `rescaled`."""
     if row.format.is_fp8:
         values = ir.concat(list(row.fp8_halves(step)))
         if isa.takes_bf16:
-            return iter([floats.top_halves(values)])
+            return iter([floats.top_halves(values * FP8_UNIT)])
         return (values.shuffle(range(first, first + isa.lanes)) for first in range(0, STEP, isa.lanes))
     decoder, instruction = _DECODERS[isa]
     return decoder(row.halves(step), instruction)

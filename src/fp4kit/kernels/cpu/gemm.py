@@ -226,7 +226,7 @@ def _fused_tile(
                     values = (column + job.pitch * m).load(weights[0].raw.type, part * weights[0].nbytes)
                     for total, weight in zip(totals[m], weights, strict=True):
                         total.value = fma(total.value, weight, values)
-        reduced = ir.reduce_lanes([total.value for own in totals for total in own])
+        reduced = dequant.rescaled(ir.reduce_lanes([total.value for own in totals for total in own]), format)
         for m in range(tile.m):
             address, own = (
                 acc + (job.block_n * m + top - first_row) * 4,
@@ -404,7 +404,9 @@ def _expand_row(isa: Isa, format: Format, job: Any, n: Value) -> None:
     places = [order.index(column) for column in range(STEP)]
     with ir.loop(job.first_step, job.end_step) as step:
         row.prefetch(2, step)
-        weights = ir.concat(list(dequant.dequantize_step(isa, row, step))).shuffle(places)
+        weights = dequant.rescaled(ir.concat(list(dequant.dequantize_step(isa, row, step))), format).shuffle(
+            places
+        )
         (job.out + n * job.pitch).store(weights, (step - job.first_step) * weights.nbytes)
 
 

@@ -47,6 +47,7 @@ InputHook = Callable[[Any, Tensor], Tensor | None]
 
 class Block:
     def __init__(self, module: Module, workspace: Workspace) -> None:
+        workspace.make_room()
         self._module, self._device = module, workspace.device_for(module)
         # Many CPUs have no fast 16-bit GEMM.
         self._dtype = torch.float32 if self._device.type == "cpu" else None

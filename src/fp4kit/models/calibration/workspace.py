@@ -34,6 +34,9 @@ class Workspace:
             return torch.device("cuda", torch.cuda.current_device())
         return self._device or home
 
+    def make_room(self) -> None:
+        """Hears that another block's weights are about to be read."""
+
     def read(self, weight: Tensor) -> Tensor:
         """Returns the values of one of the model's tensors."""
         return weight

@@ -84,6 +84,9 @@ def _with_compressed_tensors(weight_map: WeightMap, entries: Sequence[Entry]) ->
                 return f"lose {target}, which it puts together from other tensors"
             if entry.scheme.format == "nvfp4":
                 return "drop the experts' global scales"
+        elif entry.scheme and isinstance(weight_map.modules[owner_of(target)], torch.nn.Embedding):
+            if entry.is_fp4 or len(weight_map.ties[target]) > 1:
+                return f"fail to unpack {target}"
         elif entry.scheme and not (
             weight_map.is_linear_weight(target)
             and not linears.is_conv1d(weight_map.modules[owner_of(target)])
