@@ -7,10 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4kit.core.formats import FORMATS, NVFP4, RESIDUAL
+from fp4kit.core.formats import FORMATS, NVFP4, RESIDUAL, fp8_format
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import MAX_SPLIT_K, MmaConfig
-from fp4kit.kernels.problem import GemmProblem
+from fp4kit.kernels.problem import Fusion, GemmProblem
 from tests.kernels.compiler import GPUS
 
 H100 = GPUS["sm_90"]
@@ -119,3 +119,13 @@ def test_a_small_gemm_is_spread_over_the_gpu(m, n, k):
 def test_a_claim_leaves_room_for_that_many_blocks_and_no_more(room):
     assert H100.max_ctas_per_sm(H100.shared_memory_per_cta(room)) == room
     assert H100.max_ctas_per_sm(H100.shared_memory_to_cap_ctas(room)) == room
+
+
+@pytest.mark.parametrize("block", [0, 128])
+def test_a_decoders_fp8_gemms_take_the_wgmma_kernel_with_no_room_beside_it(block):
+    info = GPUS["sm_90"]
+    problem = GemmProblem(fp8_format(1, block), torch.bfloat16, 1, 4096, 14336)
+    assert heuristics.is_small_for_w8a16_wgmma(problem, info)
+    config = heuristics.fused_config(heuristics.best_config(problem, info), problem, Fusion(), info)
+    assert config.tile.is_w8a16
+    assert config.num_ctas > info.num_sms or info.max_ctas_per_sm(config.shared_memory) == 1

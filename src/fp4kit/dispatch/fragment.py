@@ -60,14 +60,17 @@ class FragmentBackend(GeneralBackend):
         return min((each for each in tuning.tuned_sizes(self.gpu) if m <= each < end), default=end)
 
     def plan(self, problem: GemmProblem) -> Plan:
-        if problem.format.is_fp8 and not heuristics.suits_w8a16_wgmma(problem, self.gpu):
+        if problem.format.is_fp8 and not heuristics.supports_w8a16_wgmma(problem, self.gpu):
             return self._plan_w8a16(problem)
         if problem.experts is not None:
             return self._plan_grouped(heuristics.choose_grouped_tile(problem, self.gpu), problem)
         tuned = tuning.tuned_config(_as_w4a16(problem), self.gpu) if problem.layout is FRAGMENT else None
         if (config := heuristics.choose_config(problem, self.gpu, tuned)) is None:
             return self.plan_upconvert(problem)
-        return self.plan_with(config, problem)._replace(is_tuned=config == tuned)
+        plan = self.plan_with(config, problem)._replace(is_tuned=config == tuned)
+        if problem.format.is_fp8 and heuristics.is_small_for_w8a16_wgmma(problem, self.gpu):
+            return self._plan_w8a16(problem)._replace(fuse=plan.fuse)
+        return plan
 
     def plan_fp8(self, problem: GemmProblem) -> Plan | None:
         if problem.format.is_fp8:

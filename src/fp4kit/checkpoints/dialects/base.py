@@ -252,8 +252,8 @@ class WritableLayeredDialect(LayeredDialect, WritableDialect):
         return arranged
 
     @classmethod
-    def fp8_scales(cls, format: Fp8Format, grid: Tensor) -> Tensor:
-        """Gives an FP8 weight's scales, one for each block, the shape that the dialect stores."""
+    def fp8_scales(cls, format: Fp8Format, grid: Tensor, dtype: torch.dtype) -> Tensor:
+        """Gives an FP8 weight's scales, one for each block, the form that the dialect stores."""
         return grid if format.block_rows else grid.view(cls.names.scalar_shape)
 
     @classmethod
@@ -270,7 +270,10 @@ class WritableLayeredDialect(LayeredDialect, WritableDialect):
             names = names._replace(input_scale="input_scale", holds_divisors=False)
             grid = tensor.scales[:: format.block_rows or len(tensor)].contiguous()
             grid = grid.to(torch.float8_e8m0fnu).view(torch.uint8) if format is MXFP8 else grid
-            parts = {"weight": tensor.codes.view(torch.float8_e4m3fn), SCALES: cls.fp8_scales(format, grid)}
+            parts = {
+                "weight": tensor.codes.view(torch.float8_e4m3fn),
+                SCALES: cls.fp8_scales(format, grid, tensor.dtype),
+            }
         else:
             scales = tensor.scales if tensor.global_scale is None else tensor.scales.view(torch.float8_e4m3fn)
             parts = {names.codes: tensor.codes, SCALES: scales}

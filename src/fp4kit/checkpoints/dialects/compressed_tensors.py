@@ -356,6 +356,12 @@ class CompressedTensors(WritableLayeredDialect):
         return self.transforms.resolve(pool, super().take_weights(pool))
 
     @classmethod
+    def fp8_scales(cls, format: Fp8Format, grid: Tensor, dtype: torch.dtype) -> Tensor:
+        """Narrows them to the weight's dtype if that is exact, as transformers may dequantise to theirs."""
+        is_exact = grid.is_floating_point() and torch.equal(grid.to(dtype).float(), grid)
+        return super().fp8_scales(format, grid.to(dtype) if is_exact else grid, dtype)
+
+    @classmethod
     def describe(cls, contents: Contents) -> Description:
         groups: dict[str, Any] = {}
         grouped = _with_fp8_inputs_for_experts(contents).grouped()

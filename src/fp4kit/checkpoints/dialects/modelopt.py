@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fp4kit._version import __version__
@@ -126,10 +127,10 @@ class ModelOpt(WritableLayeredDialect):
         return fp4_entry(name, scheme, pool.dtype, codes, scales, global_scale, input_scale)
 
     @classmethod
-    def fp8_scales(cls, format: Fp8Format, grid: Tensor) -> Tensor:
+    def fp8_scales(cls, format: Fp8Format, grid: Tensor, dtype: torch.dtype) -> Tensor:
         if format.block_rows > 1:
             return grid[:, None, :, None]
-        return grid.flatten() if format.name == FP8 else super().fp8_scales(format, grid)
+        return grid.flatten() if format.name == FP8 else super().fp8_scales(format, grid, dtype)
 
     @classmethod
     def describe(cls, contents: Contents) -> Description:

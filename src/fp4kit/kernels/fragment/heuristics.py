@@ -80,14 +80,18 @@ def w8a16_tiles_for(format: Format) -> list[Tile]:
     return [tile for tile in cost_model.WGMMA_W8A16_TILES if takes_scales(tile, format)]
 
 
-def suits_w8a16_wgmma(problem: GemmProblem, gpu: DeviceInfo) -> bool:
-    """Whether the `wgmma` kernel takes this GEMM of an FP8 weight, and beats `gemm_w8a16`'s."""
+def supports_w8a16_wgmma(problem: GemmProblem, gpu: DeviceInfo) -> bool:
     is_legal = gpu.has_wgmma and problem.operand_dtype.itemsize == 2 and problem.k % 16 == 0
-    # That one needs no reduction between CTAs, which counts if M and N are both small.
-    is_small = (
-        problem.m <= W8A16_DECODE_ROWS and problem.n <= 2 * 16 * gpu.num_sms and problem.experts is None
-    )
-    return is_legal and not is_small and bool(w8a16_tiles_for(problem.format))
+    return is_legal and bool(w8a16_tiles_for(problem.format))
+
+
+def is_small_for_w8a16_wgmma(problem: GemmProblem, gpu: DeviceInfo) -> bool:
+    """Whether `gemm_w8a16`'s kernel is faster on its own, since it needs no reduction between CTAs.
+
+    It is not in a decoder's step, where it takes half as long again. Its loads wait in L1, which the kernels
+    that it overlaps there probably shrink by their shared memory.
+    """
+    return problem.experts is None and problem.m <= W8A16_DECODE_ROWS and problem.n <= 2 * 16 * gpu.num_sms
 
 
 def mma_candidates(tile: MmaTile, problem: GemmProblem, gpu: DeviceInfo) -> Iterator[MmaConfig]:
@@ -455,7 +459,7 @@ def fused_config(config: Config, problem: GemmProblem, fusion: Fusion, gpu: Devi
         # A strip is all gate or all up. A wider tile loses less than the gate's own launch would.
         times = estimates([tile for tile in cost_model.MMA_DECODE_TILES if tile.strips > 1], problem, gpu)
         config = min(times, key=times.__getitem__)
-    if config.tile.is_decode:
+    if config.tile.is_decode or (config.tile.is_w8a16 and problem.m <= MAX_STREAMING_ROWS):
         config = _without_room_for_next(config, problem, gpu)
     tile: Any = fused_tile(config.tile, problem, fusion)
     # With `mma.sync`, split-K ends in a launch of its own, which has no epilogue.
