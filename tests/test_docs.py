@@ -84,6 +84,8 @@ def test_a_pages_examples_run_in_order(page, belongings, tmp_path, monkeypatch, 
     # The README is where that checkpoint comes from.
     made_here = shutil.ignore_patterns(*["smollm2-nvfp4"] * (page == "README.md"))
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "home", ignore=made_here))
+    if page == "docs/quality.md":
+        pytest.importorskip("datasets")
     if page == "docs/diffusers.md":
         from tests.models.test_diffusers import whole_flux
 

@@ -57,6 +57,7 @@ def test_the_commands_take_it(tmp_path):
 
     generate = "generate", OUT, "Hi", "--max-new-tokens", 3, "--device", "cpu"
     assert run(*generate, "--activations", "auto").stdout == run(*generate).stdout
+    pytest.importorskip("datasets")
     (tmp_path / "text.txt").write_text("the cat sat on the mat " * 50)
     options = "--reference", IN, "--text", "text.txt", "--window", 32, "--activations", "auto", "--json"
     assert json.loads(run("eval", OUT, *options).stdout)["measured_activations"] == ["auto"]

@@ -141,6 +141,7 @@ def test_a_text_is_tokenised_in_bounded_pieces():
 
 
 def test_eval_says_which_activations_it_measured():
+    pytest.importorskip("datasets")
     Draft.dense().write(Path("dense"))
     Path("text.txt").write_text("Some words to measure on. " * 3)
     arguments = (

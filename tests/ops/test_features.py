@@ -183,7 +183,10 @@ def spread(weight, bits):
 
 @pytest.mark.usefixtures("clean_memory")
 @pytest.mark.parametrize("kind", ["scales", "global scales"])
-def test_a_copy_that_a_captured_graph_would_misread_is_refused(fragment_gpu, kind):
+def test_a_copy_that_a_captured_graph_would_misread_is_refused(fragment_gpu, kind, monkeypatch):
+    # An earlier test may have left a graph alive, which must not count as the user's.
+    earlier = [each for each in gc.get_objects() if type(each) is torch.cuda.CUDAGraph]
+    monkeypatch.setattr(cuda_graphs, "own", set(earlier))
     weight, x = torch.randn(2, 64, 128, device=fragment_gpu, dtype=torch.float16)
     w, harmless, harmful = (
         (spread(weight.float(), bits) for bits in (0, 18, 40))
