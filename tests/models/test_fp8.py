@@ -285,6 +285,11 @@ def test_each_architecture_comes_back_and_transformers_is_right_or_raises(kind, 
     if not any(isinstance(weight, (FP4Tensor, FP8Tensor)) for weight in model.parameters()):
         pytest.skip("it has no layer to quantise")
     architectures.logits(model)
+    if embeddings and kind.startswith("inkling2") and kind.endswith("_text"):
+        # transformers cuts this head to size on loading.
+        with pytest.raises(fp4kit.CheckpointError, match=r"lm_head\.weight cannot be saved"):
+            fp4kit.save_model(model, tmp_path)
+        return
     fp4kit.save_model(model, tmp_path)
     assert_same_weights(copy.deepcopy(model).float(), fp4kit.load_model(tmp_path, dtype=torch.float32))
     try:
