@@ -166,21 +166,23 @@ CHECKS = {
 }
 
 
-def main(folder, device_type):
+def main(checks, folder, device_type):
     warnings.simplefilter("ignore", fp4kit.SlowPathWarning)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     # Both ranks share one GPU, if any.
     torch.zeros(1, device=device_type)
     mesh, outcomes = DeviceMesh.from_group(dist.group.WORLD, device_type), {}
-    for name, check in CHECKS.items():
+    for name, check in checks.items():
         torch.manual_seed(0)
         try:
             outcomes[name] = check(mesh)
         except (Exception, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
+            # The ranks may now be out of step, and die before they write their files.
+            print(name, outcomes[name], file=sys.stderr, flush=True)
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(CHECKS, *sys.argv[1:])

@@ -13,6 +13,7 @@ PACKAGE = ROOT / "src" / "fp4kit"
 CONFINED = {
     "transformers": ("models/hf/", "bench/model.py"),
     "diffusers": ("models/hf/",),
+    "peft": ("models/training/adapters.py",),
     "triton": ("kernels/", "dispatch/select.py", "core/environment.py"),
     "vllm": ("vllm/",),
     "numba": ("kernels/cpu/",),

@@ -15,6 +15,7 @@ from fp4kit.core.formats import NVFP4, RESIDUAL
 from fp4kit.core.layouts import LAYOUTS
 from fp4kit.dispatch import fused_ops, gemm, get_backend, packing, select, self_test
 from fp4kit.dispatch.backend import SelfTestCase
+from fp4kit.dispatch.moe import moe_kernels
 from fp4kit.kernels import variants
 from fp4kit.kernels.cpu import torch_tiles
 from fp4kit.reference import decode
@@ -72,6 +73,18 @@ def grouped_gradient(device):
     return gradient(lambda x: fp4kit.grouped_linear(x, w, offsets), random(device, 8, 32))
 
 
+def trained_experts(device):
+    module = fp4kit.nn.Experts(quantised(device, 3, 64, 32), quantised(device, 3, 32, 32))
+    chosen, shares = torch.arange(10, device=device).view(5, 2) % 3, random(device, 5, 2)
+    # In fp32, which the two sides round alike.
+    return gradient(lambda x: module(x, chosen, shares), random(device, 5, 32).float())
+
+
+def low_rank_gradient(device):
+    x, offsets = random(device, 8, 32), torch.tensor([3, 7], dtype=torch.int32, device=device)
+    return gradient(lambda w: torch.ops.fp4kit.grouped_mm(x, w, offsets).square(), random(device, 2, 8, 32))
+
+
 def decoder(name, arguments):
     def call(device):
         backend = get_backend(device)
@@ -95,7 +108,7 @@ def norm(device):
 
 
 def gate(device):
-    return fused_ops.moe_kernels(get_backend(device)).gate(random(device, 3, 128), GATINGS["silu"])
+    return moe_kernels(get_backend(device)).gate(random(device, 3, 128), GATINGS["silu"])
 
 
 def best_block(device):
@@ -133,7 +146,11 @@ CALLS = {
     "gemm_general.general_gemm_kernel": lambda device: fp4kit.linear(
         random(device, 5, 64).float(), quantised(device, 32, 64)
     ),
-    "gemm_general.grouped_gradient_kernel": grouped_gradient,
+    "gemm_gradient.grouped_gradient_kernel": grouped_gradient,
+    "grouped_mm.grouped_mm_kernel": low_rank_gradient,
+    "grouped_mm.grouped_outer_kernel": low_rank_gradient,
+    "moe.combine_gradient_kernel": trained_experts,
+    "gating.gate_gradient_kernel": trained_experts,
     "moe.route_few_kernel": experts,
     "moe.combine_kernel": experts,
     "gating.gate_kernel": gate,

@@ -6,11 +6,13 @@ tensor. Custom operators take only plain tensors and constants, so `operands` fl
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fp4kit import dispatch
 from fp4kit.core import checks
@@ -129,7 +131,9 @@ class PackedTensor(Tensor):
     ) -> Any:
         if func in cls._dispatch_handlers:
             return cls._dispatch_handlers[func](*args, **(kwargs or {}))
-        raise unsupported_op(cls, str(func))
+        raise unsupported_op(
+            next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls)), str(func)
+        )
 
     def __tensor_flatten__(self) -> tuple[list[str], Constants]:
         return [f"_{name}" for name in self._packed.tensors], self._constants
@@ -194,11 +198,26 @@ def from_operands(
     )
 
 
-def unsupported_op(kind: type[PackedTensor], operation: str) -> NotImplementedError:
+def unsupported_op(tensor: Any, operation: str) -> NotImplementedError:
+    name = _name_in_model(tensor)
     return NotImplementedError(
-        f"{kind.__name__} does not support {operation}. It can be the weight of F.linear or F.embedding, "
-        "and has detach, clone, to and copy_; for anything else, call .dequantize() first"
+        f"{type(tensor).__name__} does not support {operation}, which was applied to {name or tensor}. "
+        "A packed tensor can be the weight of F.linear or F.embedding, and has detach, clone, to and copy_. "
+        "For anything else, keep the layer dense by naming it in `skip` when you quantise, or make the model "
+        "dense with fp4kit.dequantize_model(model). For a tensor of your own, call .dequantize() first"
     )
+
+
+def _name_in_model(tensor: PackedTensor) -> str | None:
+    """Returns the tensor's name in the outermost module on the call stack that holds it, for an error."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    callers = (frame.f_locals.get(name) for frame in reversed(frames) for name in ("self", "model", "module"))
+    for module in {id(each): each for each in callers if isinstance(each, torch.nn.Module)}.values():
+        # A wrapper may still be inside its constructor.
+        for name, held in module.named_parameters() if "_parameters" in vars(module) else ():
+            if isinstance(held, PackedTensor) and held._packed is tensor._packed:
+                return name
+    return None
 
 
 def finish_unpickling(tensor: PackedTensor, state: dict[str, Any]) -> Any:

@@ -246,8 +246,8 @@ def grouped(architecture, tile, format, dtype, n, variant):
 
 def around_the_experts(architecture, format, layout, dtype, m):
     """The general kernels and the routing."""
-    from fp4kit.kernels import gating, gemm_general, moe
-    from fp4kit.kernels.gemm_general import grouped_gradient, grouped_linear
+    from fp4kit.kernels import gating, gemm_general, gemm_gradient, grouped_mm, moe
+    from fp4kit.kernels.gemm_general import grouped_linear
     from fp4kit.reference.experts import GATINGS
 
     info, x = GPUS[architecture], torch.empty(m, 2048, dtype=dtype)
@@ -258,7 +258,19 @@ def around_the_experts(architecture, format, layout, dtype, m):
     def launch():
         _, offsets, places = moe.route(info, x, torch.empty(m, 8, dtype=torch.int64), 128)
         grouped_linear(config, x, None, w, x, x, offsets)
-        grouped_gradient(config, x, w, x, offsets)
+        for weight in (w, Packed.empty(fp8_format(1, 128), LAYOUTS["portable"], w.shape, None, x.device)):
+            backward = gemm_gradient.choose_config(
+                GemmProblem(weight.format, dtype, m * 128, 2048, 2048, 128), info
+            )
+            gemm_gradient.grouped_gradient(backward, x, weight, x, offsets)
+        for rank in (8, 256):
+            thin = torch.empty(128, rank, 2048, dtype=dtype)
+            low = grouped_mm.grouped_mm(info, x, thin, offsets)
+            grouped_mm.grouped_mm(info, low, thin.mT, offsets)
+            grouped_mm.grouped_outer(info, low, x, offsets)
+            grouped_mm.grouped_outer(info, x, low, offsets)
+        moe.combine_gradient(info, x, x, places, x)
+        gating.gate_gradient(info, x, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
         gating.gate(info, x, GATINGS["silu" if format == "nvfp4" else "gpt-oss"])
         moe.combine(info, x, places, x, dtype)
 

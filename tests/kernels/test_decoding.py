@@ -10,6 +10,7 @@ import fp4kit
 from fp4kit import FP4Tensor
 from fp4kit.core.layouts import AITER, BLOCKED, FRAGMENT, PORTABLE
 from fp4kit.dispatch import concat, fused_ops, get_backend, packing
+from fp4kit.dispatch.moe import moe_kernels
 from fp4kit.kernels.cpu import attention, decode, gemv, router
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.reference import decode as reference
@@ -52,7 +53,7 @@ def kernels(request, monkeypatch):
         pytest.skip("the interpreter cannot compute in bf16")
     backend = get_backend(device := use_backend(request.param, monkeypatch).device)
     return SimpleNamespace(
-        **vars(fused_ops.decode_kernels(backend)), gate=fused_ops.moe_kernels(backend).gate, device=device
+        **vars(fused_ops.decode_kernels(backend)), gate=moe_kernels(backend).gate, device=device
     )
 
 

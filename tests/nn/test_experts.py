@@ -9,6 +9,7 @@ from safetensors.torch import load, save
 
 import fp4kit
 from fp4kit.nn import Experts
+from fp4kit.nn.low_rank import LowRank
 from tests.graphs import captured, compiled
 from tests.oracles import mixture, relative_error, values_of
 
@@ -103,6 +104,68 @@ def test_gradients(device):
     ours = torch.autograd.grad(module(x, chosen, shares), leaves, dy)
     exact = torch.autograd.grad(expected(module, x, chosen, shares), leaves, dy.double())
     assert max(relative_error(*pair) for pair in zip(ours, exact, strict=True)) < 1e-5
+
+
+@pytest.mark.parametrize(("gating", "dtype"), [("silu", torch.bfloat16), ("gpt-oss", torch.float32)], ids=str)
+def test_gradients_with_low_rank_terms(backend, gating, dtype):
+    """One expert is idle, and some choices are no expert's."""
+    sizes = {"hidden": 32, "inner": 32} if backend.is_interpreted else {"hidden": 1120, "inner": 1056}
+    module = experts(backend.device, "mxfp4", gating, count=4, **sizes)
+    x, chosen, shares = tokens(9 if backend.is_interpreted else 300, module, dtype)
+    chosen = chosen.where(chosen != 2, -1)
+    stacks = {"gate_up_proj": module.gate_up_proj, "down_proj": module.down_proj}
+    terms = {
+        name: LowRank(
+            *(x.new_empty(shape).normal_() / 6 for shape in ((4, 5, w.shape[2]), (4, w.shape[1], 5)))
+        )
+        for name, w in stacks.items()
+    }
+    leaves = [each.requires_grad_() for each in (x, shares, *terms["gate_up_proj"], *terms["down_proj"])]
+    with (
+        module._adding("gate_up_proj", [terms["gate_up_proj"]]),
+        module._adding("down_proj", [terms["down_proj"]]),
+    ):
+        y = module(x, chosen, shares)
+        with torch.no_grad():
+            assert torch.equal(module(x, chosen, shares), y)
+    weights = [
+        values_of(w) + (terms[name].up.double() @ terms[name].down.double()).cpu()
+        for name, w in stacks.items()
+    ]
+    exact = mixture(x, chosen, shares, *weights, module.gate_up_proj_bias, module.down_proj_bias, gating)
+    dy = torch.randn_like(y)
+    ours, theirs = torch.autograd.grad(y, leaves, dy), torch.autograd.grad(exact, leaves, dy.to(exact))
+    errors = [relative_error(*pair) for pair in zip((y, *ours), (exact, *theirs), strict=True)]
+    assert max(errors) < 2 * BOUNDS[dtype]
+
+
+def test_second_derivatives(backend):
+    module = experts(backend.device, count=3, hidden=32, inner=32)
+    x, chosen, shares = tokens(5, module, torch.float32)
+    leaves, found = [x.requires_grad_(), shares.requires_grad_()], []
+    for y in (module(x, chosen, shares), expected(module, x, chosen, shares)):
+        slopes = torch.autograd.grad(y.square().sum(), leaves, create_graph=True)
+        found.append(torch.autograd.grad(sum(each.square().sum() for each in slopes), leaves))
+    assert max(relative_error(*pair) for pair in zip(*found, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "fp8"])
+def test_a_training_step_never_syncs(gpu, format):
+    module = experts(gpu, format, "gpt-oss")
+    x, chosen, shares = tokens(70, module)
+    term = LowRank(
+        *(torch.randn(shape, device=gpu, requires_grad=True) for shape in ((5, 4, 96), (5, 64, 4)))
+    )
+
+    def step():
+        leaves = [each.detach().requires_grad_() for each in (x, *term)]
+        with module._adding("down_proj", [LowRank(*leaves[1:])]):
+            return torch.autograd.grad(module(leaves[0], chosen, shares).square().sum(), leaves)
+
+    graph, gradients = captured(step)
+    chosen.random_(5)
+    graph.replay()
+    assert all(map(torch.equal, gradients, step()))
 
 
 def test_autocast(device):

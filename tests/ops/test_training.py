@@ -1,11 +1,11 @@
-"""`fake_quantize` among torch's other machinery."""
+"""`fake_quantize` among torch's other machinery, and the grouped GEMM of adapters on experts."""
 
 import pytest
 import torch
 
 import fp4kit
 from tests.graphs import captured, compiled
-from tests.oracles import assert_same
+from tests.oracles import assert_same, relative_error
 
 pytestmark = pytest.mark.usefixtures("clean_memory")
 OPTIONS = [
@@ -79,3 +79,36 @@ def test_more_than_2_to_the_31_elements(fragment_gpu):
         y = fp4kit.fake_quantize(each, "mxfp4", scale_rule="floor")
         y.backward(y.detach())
     assert_same(x.grad[-40:], tail.grad)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_dense_grouped_gemm_and_its_gradients(backend, dtype):
+    shapes = [(3, 40), (20, 1)] if backend.is_interpreted else [(3, 2880), (2888, 16), (199, 130), (1, 1)]
+    # An empty expert, an offset that goes backwards, and rows past the last.
+    offsets, spans = (
+        torch.tensor([70, 70, 9, 71, 140], dtype=torch.int32),
+        {0: (0, 70), 3: (70, 71), 4: (71, 140)},
+    )
+    for n, k in shapes:
+        x, w, dy = (torch.randn(shape).to(dtype) for shape in ((150, k), (5, k, n), (150, n)))
+        exact = [x.double().requires_grad_(), w.double().requires_grad_()]
+        y = torch.cat(
+            [*(exact[0][slice(*rows)] @ exact[1][e] for e, rows in spans.items()), torch.zeros(10, n)]
+        )
+        x[140:], dy[140:] = torch.nan, torch.nan
+        ours = [each.to(backend.device).requires_grad_() for each in (x, w)]
+        got = torch.ops.fp4kit.grouped_mm(ours[0], ours[1].mT, offsets.to(backend.device))
+        results = got, *torch.autograd.grad(got, ours, dy.to(backend.device))
+        for pair in zip(results, (y, *torch.autograd.grad(y, exact, dy.double())), strict=True):
+            assert relative_error(*pair) < max(torch.finfo(dtype).eps / 2, 2e-6)
+
+
+def test_the_dense_grouped_operators_keep_torchs_rules(device):
+    offsets = torch.tensor([3, 7], dtype=torch.int32, device=device)
+    x, w, dy = (
+        torch.randn(shape, device=device, requires_grad=True) for shape in ((8, 5), (2, 3, 5), (8, 3))
+    )
+    torch.library.opcheck(torch.ops.fp4kit.grouped_mm, (x, w, offsets))
+    torch.library.opcheck(torch.ops.fp4kit.grouped_outer, (dy, x, offsets))
+    y, tangent = torch.func.jvp(lambda *pair: torch.ops.fp4kit.grouped_mm(*pair, offsets), (x, w), (x, w))
+    assert_same(tangent, 2 * y)

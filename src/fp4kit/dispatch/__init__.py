@@ -2,7 +2,7 @@
 
 Each module imports only from those before it: `backend`, `cuda_graphs`, `self_test`, `test_cases`, `tuning`,
 `cpu`, `general`, `fragment`, `scaled`, `select`, `gemm`, `fused_gemm`, `dense`, `packing`, `concat`,
-`fused_ops`, `capture`.
+`fused_ops`, `moe`, `capture`.
 """
 
 from fp4kit.dispatch.backend import Backend, Explanation
@@ -18,6 +18,7 @@ from fp4kit.dispatch.packing import (
     from_portable,
     gather_rows,
     quantize,
+    repack_into,
     to_portable,
 )
 from fp4kit.dispatch.select import get_backend
@@ -40,5 +41,6 @@ __all__ = [
     "linear",
     "plan_for",
     "quantize",
+    "repack_into",
     "to_portable",
 ]

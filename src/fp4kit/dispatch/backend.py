@@ -228,6 +228,13 @@ class Backend(ABC):
             torch_tiles.repack_corrections(packed, out)
         return out
 
+    def repack_into(self, out: Packed, packed: Packed) -> None:
+        """Does `repack`'s work in memory that holds anything."""
+        for part in (out.codes, out.scales) if out.layout.needs_zeroing else ():
+            part.zero_()
+        with self.current():
+            self._converters.repack(packed, out)
+
     def dequantize(self, packed: Packed, dtype: torch.dtype, columns: slice) -> Tensor:
         """Returns the values of a band of columns, which must start at a multiple of 128."""
         matrices, n, k = as_matrices(packed.shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,50 +26,6 @@ from fp4kit.dispatch.test_cases import Inputs
 from fp4kit.reference import decode, experts, gptq
 from fp4kit.reference.decode import Heads, LayerCache, Norm, Update
 from fp4kit.reference.experts import Gating, Routing
-
-# --- Mixtures of experts
-
-
-class MoeKernels(NamedTuple):
-    route: Callable[[Tensor, Tensor, int], Routing]
-    gate: Callable[[Tensor, Gating], Tensor]
-    combine: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
-
-
-def _route_inputs(random: RandomTensors, x: Tensor, chosen: Tensor, count: int) -> Inputs:
-    return random.normal(x), random.integers(chosen, count), count
-
-
-def _gate_inputs(random: RandomTensors, both: Tensor, gating: Gating) -> Inputs:
-    # Wide enough to reach gpt-oss's clamps.
-    return random.normal(both, 4), gating
-
-
-def _combine_inputs(
-    random: RandomTensors, rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype
-) -> Inputs:
-    return random.normal(rows), random.integers(places, len(rows)), random.normal(weights), dtype
-
-
-MOE_IN_TORCH = MoeKernels(experts.route, experts.gate, experts.combine)
-MOE_CASES = {
-    "route": SelfTestCase(experts.route, _route_inputs),
-    "combine": SelfTestCase(experts.combine, _combine_inputs, sampled=(1, 2)),
-}
-GATING_CASES = {"gate": SelfTestCase(experts.gate, _gate_inputs, sampled=(0,))}
-
-
-@functools.cache
-def moe_kernels(backend: Backend) -> MoeKernels:
-    if backend.gpu is None:
-        return MOE_IN_TORCH
-    from fp4kit.kernels import gating, moe
-
-    return MoeKernels(
-        **self_tested_functions(backend, moe, MOE_CASES, backend.gpu),
-        **self_tested_functions(backend, gating, GATING_CASES, backend.gpu),
-    )
-
 
 # --- Decoding
 

@@ -11,8 +11,7 @@ from fp4kit.dispatch import test_cases
 from fp4kit.dispatch.backend import Backend, Plan, SelfTestCase, quantizing_first, x_prefix
 from fp4kit.dispatch.cpu import CpuBackend
 from fp4kit.dispatch.self_test import self_tested_functions
-from fp4kit.kernels import act_quant, embedding, gemm_general, gemm_w8a16, quantize
-from fp4kit.kernels.cpu import torch_tiles
+from fp4kit.kernels import act_quant, embedding, gemm_general, gemm_gradient, gemm_w8a16, quantize
 from fp4kit.kernels.problem import DeviceInfo, GemmProblem
 
 
@@ -60,9 +59,8 @@ class GeneralBackend(Backend):
         return gemm_general.choose_config(problem.m // problem.num_matrices, problem.operand_dtype, self.gpu)
 
     def _grouped_backward(self, problem: GemmProblem) -> Any:
-        if problem.format.is_fp8:
-            return torch_tiles.grouped_gradient
-        return functools.partial(gemm_general.grouped_gradient, self._general_config(problem))
+        config = gemm_gradient.choose_config(problem, self.gpu)
+        return functools.partial(gemm_gradient.grouped_gradient, config)
 
     @functools.cached_property
     def _converters(self) -> Any:

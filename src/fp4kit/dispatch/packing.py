@@ -56,6 +56,13 @@ def to_portable(packed: Packed) -> Packed:
     return get_backend(packed.device).repack(packed, PORTABLE)
 
 
+def repack_into(target: Packed, source: Packed) -> None:
+    """Rewrites `target`'s codes and scales with the values that it was scanned with, unseen by autograd."""
+    if target.layout is not source.layout:
+        get_backend(target.device).repack_into(target.with_parts(lambda part: part.data), source)
+    fence(target)
+
+
 def _backend_reading(packed: Packed) -> Backend:
     """Returns the tensor's backend, and notes if a CUDA graph is capturing what comes next."""
     with (backend := get_backend(packed.device)).current():

@@ -96,3 +96,19 @@ def clear_tail(
     while first < end:
         tl.store(out_ptr + first + lanes, 0.0, first + lanes < end)
         first += tl.num_programs(0).to(tl.int64) * SIZE
+
+
+@triton.jit
+def locate(
+    out_ptr: tl.tensor,
+    offsets: ExpertOffsets,
+    width: tl.tensor,
+    SCAN_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[ExpertTile, tl.tensor]:
+    """Zeroes a Triton CTA's share of the tail, and returns its `ExpertTile` and first output column."""
+    across = tl.cdiv(width, COLUMNS)
+    tile, tail = find_tile(offsets, tl.program_id(0) // across, tl.arange(0, SCAN_WIDTH), ROWS)
+    clear_tail(out_ptr, tail, offsets.rows, width, tl.arange(0, 1024))
+    return tile, tl.program_id(0) % across * COLUMNS

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from fp4kit.core.packed import Packed, global_scale_strides
 from fp4kit.kernels import codecs, epilogue, expert_offsets, layouts
-from fp4kit.kernels.expert_offsets import ExpertOffsets, ExpertTile
+from fp4kit.kernels.expert_offsets import ExpertOffsets
 from fp4kit.kernels.problem import DeviceInfo, max_m_tiles
-from fp4kit.kernels.quantize import load_row_scales
 from fp4kit.kernels.variants import launch
 
 
@@ -171,26 +170,7 @@ def linear(
 # --- Grouped
 
 
-_UNSPECIALISED = ["expert_stride", "row_stride", "experts", "m"]
-
-
-@triton.jit
-def _locate(
-    out_ptr: tl.tensor,
-    offsets: ExpertOffsets,
-    width: tl.tensor,
-    SCAN_WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tuple[ExpertTile, tl.tensor]:
-    """Zeroes this CTA's share of the tail, and returns its `ExpertTile` and first output column."""
-    across = tl.cdiv(width, COLUMNS)
-    tile, tail = expert_offsets.find_tile(offsets, tl.program_id(0) // across, tl.arange(0, SCAN_WIDTH), ROWS)
-    expert_offsets.clear_tail(out_ptr, tail, offsets.rows, width, tl.arange(0, 1024))
-    return tile, tl.program_id(0) % across * COLUMNS
-
-
-@triton.jit(do_not_specialize=_UNSPECIALISED)
+@triton.jit(do_not_specialize=["expert_stride", "row_stride", "experts", "m"])
 def grouped_gemm_kernel(
     x_ptr: tl.tensor,
     x_strides: tl.tuple,
@@ -215,7 +195,8 @@ def grouped_gemm_kernel(
     BLOCK_K: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
-    tile, first_n = _locate(out_ptr, ExpertOffsets(offsets_ptr, experts, m), n, SCAN_WIDTH, BLOCK_M, BLOCK_N)
+    offsets = ExpertOffsets(offsets_ptr, experts, m)
+    tile, first_n = expert_offsets.locate(out_ptr, offsets, n, SCAN_WIDTH, BLOCK_M, BLOCK_N)
     if tile.first_m < tile.end_m:
         ms, ns = (tile.first_m + tl.arange(0, BLOCK_M)).to(tl.int64), first_n + tl.arange(0, BLOCK_N)
         acc = _main_loop(
@@ -244,75 +225,6 @@ def grouped_gemm_kernel(
         )
 
 
-@triton.jit(do_not_specialize=_UNSPECIALISED)
-def grouped_gradient_kernel(
-    dy_ptr: tl.tensor,
-    dx_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    global_scale_ptr: tl.tensor,
-    expert_stride: tl.tensor,
-    row_stride: tl.tensor,
-    offsets_ptr: tl.tensor,
-    experts: tl.tensor,
-    m: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    FORMAT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    SCAN_WIDTH: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    OPERANDS: tl.constexpr,
-) -> None:
-    """Computes dx = dy @ W. It reduces over W's rows, so their global scales apply before the dot."""
-    tile, first_k = _locate(dx_ptr, ExpertOffsets(offsets_ptr, experts, m), k, SCAN_WIDTH, BLOCK_M, BLOCK_K)
-    if tile.first_m < tile.end_m:
-        ms, ks = (tile.first_m + tl.arange(0, BLOCK_M)).to(tl.int64), first_k + tl.arange(0, BLOCK_K)
-        # The accumulator is transposed, because Triton 3.6 scrambles a right operand unpacked from bytes.
-        acc, first_n = tl.zeros([BLOCK_K, BLOCK_M], tl.float32), 0
-        while first_n < n:
-            ns, at = first_n + tl.arange(0, BLOCK_N), (tile.expert.to(tl.int64), first_n, first_k)
-            dy = tl.load(
-                dy_ptr + ms[:, None] * n + ns[None, :],
-                (ms < tile.end_m)[:, None] & (ns < n)[None, :],
-                other=0.0,
-            )
-            w = layouts.load_values(codes_ptr, scales_ptr, at, n, k, FORMAT, LAYOUT, BLOCK_N, BLOCK_K)
-            w *= load_row_scales(global_scale_ptr, expert_stride, row_stride, at, n, BLOCK_N)[:, None]
-            if OPERANDS == "ieee":
-                acc = tl.dot(w.T, codecs.widen(dy).T, acc, input_precision=OPERANDS)
-            else:
-                acc = tl.dot(w.to(dy.dtype).T, dy.T, acc)
-            first_n += BLOCK_N
-        epilogue.store(dx_ptr, acc.T, ms, ks, tile.end_m, k, None, None, None, None)
-
-
-def _launch_grouped(
-    kernel: triton.JITFunction,
-    config: GeneralConfig,
-    w: Packed,
-    offsets: Tensor,
-    m: int,
-    column_tiles: int,
-    **args: Any,
-) -> None:
-    experts = w.shape[0]
-    expert_stride, row_stride = global_scale_strides(w)
-    launch(
-        kernel,
-        (max_m_tiles(m, experts, config.block_m) * column_tiles,),
-        offsets_ptr=offsets,
-        experts=experts,
-        expert_stride=expert_stride,
-        row_stride=row_stride,
-        SCAN_WIDTH=expert_offsets.scan_width(experts),
-        **_common_args(config, w, m),
-        **args,
-    )
-
-
 def grouped_linear(
     config: GeneralConfig,
     x: Tensor,
@@ -322,12 +234,20 @@ def grouped_linear(
     out: Tensor,
     offsets: Tensor,
 ) -> None:
-    tiles = triton.cdiv(out.shape[1], config.block_n)
-    args = dict(x_ptr=x, x_strides=x.stride(), x_scales_ptr=x_scales, bias_ptr=bias, out_ptr=out)
-    _launch_grouped(grouped_gemm_kernel, config, w, offsets, len(out), tiles, **args)
-
-
-def grouped_gradient(config: GeneralConfig, dy: Tensor, w: Packed, dx: Tensor, offsets: Tensor) -> None:
-    """Writes the gradient with respect to the rotated x. dy must be contiguous."""
-    tiles = triton.cdiv(dx.shape[1], config.block_k)
-    _launch_grouped(grouped_gradient_kernel, config, w, offsets, len(dx), tiles, dy_ptr=dy, dx_ptr=dx)
+    (m, n), experts = out.shape, w.shape[0]
+    expert_stride, row_stride = global_scale_strides(w)
+    launch(
+        grouped_gemm_kernel,
+        (max_m_tiles(m, experts, config.block_m) * triton.cdiv(n, config.block_n),),
+        x_ptr=x,
+        x_strides=x.stride(),
+        x_scales_ptr=x_scales,
+        bias_ptr=bias,
+        out_ptr=out,
+        offsets_ptr=offsets,
+        experts=experts,
+        expert_stride=expert_stride,
+        row_stride=row_stride,
+        SCAN_WIDTH=expert_offsets.scan_width(experts),
+        **_common_args(config, w, m),
+    )

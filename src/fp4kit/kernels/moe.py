@@ -1,4 +1,4 @@
-"""The MoE kernels around the two grouped GEMMs: routing, and the weighted sum.
+"""The MoE kernels around the two grouped GEMMs: routing, the weighted sum and its gradient.
 
 They mirror `reference/experts.py`. All tensors are contiguous.
 """
@@ -190,3 +190,51 @@ def combine(gpu: DeviceInfo, rows: Tensor, places: Tensor, weights: Tensor, dtyp
         **pdl_options(gpu),
     )
     return out
+
+
+@triton.jit(do_not_specialize=["top_k"])
+def combine_gradient_kernel(
+    dy_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    places_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    drows_ptr: tl.tensor,
+    dweights_ptr: tl.tensor,
+    top_k: tl.tensor,
+    width: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One CTA for each pair writes its row's gradient, and sums its weight's."""
+    pair = tl.program_id(0).to(tl.int64)
+    place, weight = tl.load(places_ptr + pair).to(tl.int64), codecs.widen(tl.load(weights_ptr + pair))
+    products, first = tl.zeros([BLOCK], tl.float32), 0
+    while first < width:
+        columns = first + tl.arange(0, BLOCK)
+        mask = (place >= 0) & (columns < width)
+        dy = codecs.widen(tl.load(dy_ptr + pair // top_k * width + columns, mask, other=0.0))
+        products += dy * codecs.widen(tl.load(rows_ptr + place * width + columns, mask, other=0.0))
+        tl.store(
+            drows_ptr + place * width + columns, codecs.narrow(weight * dy, drows_ptr.dtype.element_ty), mask
+        )
+        first += BLOCK
+    tl.store(dweights_ptr + pair, codecs.narrow(tl.sum(products), dweights_ptr.dtype.element_ty))
+
+
+def combine_gradient(
+    gpu: DeviceInfo, dy: Tensor, rows: Tensor, places: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    drows, dweights = rows.new_zeros(rows.shape), weights.new_empty(weights.shape)
+    launch(
+        combine_gradient_kernel,
+        (places.numel(),),
+        dy_ptr=dy,
+        rows_ptr=rows,
+        places_ptr=places,
+        weights_ptr=weights,
+        drows_ptr=drows,
+        dweights_ptr=dweights,
+        top_k=places.shape[1],
+        width=rows.shape[1],
+        BLOCK=COLUMN_BLOCK,
+    )
+    return drows, dweights

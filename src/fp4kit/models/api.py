@@ -22,6 +22,7 @@ from fp4kit.models.hf import diffusion
 from fp4kit.models.recipe import FP4Config, check_activations
 from fp4kit.models.sharding import is_sharded
 from fp4kit.models.structure import is_from_diffusers, is_from_transformers
+from fp4kit.nn.state import local
 
 
 def load_model(
@@ -139,12 +140,21 @@ def save(model: Any, destination: Destination, dialect: str | None, tokenizer: A
     kind = dialects.writable(dialect, getattr(getattr(model, "config", None), "model_type", None))
     if getattr(model, "peft_config", None):
         raise ValueError("the model has PEFT adapters; save those by themselves, and the base without them")
-    if isinstance(model, torch.nn.Module) and is_sharded(model):
-        raise ValueError("the model is sharded, and this rank holds only a slice; save it before shard_model")
+    if isinstance(model, torch.nn.Module):
+        check_not_sharded(model)
     save_checkpoint = saver_for(model)
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
     save_checkpoint(model, dataclasses.replace(destination, dialect=kind), tokenizer)
+
+
+def check_not_sharded(model: torch.nn.Module) -> None:
+    if is_sharded(model):
+        raise ValueError("the model is sharded, and this rank holds only a slice; save it before shard_model")
+    if any(local(each) is not each for each in model.parameters()):
+        raise ValueError(
+            "FSDP has sharded the model; load its full state dict into one that is not, and save that"
+        )
 
 
 def generate(model: Any, inputs: Tensor | None = None, **options: Any) -> Any:

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fp4kit.models import embeddings, linears, stacks
-from fp4kit.nn.state import FP4Module, change_class
-from fp4kit.tensor import FP8Tensor
 
 # Gives a layer its packed weights, its `activations` and an input scale for each weight.
 Adopter = Callable[[Sequence[Any], str | None, Sequence[Tensor | None]], None]
@@ -60,40 +57,6 @@ def adopter(layer: Any) -> Adopter:
         else:
             experts, gating, output_norm = kind
             experts._adopt(layer, weights, gating, activations, scales)._output_norm = output_norm
-        if isinstance(weights[0], FP8Tensor):
-            layer._dense_form = dense_form
+        layer._dense_form = dense_form
 
     return adopt
-
-
-@contextlib.contextmanager
-def fp8_expanded(model: torch.nn.Module) -> Iterator[None]:
-    """Makes the layers of an FP8 model dense, so that they can be quantised. Any that are not go back to FP8.
-
-    Beside FP4 layers, FP8 ones were chosen for it, and are left alone.
-    """
-    layers: list[Any] = [each for each in model.modules() if isinstance(each, FP4Module)]
-    weights = {layer: [getattr(layer, leaf) for leaf in weight_names(layer)] for layer in layers}
-    is_fp8 = all(isinstance(each, FP8Tensor) for own in weights.values() for each in own)
-    expanded: dict[int, Tensor] = {}
-
-    def restore(layer: Any, adopt: Adopter) -> None:
-        if not isinstance(layer, FP4Module):
-            adopt(weights[layer], layer.activations, [None] * len(weights[layer]))
-        elif getattr(layer, weight_names(layer)[0]) is not weights[layer][0]:
-            vars(layer).pop("_stored_activations", None)
-
-    with contextlib.ExitStack() as undo:
-        for layer in (each for each in layers if is_fp8 and hasattr(each, "_dense_form")):
-            dense_class, is_transposed = layer._dense_form
-            change_class(layer, dense_class)
-            for leaf, weight in zip(weight_names(layer), weights[layer], strict=True):
-                if id(weight) not in expanded:
-                    values = weight.dequantize()
-                    expanded[id(weight)] = torch.nn.Parameter(
-                        values.mT.contiguous() if is_transposed else values, False
-                    )
-                setattr(layer, leaf, expanded[id(weight)])
-            undo.callback(restore, layer, adopter(layer))
-        expanded.clear()
-        yield

@@ -16,9 +16,9 @@ import torch
 
 from fp4kit.checkpoints import aux_files, staging
 from fp4kit.checkpoints.write import SHARD_BYTES, Destination, parse_size
-from fp4kit.models.api import save
+from fp4kit.models.api import check_not_sharded, save
 from fp4kit.models.structure import are_equal
-from fp4kit.nn.state import FP4Module
+from fp4kit.nn.state import FP4Module, local
 from fp4kit.tensor import PackedTensor
 
 _MODEL_CLASSES = {
@@ -55,7 +55,7 @@ def _wrap_methods() -> None:
 
 
 def _packed_weights(model: torch.nn.Module) -> list[PackedTensor]:
-    return [weight for weight in model.parameters() if isinstance(weight, PackedTensor)]
+    return [weight for weight in map(local, model.parameters()) if isinstance(weight, PackedTensor)]
 
 
 def _counting_fp4(stock: Callable[..., int]) -> Callable[..., int]:
@@ -95,6 +95,7 @@ def _save_pretrained(
         if options.get(key) not in (None, only):
             hint = "; call push_to_hub() instead" * (key == "push_to_hub")
             raise ValueError(f"an FP4 model is saved with {key}={only}, got {options[key]!r}{hint}")
+    check_not_sharded(model)
     if state_dict is not None and not _is_own_state(model, state_dict):
         raise ValueError("an FP4 model is saved with its own weights; load the state_dict into it first")
     if is_main_process:

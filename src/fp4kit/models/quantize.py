@@ -16,7 +16,8 @@ from fp4kit.core import checks
 from fp4kit.models import budget, fused_sets
 from fp4kit.models.calibration import Calibration, Workspace, batches
 from fp4kit.models.calibration.batches import Batch
-from fp4kit.models.layers import adopter, fp8_expanded, has_one_matrix, to_nk_order, weight_names
+from fp4kit.models.dequantize import fp8_expanded
+from fp4kit.models.layers import adopter, has_one_matrix, to_nk_order, weight_names
 from fp4kit.models.recipe import FP4Config, Recipe, Target
 from fp4kit.models.selection import by_reason, select
 from fp4kit.models.sharding import is_sharded
@@ -63,10 +64,7 @@ def quantize_model(
         skip: globs on full module names, such as "*.down_proj" or "model.layers.0".
         towers: whether to quantise a language model's vision and audio towers too.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    if is_sharded(model):
-        raise ValueError("the model is sharded, so its slices would get different scales; quantise it first")
+    check_model(model)
     config = FP4Config(
         format,
         scale_rule=scale_rule,
@@ -83,8 +81,17 @@ def quantize_model(
         job = Quantization(model, config)
         _check_unquantised(model, has_work=bool(job.selection.layers))
         job.run(job.selection.units, report=True)
-    _guard_other_savers(model)
+    guard_other_savers(model)
     return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    if is_sharded(model):
+        raise ValueError("the model is sharded, so its slices would get different scales; quantise it first")
+    if any(hasattr(type(each), "_is_qat") for each in model.modules()):
+        raise ValueError("the model is from prepare_qat; fp4kit.convert_qat packs it")
 
 
 class Quantization:
@@ -154,7 +161,7 @@ class Quantization:
                 {name: self._modules[name] for unit in units for name in unit}, calibration, config._recipe
             )
         for unit, own in zip(units, targets, strict=True):
-            _adopt(own, calibration, workspace)
+            pack(own, calibration, workspace)
             workspace.finished(
                 [f"{name}.{leaf}" for name in unit for leaf in weight_names(self._modules[name])]
             )
@@ -165,7 +172,7 @@ class Quantization:
         for name, layer in zip(unit, self._layers(unit), strict=True):
             for leaf in weight_names(layer):
                 weight = workspace.read(getattr(layer, leaf))
-                _check_weight(layer, weight, f"{name}.{leaf}".lstrip("."))
+                check_weight(layer, weight, f"{name}.{leaf}".lstrip("."))
                 if recipe.has_global_scale and has_one_matrix(layer):
                     amaxes.append(recipe.amax(to_nk_order(layer, weight)))
         return amaxes
@@ -206,7 +213,7 @@ class Quantization:
         logging.getLogger("fp4kit").info("in FP8: %s", ", ".join(self.in_fp8) or "no layer")
 
 
-def _guard_other_savers(model: torch.nn.Module) -> None:
+def guard_other_savers(model: torch.nn.Module) -> None:
     """Makes any `save_pretrained` raise whose output would reload with random weights. PEFT's is safe."""
     for module in model.modules():
         is_safe = (
@@ -240,7 +247,7 @@ def _check_unquantised(model: torch.nn.Module, has_work: bool) -> None:
             raise CheckpointError(cause, tensor=f"{name}.{leaf}".lstrip("."))
 
 
-def _check_weight(layer: Any, weight: Tensor, name: str) -> None:
+def check_weight(layer: Any, weight: Tensor, name: str) -> None:
     if weight.is_meta and hasattr(layer, "_hf_hook"):
         raise ValueError(f"{name} is offloaded; for a model that does not fit, load it with an FP4Config")
     if cause := checks.why_not_finite(weight):
@@ -263,7 +270,7 @@ def _report_uncalibrated(layers: dict[str, Any], calibration: Calibration, recip
             warnings.warn(f"fp4kit: {what}: {by_reason(reasons)}", stacklevel=4)
 
 
-def _adopt(unit: dict[Any, Target], calibration: Calibration | None, workspace: Workspace) -> None:
+def pack(unit: dict[Any, Target], calibration: Calibration | None, workspace: Workspace) -> None:
     """Gives the layers their packed weights. Tied layers stay tied."""
     dense = {layer: [getattr(layer, leaf) for leaf in weight_names(layer)] for layer in unit}
     packed: dict[int, Any] = {}

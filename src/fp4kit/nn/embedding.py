@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from fp4kit.nn.state import FP4Module
+from fp4kit.nn.state import FP4Module, local
 from fp4kit.tensor import QuantizedTensor
 
 
@@ -21,4 +21,4 @@ class Embedding(FP4Module, torch.nn.Embedding):
         return cls._take_over(layer, {"weight": weight}, None, None)
 
     def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, format={self.weight.format}"
+        return f"{super().extra_repr()}, format={local(self.weight).format}"

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.dispatch import fused_gemm, fused_ops, get_backend
+from fp4kit.dispatch import fused_gemm, get_backend
+from fp4kit.dispatch.moe import MOE_IN_TORCH, MoeKernels, moe_kernels
 from fp4kit.kernels.problem import Fusion
-from fp4kit.nn.state import FP4Module
+from fp4kit.nn.low_rank import LowRank
+from fp4kit.nn.state import FP4Module, local
 from fp4kit.ops import arguments
-from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
+from fp4kit.ops.experts import MOE_WITH_GRADIENTS
+from fp4kit.ops.library import compute_dtype, is_lazy, is_traced, needs_dispatcher
 from fp4kit.ops.linear import grouped_linear
 from fp4kit.reference.experts import GATINGS, Gating, expert_ids
 from fp4kit.tensor import QuantizedTensor
@@ -46,6 +50,8 @@ class Experts(FP4Module):
     down_proj_input_scale: Tensor | None
     _gating: Gating | CustomGating
     _output_norm: OutputNorm | None = None
+    # What adapters add to each stack, while they run.
+    _low_rank: Mapping[str, Sequence[LowRank]] = {}
 
     def __init__(
         self,
@@ -100,26 +106,35 @@ class Experts(FP4Module):
         first, _ = self._input_scales
         _check_tokens(states, chosen, weights, getattr(self, first))
         tokens, top_k, dtype = states.shape[:-1].numel(), chosen.shape[-1], dtype or states.dtype
-        x = states.reshape(tokens, states.shape[-1]).to(compute_dtype(states)).contiguous()
+        x = self._narrowed(states.reshape(tokens, states.shape[-1]))
+        x = x.to(compute_dtype(x)).contiguous()
         chosen, weights = (each.reshape(tokens, top_k).contiguous() for each in (chosen, weights))
-        is_traced = needs_dispatcher(x, getattr(self, f"{first}_bias")) or needs_dispatcher(
-            weights, self.down_proj_bias
-        )
-        # The kernels have no gradient, which an output norm's own parameters may need.
-        is_traced |= self._output_norm is not None and torch.is_grad_enabled()
-        if is_traced or is_lazy(chosen) or not (x.numel() and top_k):
-            return self._run(fused_ops.MOE_IN_TORCH, x, chosen, weights, dtype).view(states.shape)
+        pairs = (x, getattr(self, f"{first}_bias")), (weights, self.down_proj_bias)
+        if is_traced(*pairs[0]) or is_traced(*pairs[1]) or is_lazy(chosen) or not (x.numel() and top_k):
+            return self._run(MOE_IN_TORCH, x, chosen, weights, dtype).view(states.shape)
         with (backend := get_backend(x.device)).current():
-            return self._run(fused_ops.moe_kernels(backend), x, chosen, weights, dtype).view(states.shape)
+            kernels, has_parameters = moe_kernels(backend), self._output_norm is not None or self._low_rank
+            wants_gradient = has_parameters or any(needs_dispatcher(*pair) for pair in pairs)
+            if kernels is not MOE_IN_TORCH and wants_gradient and torch.is_grad_enabled():
+                kernels = MOE_WITH_GRADIENTS
+            return self._run(kernels, x, chosen, weights, dtype).view(states.shape)
+
+    @contextlib.contextmanager
+    def _adding(self, name: str, terms: Sequence[LowRank]) -> Iterator[None]:
+        """Adds low-rank terms to one stack, within the block."""
+        before = self._low_rank
+        self._low_rank = {**before, name: terms}
+        try:
+            yield
+        finally:
+            self._low_rank = before
 
     def _run(
-        self, kernels: fused_ops.MoeKernels, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
+        self, kernels: MoeKernels, x: Tensor, chosen: Tensor, weights: Tensor, dtype: torch.dtype
     ) -> Tensor:
         return kernels.combine(*self._expert_outputs(kernels, x, chosen), weights, dtype)
 
-    def _expert_outputs(
-        self, kernels: fused_ops.MoeKernels, x: Tensor, chosen: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    def _expert_outputs(self, kernels: MoeKernels, x: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         """Returns a row for each pair of token and expert, and where each token's rows are."""
         (first, second), count, gating = self._input_scales, self.down_proj._shape[0], self._gating
         rows, offsets, places = kernels.route(x, chosen, count)
@@ -134,7 +149,7 @@ class Experts(FP4Module):
 
     def _grouped_gemm(
         self,
-        kernels: fused_ops.MoeKernels,
+        kernels: MoeKernels,
         name: str,
         rows: Tensor,
         offsets: Tensor,
@@ -142,17 +157,20 @@ class Experts(FP4Module):
     ) -> Tensor:
         """Runs one GEMM and any gate after it. Unless torch must trace them, they are one launch."""
         weight, bias, scale = (getattr(self, name + ending) for ending in ("", "_bias", "_input_scale"))
-        if kernels is not fused_ops.MOE_IN_TORCH:
+        terms = self._low_rank.get(name, ())
+        if kernels is not MOE_IN_TORCH and kernels is not MOE_WITH_GRADIENTS and not terms:
             checked = arguments.check_grouped_layer(rows, weight, bias, self.activations, scale)
             operands = fused_gemm.Operands(weight._packed, bias, self.activations, checked)
             if gemm := fused_gemm.find(rows, operands, Fusion(gating)):
                 return gemm(rows, operands, offsets, None, None)
-        rows = grouped_linear(rows, weight, offsets, bias, activations=self.activations, input_scale=scale)
-        return rows if gating is None else kernels.gate(rows, gating)
+        y = grouped_linear(rows, weight, offsets, bias, activations=self.activations, input_scale=scale)
+        for term in terms:
+            y = y + term.grouped_linear(rows, offsets)
+        return y if gating is None else kernels.gate(y, gating)
 
     def extra_repr(self) -> str:
         experts, hidden_size, intermediate_size = self.down_proj.shape
-        first = getattr(self, next(iter(self._input_scales)))
+        first = local(getattr(self, next(iter(self._input_scales))))
         facts = {
             "experts": experts,
             "hidden_size": hidden_size,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4kit.core import checks
-from fp4kit.nn.state import FP4Module
+from fp4kit.nn.state import FP4Module, local
 from fp4kit.ops.linear import linear
 from fp4kit.ops.quantize import quantize
 from fp4kit.tensor import QuantizedTensor
@@ -68,9 +68,9 @@ class Linear(FP4Module, torch.nn.Linear):
         return cls._take_over(layer, {"weight": weight}, activations, input_scale)
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(
-            input, self.weight, self.bias, activations=self.activations, input_scale=self.input_scale
-        )
+        x = input if self._compute_dtype is None else self._narrowed(input)
+        y = linear(x, self.weight, self.bias, activations=self.activations, input_scale=self.input_scale)
+        return y if x is input else y.to(input.dtype)
 
     def reset_parameters(self) -> None:
         weight = self.weight
@@ -84,8 +84,8 @@ class Linear(FP4Module, torch.nn.Linear):
 
     def extra_repr(self) -> str:
         options = {
-            "format": self.weight.format,
-            "rotation": self.weight.rotation,
+            "format": local(self.weight).format,
+            "rotation": local(self.weight).rotation,
             "activations": self.activations,
         }
         return ", ".join(

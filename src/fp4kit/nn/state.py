@@ -1,6 +1,7 @@
 """`FP4Module`, the base of the FP4 and FP8 layers, and its state dict.
 
-The state dict holds plain tensors in the portable layout, so any serialiser can store it.
+The state dict holds plain tensors in the portable layout, so any serialiser can store it. Under FSDP,
+torch's checkpoints need a key for each parameter and no others, so there a weight is one tensor of bytes.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from torch import Tensor
 from fp4kit.core import checks
 from fp4kit.core.formats import FORMATS, FP8
 from fp4kit.nn import offload
+from fp4kit.ops import fsdp
+from fp4kit.ops.library import compute_dtype
 from fp4kit.tensor import QuantizedTensor
 
 if TYPE_CHECKING:
@@ -32,6 +35,11 @@ def change_class(module: Any, cls: type[torch.nn.Module]) -> None:
         module._old_forward = cls.forward.__get__(module)
 
 
+def local(weight: Any) -> Any:
+    """Returns this rank's `RowShard` if FSDP has sharded the weight, and otherwise the weight."""
+    return getattr(weight, "_local_tensor", weight)
+
+
 class FP4Module(torch.nn.Module):
     """A module with frozen FP4 or FP8 weights, each of which may have an input scale."""
 
@@ -40,6 +48,12 @@ class FP4Module(torch.nn.Module):
     # Called whenever a layer is made or unpickled. Filled in by fp4kit.models.
     _observers: ClassVar[list[Callable[[], None]]] = []
     activations: str | None
+    # The dtype in which an fp32 input is multiplied, if PEFT has cast a 16-bit model to fp32.
+    _compute_dtype: torch.dtype | None = None
+
+    def _narrowed(self, x: Tensor) -> Tensor:
+        """Returns x in `_compute_dtype`, if it would otherwise be multiplied in fp32."""
+        return x.to(self._compute_dtype) if self._compute_dtype and compute_dtype(x) == torch.float32 else x
 
     @classmethod
     def _take_over(
@@ -99,11 +113,17 @@ class FP4Module(torch.nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         for name, scale_name in self._input_scales.items():
-            parts = parts_of(destination.pop(prefix + name))
+            weight = destination.pop(prefix + name)
+            parts = (
+                {"": _sharded_bytes(weight)}
+                if (is_sharded := local(weight) is not weight)
+                else parts_of(weight)
+            )
             destination.update({prefix + name + ending: part for ending, part in parts.items()})
             if (scale := getattr(self, scale_name)) is not None:
                 destination[prefix + scale_name] = scale.detach()
-        destination[f"{prefix}version"] = torch.tensor(VERSION, device="cpu")
+        if not is_sharded:
+            destination[f"{prefix}version"] = torch.tensor(VERSION, device="cpu")
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
@@ -155,14 +175,34 @@ def parts_of(weight: QuantizedTensor) -> dict[str, Tensor]:
     return parts if weight.global_scale is None else {**parts, GLOBAL_SCALE: weight.global_scale}
 
 
+def _sharded_bytes(weight: Any) -> Tensor:
+    rows = fsdp.to_bytes(local(weight))
+    shape, stride = torch.Size((len(weight), rows.shape[1])), (rows.shape[1], 1)
+    return type(weight).from_local(rows, weight.device_mesh, weight.placements, shape=shape, stride=stride)
+
+
+def _from_whole(value: Tensor, held: Any) -> Tensor:
+    """Returns what to load from a weight that is one entry. A shard is loaded here, and then into itself."""
+    if (is_sharded := local(held) is not held) != (local(value) is not value):
+        raise TypeError("only one side is sharded; load it with torch's set_model_state_dict")
+    if value.dtype != torch.uint8 and not isinstance(local(value), (QuantizedTensor, fsdp.RowShard)):
+        raise TypeError("it is not quantised; load it into the dense layer, and then quantise that")
+    if is_sharded:
+        local(held).detach().copy_(local(value))
+        return held
+    if isinstance(value, QuantizedTensor):
+        return value
+    codes, scales, *global_scale = fsdp.parts_in(value, held)
+    return held._like(codes, scales, fsdp.shared_scale(*global_scale) if global_scale else None)
+
+
 def _unflatten(
     state: dict[str, Any], prefix: str, name: str, held: QuantizedTensor, version: Tensor | None
 ) -> list[str]:
     """Replaces a weight's parts in `state` by one tensor like `held`, and returns the missing keys."""
     key = prefix + name
     if (whole := state.get(key)) is not None:
-        if not isinstance(whole, QuantizedTensor):
-            raise TypeError("it is not quantised; load it into the dense layer, and then quantise that")
+        state[key] = _from_whole(whole, held)
         return []
     parts = {ending: state.pop(key + ending) for ending in (*REQUIRED, GLOBAL_SCALE) if key + ending in state}
     if version is not None and int(version) != VERSION:
@@ -171,6 +211,8 @@ def _unflatten(
     if missing or version is None:
         return missing + [f"{prefix}version"] * (version is None)
 
+    if local(held) is not held:
+        raise TypeError("FSDP has sharded the layer; load an unsharded model's state before sharding")
     codes, scales, rotation = (parts[ending] for ending in REQUIRED)
     by_size = (
         name for name, each in FORMATS.items() if 0 < 2 * codes.numel() == each.block_size * scales.numel()

@@ -82,11 +82,10 @@ def materialize(tensor: Tensor) -> Tensor:
     return tensor.clone() if not torch.compiler.is_compiling() and is_lazy(tensor) else tensor
 
 
-def needs_dispatcher(x: Tensor, other: Tensor | None) -> bool:
-    """Returns whether a call must go through torch's dispatcher: for autograd, tracing or a subclass."""
+def is_traced(x: Tensor, other: Tensor | None = None) -> bool:
+    """Returns whether more than backpropagation must see a call: a tracer, a transform or a subclass."""
     return (
         torch.compiler.is_compiling()
-        or ((x.requires_grad or (other is not None and other.requires_grad)) and torch.is_grad_enabled())
         or type(x) not in _PLAIN_TYPES
         or x.is_meta
         or is_lazy(x)
@@ -96,6 +95,12 @@ def needs_dispatcher(x: Tensor, other: Tensor | None) -> bool:
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
+
+
+def needs_dispatcher(x: Tensor, other: Tensor | None) -> bool:
+    """Returns whether a call must go through torch's dispatcher: for autograd, tracing or a subclass."""
+    wants_gradient = x.requires_grad or (other is not None and other.requires_grad)
+    return (wants_gradient and torch.is_grad_enabled()) or is_traced(x, other)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
@@ -111,7 +116,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 
 # The backward pass dequantises a band of about this many weights at a time.
 CPU_BAND_ELEMENTS = 1 << 20
-GPU_BAND_ELEMENTS = 1 << 24
+GPU_BAND_ELEMENTS = 1 << 26
 # A band starts on a whole chunk of every layout, and on a whole rotation.
 BAND_ALIGNMENT = max(ROTATIONS)
 
@@ -148,12 +153,14 @@ def _linear_of_packed(w: Packed, *rest: Any) -> Tensor:
 def _input_gradient(w: Packed, dy: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns `dy @ w`. It dequantises one band of columns at a time, so each output is one dense GEMM."""
     n, k = w.shape
-    dx = dy.new_empty((len(dy), k), dtype=dtype)
     # Many CPUs have no fast 16-bit GEMM.
     dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
     elements = CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS
     width = max(1, elements // max(n, 1) // BAND_ALIGNMENT) * BAND_ALIGNMENT
     with torch.autocast(dy.device.type, enabled=False):
+        if width >= k:
+            return (dy @ dispatch.dequantize(w, dy.dtype)).to(dtype)
+        dx = dy.new_empty((len(dy), k), dtype=dtype)
         for first in range(0, k, width):
             columns = slice(first, first + width)
             dx[:, columns] = dy @ dispatch.dequantize(w, dy.dtype, columns)

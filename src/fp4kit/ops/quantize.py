@@ -117,6 +117,11 @@ _fake_quantize = library.define(
     _fake_quantize_impl,
     _fake_quantize_meta,
 )
+matrix_amax = library.define(
+    "matrix_amax(Tensor x, int? rotation) -> Tensor",
+    lambda x, rotation: dispatch.get_backend(x.device).matrix_amax(x[None], rotation).squeeze(0).clone(),
+    lambda x, rotation: x.new_empty((), dtype=torch.float32),
+)
 _drop_clipped = library.define(
     "drop_clipped(Tensor dy, Tensor clipped, int? rotation) -> Tensor",
     dispatch.drop_clipped,

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 
 def _unsupported(operation: str, *arguments: object) -> NotImplementedError:
-    return unsupported_op(next(type(each) for each in arguments if isinstance(each, PackedTensor)), operation)
+    return unsupported_op(next(each for each in arguments if isinstance(each, PackedTensor)), operation)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,7 +1,8 @@
-"""The operations around a mixture of experts' two grouped GEMMs. None of them syncs."""
+"""The operations around a mixture of experts' two grouped GEMMs. Unless one says so, it never syncs."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -84,3 +85,50 @@ def gate(both: Tensor, gating: Gating) -> Tensor:
 def combine(rows: Tensor, places: Tensor, weights: Tensor, dtype: torch.dtype) -> Tensor:
     """Returns each token's weighted sum of its rows. The last row must be zero if any place is -1."""
     return (rows[places].float() * weights.float().where(places >= 0, 0)[..., None]).sum(1).to(dtype)
+
+
+# --- Training
+
+
+def gate_gradient(dy: Tensor, both: Tensor, gating: Gating) -> Tensor:
+    """Returns `gate`'s gradient with respect to `both`."""
+    is_interleaved, alpha, limit, shift, cubic = gating
+    raw_gates, raw_ups = split_gate_up(both.float(), is_interleaved)
+    gates, ups = raw_gates.clamp(max=limit), raw_ups.clamp(-limit, limit)
+    sigmoid = torch.sigmoid(alpha * (gates + cubic * gates**3 if cubic else gates))
+    slope = sigmoid + gates * sigmoid * (1 - sigmoid) * alpha * (1 + 3 * cubic * gates**2)
+    dgates = (dy * slope * (ups + shift)).where(raw_gates <= limit, 0)
+    dups = (dy * gates * sigmoid).where(raw_ups.abs() <= limit, 0)
+    return torch.stack((dgates, dups), 1 + is_interleaved).flatten(1).to(both.dtype)
+
+
+def combine_gradient(dy: Tensor, rows: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns `combine`'s gradients with respect to the rows and the weights. No two places are the same."""
+    exists, dy = places >= 0, dy.float()[:, None]
+    # A spare last row takes the pairs whose place is -1.
+    drows = rows.new_zeros(len(rows) + 1, rows.shape[1])
+    drows = drows.index_put((places,), (dy * weights[..., None]).to(rows.dtype))
+    return drows[:-1], (rows[places] * dy).sum(-1).where(exists, 0).to(weights.dtype)
+
+
+def _rows_by_expert(offsets: Tensor, rows: int) -> list[slice]:
+    return [slice(*pair) for pair in itertools.pairwise((0, *clamp_offsets(offsets, rows).tolist()))]
+
+
+def grouped_mm(x: Tensor, w: Tensor, offsets: Tensor) -> Tensor:
+    """Returns each expert's rows of x [M, K] times its matrix of a dense w [E, N, K]. It syncs."""
+    out = x.new_zeros(len(x), w.shape[1])
+    with torch.autocast(x.device.type, enabled=False):
+        for matrix, rows in zip(w, _rows_by_expert(offsets, len(x)), strict=True):
+            if rows.start < rows.stop:
+                out[rows] = x[rows].float() @ matrix.float().T
+    return out
+
+
+def grouped_outer(dy: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """Returns `grouped_mm`'s gradient with respect to w. It syncs."""
+    dw = x.new_empty(len(offsets), dy.shape[1], x.shape[1])
+    with torch.autocast(x.device.type, enabled=False):
+        for expert, rows in enumerate(_rows_by_expert(offsets, len(x))):
+            dw[expert] = dy[rows].float().T @ x[rows].float()
+    return dw

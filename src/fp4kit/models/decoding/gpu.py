@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fp4kit.dispatch import Backend, fused_gemm, fused_ops
 from fp4kit.dispatch.fused_gemm import Operands
+from fp4kit.dispatch.moe import moe_kernels
 from fp4kit.kernels.problem import Fusion
 from fp4kit.models.decoding.blocks import FusedModel, Mixture, Ops, Stream
 from fp4kit.models.decoding.projection import Projection
@@ -15,7 +16,7 @@ from fp4kit.reference.experts import Gating
 
 class GpuOps(Ops):
     def __init__(self, backend: Backend) -> None:
-        self._kernels, self._moe = fused_ops.decode_kernels(backend), fused_ops.moe_kernels(backend)
+        self._kernels, self._moe = fused_ops.decode_kernels(backend), moe_kernels(backend)
 
     def embed(self, model: FusedModel, tokens: Tensor) -> Tensor:
         return model.embed(tokens)
