@@ -236,8 +236,8 @@ def test_out_dtype_rounds_once(backend, dtype, m):
 @each_dtype
 @pytest.mark.parametrize("activations", [None, "nvfp4"])
 def test_gradients(backend, format, dtype, activations, monkeypatch):
-    monkeypatch.setattr("fp4kit.ops.library.CPU_BAND_ELEMENTS", 1)
-    monkeypatch.setattr("fp4kit.ops.library.GPU_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("fp4kit.dispatch.gemm.CPU_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("fp4kit.dispatch.gemm.GPU_BAND_ELEMENTS", 1)
     w = weight(40, 160, format, backend.device)
     x = rows(6, 160, dtype, backend.device).view(2, 3, 160).requires_grad_()
     bias = torch.randn(40, device=backend.device, requires_grad=True)

@@ -90,8 +90,8 @@ def test_finite_values_saturate_and_others_spoil_only_their_group(backend, forma
 
 
 def test_the_gradient_is_that_of_the_dequantised_weight(device, format, monkeypatch):
-    monkeypatch.setattr("fp4kit.ops.library.CPU_BAND_ELEMENTS", 1)
-    monkeypatch.setattr("fp4kit.ops.library.GPU_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("fp4kit.dispatch.gemm.CPU_BAND_ELEMENTS", 1)
+    monkeypatch.setattr("fp4kit.dispatch.gemm.GPU_BAND_ELEMENTS", 1)
     w = fp4kit.quantize(varied(24, 384).to(device), format, rotation=128)
     x, dy = rows(5, 384, FP32, device).requires_grad_(), torch.randn(5, 24, device=device)
     fp4kit.linear(x, w).backward(dy)

@@ -1,12 +1,12 @@
 """Chooses the backend, layout and kernel for each call, and says why.
 
 Each module imports only from those before it: `backend`, `cuda_graphs`, `self_test`, `test_cases`, `tuning`,
-`cpu`, `general`, `fragment`, `scaled`, `select`, `gemm`, `fused_gemm`, `dense`, `packing`, `concat`,
+`cpu`, `general`, `fragment`, `scaled`, `select`, `packing`, `gemm`, `fused_gemm`, `dense`, `concat`,
 `fused_ops`, `moe`, `capture`.
 """
 
 from fp4kit.dispatch.backend import Backend, Explanation
-from fp4kit.dispatch.gemm import grouped_input_gradient, grouped_linear, linear, plan_for
+from fp4kit.dispatch.gemm import grouped_input_gradient, grouped_linear, input_gradient, linear, plan_for
 from fp4kit.dispatch.packing import (
     amax,
     copy,
@@ -38,6 +38,7 @@ __all__ = [
     "get_backend",
     "grouped_input_gradient",
     "grouped_linear",
+    "input_gradient",
     "linear",
     "plan_for",
     "quantize",

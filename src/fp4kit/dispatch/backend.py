@@ -122,7 +122,8 @@ class Backend(ABC):
 
     def current(self) -> contextlib.AbstractContextManager[object]:
         """Makes the device current, since Triton launches there wherever its arguments are."""
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else contextlib.nullcontext()
+        is_other = self.device.type == "cuda" and self.device.index != torch._C._cuda_getDevice()
+        return torch.cuda.device(self.device) if is_other else contextlib.nullcontext()
 
     # GEMMs
 
@@ -239,6 +240,9 @@ class Backend(ABC):
         """Returns the values of a band of columns, which must start at a multiple of 128."""
         matrices, n, k = as_matrices(packed.shape)
         first, stop, _ = columns.indices(k)
+        if packed.format.is_fp8 and self.gpu and len(packed.shape) == 2 and stop - first == k:
+            # One launch, where torch would make several passes.
+            return self.gather_rows(packed, torch.arange(n, device=self.device), dtype)
         out = torch.empty((*packed.shape[:-1], stop - first), dtype=dtype, device=packed.device)
         if _has_data(packed):
             converters = torch_tiles if packed.format.is_fp8 else self._converters

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.core.activations import AUTO, NO_ACT_QUANT, ActQuant
+from fp4kit.core.activations import AUTO, NO_ACT_QUANT, ROTATIONS, ActQuant
 from fp4kit.core.environment import warn_once
 from fp4kit.core.packed import Packed
 from fp4kit.dispatch import cuda_graphs
 from fp4kit.dispatch.backend import Backend, Explanation, Plan
+from fp4kit.dispatch.packing import dequantize
 from fp4kit.dispatch.select import get_backend
 from fp4kit.dispatch.self_test import KernelStatus, self_tested, status_of
 from fp4kit.kernels.problem import GemmProblem
@@ -161,6 +162,31 @@ def linear(
     else:
         found.run(x.reshape(m, k), input_scale, w, bias, out.view(m, n))
     return out
+
+
+# The backward pass dequantises a band of about this many weights at a time. Fewer would leave SMs idle.
+CPU_BAND_ELEMENTS = 1 << 20
+GPU_BAND_ELEMENTS = 1 << 26
+# A band starts on a whole chunk of every layout, and on a whole rotation.
+BAND_ALIGNMENT = max(ROTATIONS)
+
+
+def input_gradient(dy: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
+    """Returns `dy @ w`. It dequantises one band of columns at a time, so each output is one dense GEMM."""
+    if torch.is_autocast_enabled(kind := "cuda" if dy.is_cuda else "cpu"):
+        with torch.autocast(kind, enabled=False):
+            return input_gradient(dy, w, dtype)
+    n, k = w.shape
+    # Many CPUs have no fast 16-bit GEMM.
+    dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
+    elements = CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS
+    if (width := max(1, elements // max(n, 1) // BAND_ALIGNMENT) * BAND_ALIGNMENT) >= k:
+        return (dy @ dequantize(w, dy.dtype)).to(dtype)
+    dx = dy.new_empty((*dy.shape[:-1], k), dtype=dtype)
+    for first in range(0, k, width):
+        columns = slice(first, first + width)
+        dx[..., columns] = dy @ dequantize(w, dy.dtype, columns)
+    return dx
 
 
 # --- Grouped

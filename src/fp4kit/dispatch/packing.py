@@ -66,7 +66,7 @@ def repack_into(target: Packed, source: Packed) -> None:
 def _backend_reading(packed: Packed) -> Backend:
     """Returns the tensor's backend, and notes if a CUDA graph is capturing what comes next."""
     with (backend := get_backend(packed.device)).current():
-        if packed.codes.is_cuda and torch.cuda.is_current_stream_capturing():
+        if packed.codes.is_cuda and cuda_graphs.is_capturing(packed.codes.get_device()):
             cuda_graphs.record_capture(packed, ExactDtype.UNKNOWN)
     return backend
 

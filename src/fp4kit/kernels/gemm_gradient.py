@@ -22,10 +22,12 @@ from fp4kit.kernels.variants import launch
 
 def choose_config(problem: GemmProblem, gpu: DeviceInfo) -> GeneralConfig:
     """Returns a tile of `block_m` by `block_k` outputs, which steps along N."""
-    config = gemm_general.choose_config(problem.m // problem.num_matrices, problem.dtype, gpu)
+    config = gemm_general.choose_config(rows := problem.m // problem.num_matrices, problem.dtype, gpu)
+    # A taller tile shares the dequantising among more rows. Only wgmma has the registers.
+    block_m = 128 if rows >= 128 and gpu.has_wgmma and config.operands != "ieee" else config.block_m
     # A tile never spans two of an FP8 row's scales.
     block = problem.format.block_size if problem.format.is_fp8 else 0
-    return GeneralConfig(config.block_m, config.block_n, math.gcd(config.block_k, block), config.operands)
+    return GeneralConfig(block_m, config.block_n, math.gcd(config.block_k, block), config.operands)
 
 
 @triton.jit
@@ -126,6 +128,5 @@ def grouped_gradient(config: GeneralConfig, dy: Tensor, w: Packed, dx: Tensor, o
         BLOCK_N=config.block_n,
         BLOCK_K=config.block_k,
         OPERANDS=config.operands,
-        num_warps=getattr(config, "warps", 4),
         **codecs.OPTIONS,
     )

@@ -58,7 +58,7 @@ def grouped_mm_kernel(
     tile, first_n = expert_offsets.locate(out_ptr, offsets, n, SCAN_WIDTH, BLOCK_M, BLOCK_N)
     if tile.first_m < tile.end_m:
         ms, ns = (tile.first_m + tl.arange(0, BLOCK_M)).to(tl.int64), first_n + tl.arange(0, BLOCK_N)
-        w_ptr += tile.expert.to(tl.int64) * w_strides[0] + ns.to(tl.int64)[None, :] * w_strides[1]
+        w_ptrs = w_ptr + tile.expert.to(tl.int64) * w_strides[0] + ns.to(tl.int64)[None, :] * w_strides[1]
         acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for first in range(0, k, BLOCK_K):
             ks = first + tl.arange(0, BLOCK_K)
@@ -66,7 +66,7 @@ def grouped_mm_kernel(
                 x_ptr + ms[:, None] * k + ks[None, :], (ms < tile.end_m)[:, None] & (ks < k)[None, :], 0.0
             )
             w = tl.load(
-                w_ptr + ks.to(tl.int64)[:, None] * w_strides[2], (ks < k)[:, None] & (ns < n)[None, :], 0.0
+                w_ptrs + ks.to(tl.int64)[:, None] * w_strides[2], (ks < k)[:, None] & (ns < n)[None, :], 0.0
             )
             acc = _dot(x, w, acc, HAS_MMA)
         epilogue.store(out_ptr, acc, ms, ns, tile.end_m, n, None, None, None, None)

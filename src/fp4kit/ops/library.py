@@ -17,7 +17,6 @@ from torch._library.autograd import Info, make_autograd_impl
 from torch.autograd import forward_ad
 
 from fp4kit import dispatch
-from fp4kit.core.activations import ROTATIONS
 from fp4kit.core.packed import Packed
 from fp4kit.reference.experts import sum_by_expert
 from fp4kit.tensor import NUM_OPERAND_TENSORS, NUM_OPERANDS, OPERANDS_SCHEMA, from_operands
@@ -114,13 +113,6 @@ def compute_dtype(x: Tensor) -> torch.dtype:
 # --- Operators on packed weights
 
 
-# The backward pass dequantises a band of about this many weights at a time.
-CPU_BAND_ELEMENTS = 1 << 20
-GPU_BAND_ELEMENTS = 1 << 26
-# A band starts on a whole chunk of every layout, and on a whole rotation.
-BAND_ALIGNMENT = max(ROTATIONS)
-
-
 Arguments = tuple[Any, ...]
 
 
@@ -150,23 +142,6 @@ def _linear_of_packed(w: Packed, *rest: Any) -> Tensor:
     return dispatch.linear(from_operands(*x), w, bias, None, None, dtype)
 
 
-def _input_gradient(w: Packed, dy: Tensor, dtype: torch.dtype) -> Tensor:
-    """Returns `dy @ w`. It dequantises one band of columns at a time, so each output is one dense GEMM."""
-    n, k = w.shape
-    # Many CPUs have no fast 16-bit GEMM.
-    dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
-    elements = CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS
-    width = max(1, elements // max(n, 1) // BAND_ALIGNMENT) * BAND_ALIGNMENT
-    with torch.autocast(dy.device.type, enabled=False):
-        if width >= k:
-            return (dy @ dispatch.dequantize(w, dy.dtype)).to(dtype)
-        dx = dy.new_empty((len(dy), k), dtype=dtype)
-        for first in range(0, k, width):
-            columns = slice(first, first + width)
-            dx[:, columns] = dy @ dispatch.dequantize(w, dy.dtype, columns)
-    return dx
-
-
 dequantize = _define_on_weight(
     "dequantize", "ScalarType dtype", dispatch.dequantize, lambda w, dtype: w.shape
 )
@@ -191,7 +166,7 @@ linear_of_packed = _define_on_weight(
 input_gradient = _define_on_weight(
     "input_gradient",
     "Tensor dy, ScalarType dtype",
-    _input_gradient,
+    lambda w, dy, dtype: dispatch.input_gradient(dy, w, dtype),
     lambda w, dy, dtype: (dy.shape[0], w.shape[1]),
 )
 grouped_linear = _define_on_weight(

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp4kit import dispatch
 from fp4kit.core import checks
 from fp4kit.dispatch import Explanation
-from fp4kit.ops import arguments, library
+from fp4kit.ops import arguments, autograd, library
 from fp4kit.ops.library import compute_dtype, is_lazy, needs_dispatcher
 from fp4kit.tensor import FP4Tensor, PackedTensor, QuantizedTensor, operands
 
@@ -68,6 +68,8 @@ def packed_linear(
         x = x.to(dtype)
     if not needs_dispatcher(x, bias):
         return dispatch.linear(x, w._packed, bias, activations, input_scale, out_dtype)
+    if not library.is_traced(x, bias):
+        return autograd.Linear.apply(x, bias, w._packed, (activations, input_scale, out_dtype))
     is_matrix = x.dim() == 2
     rows = x if is_matrix else x.reshape(math.prod(x.shape[:-1]), k)
     y = library.linear(*operands(w), rows, bias, activations, input_scale, out_dtype)
