@@ -2,6 +2,7 @@
 
 import copy
 import datetime
+import faulthandler
 import json
 import sys
 import traceback
@@ -167,6 +168,7 @@ CHECKS = {
 
 
 def main(checks, folder, device_type):
+    faulthandler.enable()
     warnings.simplefilter("ignore", fp4kit.SlowPathWarning)
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=120))
     # Both ranks share one GPU, if any.
@@ -174,12 +176,13 @@ def main(checks, folder, device_type):
     mesh, outcomes = DeviceMesh.from_group(dist.group.WORLD, device_type), {}
     for name, check in checks.items():
         torch.manual_seed(0)
+        print(name, file=sys.stderr, flush=True)
         try:
             outcomes[name] = check(mesh)
         except (Exception, pytest.fail.Exception):
             outcomes[name] = traceback.format_exc()
             # The ranks may now be out of step, and die before they write their files.
-            print(name, outcomes[name], file=sys.stderr, flush=True)
+            print(outcomes[name], file=sys.stderr, flush=True)
     Path(folder, f"{dist.get_rank()}.json").write_text(json.dumps(outcomes))
     dist.destroy_process_group()
 

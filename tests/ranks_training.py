@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -257,9 +258,20 @@ def check_trainer(mesh):
             )
 
 
+def gathered_in_place(tensor, dim, group, tag=""):
+    """Stands in for torch's functional all-gather, in which gloo crashes on a GPU."""
+    mesh, axis = group
+    dist.all_gather(
+        pieces := [torch.empty_like(tensor) for _ in range(2)], tensor.contiguous(), mesh.get_group(axis)
+    )
+    return torch.cat(pieces, dim)
+
+
 CHECKS = {
     name.removeprefix("check_"): check for name, check in dict(globals()).items() if name.startswith("check_")
 }
 
 if __name__ == "__main__":
+    if sys.argv[2] == "cuda" and not os.environ.get("RAW"):
+        funcol.all_gather_tensor = gathered_in_place
     main(CHECKS, *sys.argv[1:])

@@ -290,6 +290,12 @@ def w8a16(architecture, tile, block, dtype, m, experts):
     return _compiled_by(architecture, lambda: linear(info, config, x, None, w, x[0], x, offsets))
 
 
+def expand(architecture, format, rotation, dtype):
+    from fp4kit.kernels.fragment.expand import kernel_spec
+
+    return _report(kernel_spec(GPUS[architecture], FORMATS[format], rotation, dtype).compile(), False)
+
+
 def embedding(architecture, format, layout):
     from fp4kit.kernels.embedding import gather_rows
 

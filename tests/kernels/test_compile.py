@@ -521,3 +521,12 @@ def test_the_triton_kernel_for_fp8_weights(build, architecture, block, dtype, m,
 )
 def test_embedding(build, architecture, format, layout):
     assert_sound(*build(compiler.embedding, architecture, format, layout), architecture)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "format", "rotation", "dtype"),
+    some_of(["sm_90", "sm_80"], [("nvfp4", None, BF16), ("mxfp4", 32, FP16)]),
+    ids=str,
+)
+def test_expanding_for_the_backward_pass(build, architecture, format, rotation, dtype):
+    assert_sound(build(compiler.expand, architecture, format, rotation, dtype), architecture)

@@ -95,10 +95,10 @@ def adapted_pair(case, device, folder, dtype=torch.float32):
         return peft.PeftModel.from_pretrained(packed, folder, is_trainable=True).eval(), dense
 
 
-def gradients(model):
+def gradients(model, with_dropout=True):
     torch.manual_seed(2)
     tokens = tiny.TOKENS.to(model.device)
-    model.train()(input_ids=tokens, labels=tokens).loss.backward()
+    model.train(with_dropout)(input_ids=tokens, labels=tokens).loss.backward()
     return {name: each.grad for name, each in sorted(trainable(model).items())}
 
 
@@ -131,6 +131,22 @@ def test_gradients_in_bf16(device, tmp_path, case, checkpointing):
             model.gradient_checkpointing_enable()
         found.append(torch.cat([each.flatten() for each in gradients(model).values()]))
     assert relative_error(found[0], found[1].double()) < 0.05
+
+
+def test_autocast_with_dropout_and_two_adapters(device):
+    found = []
+    for base in pair("llama", {}, device, torch.bfloat16):
+        model = adapted(base, ALL | {"lora_dropout": 0.2, "lora_alpha": 5})
+        model.add_adapter("second", peft.LoraConfig(init_lora_weights=False, target_modules=["o_proj"]))
+        model.base_model.set_adapter(["default", "second"])
+        with torch.autocast(device.type, torch.bfloat16):
+            # On a GPU, a dropout mask depends on the dtype.
+            found.append(
+                torch.cat([each.flatten() for each in gradients(model, device.type == "cpu").values()])
+            )
+            with model.disable_adapter():
+                found.append(tiny.logits(model))
+    assert all(relative_error(found[at], found[at + 2].double()) < 0.05 for at in (0, 1))
 
 
 @each_case

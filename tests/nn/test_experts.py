@@ -129,8 +129,7 @@ def test_gradients_with_low_rank_terms(backend, gating, dtype):
         with torch.no_grad():
             assert torch.equal(module(x, chosen, shares), y)
     weights = [
-        values_of(w) + (terms[name].up.double() @ terms[name].down.double()).cpu()
-        for name, w in stacks.items()
+        values_of(w) + (terms[name].up.double() @ terms[name].down.double()) for name, w in stacks.items()
     ]
     exact = mixture(x, chosen, shares, *weights, module.gate_up_proj_bias, module.down_proj_bias, gating)
     dy = torch.randn_like(y)

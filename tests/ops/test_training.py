@@ -100,7 +100,7 @@ def test_the_dense_grouped_gemm_and_its_gradients(backend, dtype):
         got = torch.ops.fp4kit.grouped_mm(ours[0], ours[1].mT, offsets.to(backend.device))
         results = got, *torch.autograd.grad(got, ours, dy.to(backend.device))
         for pair in zip(results, (y, *torch.autograd.grad(y, exact, dy.double())), strict=True):
-            assert relative_error(*pair) < max(torch.finfo(dtype).eps / 2, 2e-6)
+            assert relative_error(pair[0].cpu(), pair[1]) < max(torch.finfo(dtype).eps / 2, 2e-6)
 
 
 def test_the_dense_grouped_operators_keep_torchs_rules(device):

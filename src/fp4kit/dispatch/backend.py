@@ -240,15 +240,19 @@ class Backend(ABC):
         """Returns the values of a band of columns, which must start at a multiple of 128."""
         matrices, n, k = as_matrices(packed.shape)
         first, stop, _ = columns.indices(k)
-        if packed.format.is_fp8 and self.gpu and len(packed.shape) == 2 and stop - first == k:
-            # One launch, where torch would make several passes.
-            return self.gather_rows(packed, torch.arange(n, device=self.device), dtype)
         out = torch.empty((*packed.shape[:-1], stop - first), dtype=dtype, device=packed.device)
         if _has_data(packed):
             converters = torch_tiles if packed.format.is_fp8 else self._converters
             with self.current():
                 converters.dequantize(packed, out.view(matrices, n, stop - first), first)
         return out
+
+    def expand(self, w: Packed, dtype: torch.dtype) -> Tensor:
+        """Returns the values of a whole matrix, for its backward pass."""
+        if w.format.is_fp8 and self.gpu:
+            # One kernel, where `dequantize` makes several passes in torch.
+            return self.gather_rows(w, torch.arange(w.shape[0], device=self.device), dtype)
+        return self.dequantize(w, dtype, slice(None))
 
     def gather_rows(self, w: Packed, indices: Tensor, dtype: torch.dtype) -> Tensor:
         """Returns the values of the rows of w [N, K] at `indices`, as an embedding does."""

@@ -11,12 +11,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
+from torch import Tensor
+
 from fp4kit.core.activations import NO_ACT_QUANT
 from fp4kit.core.layouts import FRAGMENT, Layout
-from fp4kit.core.packed import ExactDtype, exact_dtype_for, inexact_reason
-from fp4kit.dispatch import tuning
+from fp4kit.core.packed import ExactDtype, Packed, exact_dtype_for, inexact_reason
+from fp4kit.dispatch import test_cases, tuning
 from fp4kit.dispatch.backend import Plan, quantizing_first, x_prefix
 from fp4kit.dispatch.general import GeneralBackend
+from fp4kit.dispatch.self_test import self_tested, status_of
 from fp4kit.kernels import act_quant, gemm_w8a8
 from fp4kit.kernels.fragment import heuristics
 from fp4kit.kernels.fragment.config import Config, GroupedTile, MmaConfig
@@ -89,6 +93,22 @@ class FragmentBackend(GeneralBackend):
         tuned = tuning.tuned_config(problem, self.gpu)
         config = tuned or heuristics.best_fp8_config(problem, self.gpu)
         return self.plan_with(config, problem)._replace(is_tuned=tuned is not None)
+
+    def expand(self, w: Packed, dtype: torch.dtype) -> Tensor:
+        if w.layout is not FRAGMENT or w.format.has_corrections or 0 in w.shape:
+            return super().expand(w, dtype)
+        with self.current():
+            self._expand(w, out := torch.empty(w.shape, dtype=dtype, device=self.device))
+        return out
+
+    @functools.cached_property
+    def _expand(self) -> Callable[[Packed, Tensor], None]:
+        def launch(w: Packed, out: Tensor) -> None:
+            from fp4kit.kernels.fragment.expand import expand
+
+            expand(self.gpu, w, out)
+
+        return self_tested(status_of(self, "expanding kernel"), launch, test_cases.EXPAND_CASE)
 
     def _w8a16_kernel(self, problem: GemmProblem) -> tuple[Any, object]:
         from fp4kit.kernels.fragment import gemm_w8a16

@@ -15,7 +15,7 @@ from fp4kit.core.environment import warn_once
 from fp4kit.core.packed import Packed
 from fp4kit.dispatch import cuda_graphs
 from fp4kit.dispatch.backend import Backend, Explanation, Plan
-from fp4kit.dispatch.packing import dequantize
+from fp4kit.dispatch.packing import dequantize, expand
 from fp4kit.dispatch.select import get_backend
 from fp4kit.dispatch.self_test import KernelStatus, self_tested, status_of
 from fp4kit.kernels.problem import GemmProblem
@@ -181,7 +181,8 @@ def input_gradient(dy: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
     elements = CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS
     if (width := max(1, elements // max(n, 1) // BAND_ALIGNMENT) * BAND_ALIGNMENT) >= k:
-        return (dy @ dequantize(w, dy.dtype)).to(dtype)
+        dx = dy @ expand(w, dy.dtype)
+        return dx if dx.dtype == dtype else dx.to(dtype)
     dx = dy.new_empty((*dy.shape[:-1], k), dtype=dtype)
     for first in range(0, k, width):
         columns = slice(first, first + width)

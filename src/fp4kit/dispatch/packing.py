@@ -65,15 +65,22 @@ def repack_into(target: Packed, source: Packed) -> None:
 
 def _backend_reading(packed: Packed) -> Backend:
     """Returns the tensor's backend, and notes if a CUDA graph is capturing what comes next."""
-    with (backend := get_backend(packed.device)).current():
-        if packed.codes.is_cuda and cuda_graphs.is_capturing(packed.codes.get_device()):
-            cuda_graphs.record_capture(packed, ExactDtype.UNKNOWN)
+    backend = get_backend(packed.device)
+    # The default stream is never capturing, and is quick to rule out.
+    if packed.codes.is_cuda and torch._C._cuda_getCurrentRawStream(backend.device.index):
+        with backend.current():
+            if torch.cuda.is_current_stream_capturing():
+                cuda_graphs.record_capture(packed, ExactDtype.UNKNOWN)
     return backend
 
 
 def dequantize(packed: Packed, dtype: torch.dtype, columns: slice = slice(None)) -> Tensor:
     """Returns the values, or a band of their columns that starts at a multiple of 128."""
     return _backend_reading(packed).dequantize(packed, dtype, columns)
+
+
+def expand(w: Packed, dtype: torch.dtype) -> Tensor:
+    return _backend_reading(w).expand(w, dtype)
 
 
 def gather_rows(w: Packed, indices: Tensor, dtype: torch.dtype) -> Tensor:

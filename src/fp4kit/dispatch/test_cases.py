@@ -117,6 +117,11 @@ QUANTIZE_CASES = {
     ),
     "drop_clipped": SelfTestCase(torch_tiles.drop_clipped, _drop_clipped_inputs, outputs=(3,)),
 }
+EXPAND_CASE = SelfTestCase(
+    lambda w, out: torch_tiles.dequantize(w, out[None], 0),
+    lambda random, w, out: (_random_band(random, w), random.normal(out[:BAND_ROWS])),
+    outputs=(1,),
+)
 ACT_QUANT_CASES = {
     "quantize_activations": SelfTestCase(torch_tiles.quantize_activations, _act_quant_inputs, sampled=(0, 2)),
 }

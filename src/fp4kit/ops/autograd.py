@@ -6,7 +6,6 @@ costs it several times what this function does.
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any
 
 import torch
@@ -23,12 +22,16 @@ class Linear(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, w: Packed, options: tuple[Any, ...]) -> Tensor:
         # Every write to a weight bumps the version of its codes. Saving a tensor is slow under checkpointing.
         ctx.save_for_backward(w.codes)
-        ctx.rest, ctx.dtypes = _with_codes(w, None), (x.dtype, None if bias is None else bias.dtype)
+        ctx.described, ctx.dtypes = (
+            (w.format, w.layout, w.shape),
+            (x.dtype, None if bias is None else bias.dtype),
+        )
+        ctx.rest = w.scales, w.global_scale, w.row_exponents, w.exact_dtype, w.rotation, w.corrections
         return dispatch.linear(x, w, bias, *options)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        w, (x_dtype, bias_dtype) = _with_codes(ctx.rest, *ctx.saved_tensors), ctx.dtypes
+        w, (x_dtype, bias_dtype) = Packed(*ctx.described, *ctx.saved_tensors, *ctx.rest), ctx.dtypes
         (wants_x, wants_bias, *_), dx = ctx.needs_input_grad, None
         if wants_x and (torch.is_grad_enabled() or library.is_traced(dy)):
             dx = library.input_gradient(*operands(PackedTensor(w, x_dtype)), _as_rows(dy), x_dtype)
@@ -36,10 +39,6 @@ class Linear(torch.autograd.Function):
         elif wants_x:
             dx = dispatch.input_gradient(dy, w, x_dtype)
         return dx, _as_rows(dy).sum(0, dtype=torch.float32).to(bias_dtype) if wants_bias else None, None, None
-
-
-def _with_codes(w: Packed, codes: Any) -> Packed:
-    return dataclasses.replace(w, codes=codes)
 
 
 def _as_rows(dy: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Teaches PEFT about packed layers. Each wrapper takes PEFT's own function first.
 
-A plain LoRA layer needs nothing from here, since it only calls the layer under it. The rest of PEFT reads or
+A plain LoRA layer only calls the layer under it, and is wrapped just for speed. The rest of PEFT reads or
 writes the weight itself:
 
     merging             expands the layer, which is packed again if the adapter is unmerged
@@ -46,6 +46,7 @@ def install() -> None:
         wrap(kind, "merge", _merge)
         wrap(kind, "unmerge", _unmerge)
     wrap(tuners_utils.BaseTuner, "_unload_and_optionally_merge", _unload)
+    wrap(lora.Linear, "forward", _lora_forward)
     for kind in (lora.LoraLayer, lora.Embedding):
         wrap(kind, "update_layer", _initialise)
     for kind in (dora.DoraLinearLayer, dora.DoraEmbeddingLayer):
@@ -61,6 +62,22 @@ def _subclasses(kind: type) -> Iterator[type]:
     children: list[type] = kind.__subclasses__()
     for each in children:
         yield from (each, *_subclasses(each))
+
+
+# --- Plain LoRA
+
+
+def _lora_forward(stock: Stock, tuner: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Under autocast, PEFT would cast x to its adapter's fp32 only for autocast to cast it back."""
+    base = tuner._modules["base_layer"]
+    is_plain = not (args or kwargs or tuner.lora_variant or tuner.merged_adapters or tuner.disable_adapters)
+    if not (isinstance(base, nn.Linear) and is_plain and torch.is_autocast_enabled(x.device.type)):
+        return stock(tuner, x, *args, **kwargs)
+    y = base(x)
+    for name in tuner.active_adapters:
+        if name in (down := tuner.lora_A):
+            y = y.add(tuner.lora_B[name](down[name](tuner.lora_dropout[name](x))), alpha=tuner.scaling[name])
+    return y
 
 
 # --- Merging

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
@@ -140,6 +141,9 @@ def _training_class(own: Any) -> type[torch.nn.Module]:
     @functools.wraps(own.forward, assigned=())
     def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
         rounded = {name: layer._qat.rounded(layer, getattr(layer, name)) for name in weight_names(layer)}
+        if own is torch.nn.Linear:
+            # torch.compile 2.11 cannot trace the copy.
+            return F.linear((*args, *kwargs.values())[0], rounded["weight"], layer.bias)
         shell = object.__new__(own)
         shell.__dict__.update(layer.__dict__)
         shell.__dict__["_parameters"] = {**layer._parameters, **rounded}
