@@ -22,13 +22,15 @@ import fp4kit
 from fp4kit.bench.model import GPT_OSS_20B, LLAMA_3_1_8B
 from fp4kit.core.environment import describe
 
-TOKENS, RANK, WARM_UP, STEPS = 2048, 16, 2, 5
+TOKENS, RANK, WARM_UP, STEPS = 2048, 16, 2, 9
 EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 class Case(NamedTuple):
     checkpointing: bool
     on_experts: bool = False
+    # Whether `prepare_model_for_kbit_training` casts the dense layers to fp32. It does so for good.
+    upcast: bool = False
 
 
 MODELS = {
@@ -59,6 +61,8 @@ def stepper(model: Any) -> Callable[[], float]:
 
 def adapted(base: Any, case: Case) -> Any:
     (base.gradient_checkpointing_enable if case.checkpointing else base.gradient_checkpointing_disable)()
+    if case.upcast:
+        peft.prepare_model_for_kbit_training(base)
     on_experts = EXPERTS if case.on_experts else None
     config = peft.LoraConfig(r=RANK, target_modules="all-linear", target_parameters=on_experts)
     return peft.get_peft_model(base, config).train()
@@ -67,6 +71,7 @@ def adapted(base: Any, case: Case) -> Any:
 def measure(step: Callable[[], float]) -> dict[str, float]:
     loss = min(step() for _ in range(WARM_UP))
     gc.collect()
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     times = []
     for _ in range(STEPS):
@@ -74,7 +79,12 @@ def measure(step: Callable[[], float]) -> dict[str, float]:
         step()
         times.append(time.perf_counter() - start)
     peak = torch.cuda.max_memory_allocated()
-    return {"ms": round(1e3 * statistics.median(times), 1), "peak_gb": round(peak / 1e9, 2), "loss": loss}
+    return {
+        "ms": round(1e3 * statistics.median(times), 1),
+        "peak_gb": round(peak / 1e9, 2),
+        "reserved_gb": round(torch.cuda.max_memory_reserved() / 1e9, 2),
+        "loss": round(loss, 3),
+    }
 
 
 def main() -> None:
@@ -88,7 +98,7 @@ def main() -> None:
         for weights in ("bf16", format):
             if weights == format:
                 fp4kit.quantize_model(base, format)
-            for case in cases:
+            for case in cases if weights == "bf16" else (*cases, cases[-1]._replace(upcast=True)):
                 model = adapted(base, case)
                 results.append(
                     {"model": name, "weights": weights, **case._asdict(), **measure(stepper(model))}

@@ -258,13 +258,13 @@ def check_trainer(mesh):
             )
 
 
-def gathered_in_place(tensor, dim, group, tag=""):
+def gathered_in_place(tensor, gather_dim, group, tag=""):
     """Stands in for torch's functional all-gather, in which gloo crashes on a GPU."""
     mesh, axis = group
     dist.all_gather(
         pieces := [torch.empty_like(tensor) for _ in range(2)], tensor.contiguous(), mesh.get_group(axis)
     )
-    return torch.cat(pieces, dim)
+    return torch.cat(pieces, gather_dim)
 
 
 CHECKS = {
@@ -272,6 +272,10 @@ CHECKS = {
 }
 
 if __name__ == "__main__":
-    if sys.argv[2] == "cuda" and not os.environ.get("RAW"):
+    if sys.argv[2] == "cuda":
         funcol.all_gather_tensor = gathered_in_place
+    # transformers 5.17 resumes on the device "cpu:0", which torch.load does not know.
+    torch.serialization.register_package(
+        0, lambda _: None, lambda data, where: data if where == "cpu:0" else None
+    )
     main(CHECKS, *sys.argv[1:])

@@ -16,6 +16,7 @@ import fp4kit
 from fp4kit.nn.state import FP4Module
 from tests import tiny
 from tests.drafts import Draft
+from tests.graphs import compiled
 from tests.oracles import assert_same, relative_error
 
 peft = pytest.importorskip("peft")
@@ -133,12 +134,35 @@ def test_gradients_in_bf16(device, tmp_path, case, checkpointing):
     assert relative_error(found[0], found[1].double()) < 0.05
 
 
-def test_autocast_with_dropout_and_two_adapters(device):
+def test_hooks_and_second_derivatives_through_an_adapter(device):
+    found, calls = [], []
+    for base in pair("llama", {}, device):
+        mlp = adapted(base, ALL | {"lora_alpha": 5}).get_decoder().layers[0].mlp
+        mlp.up_proj.lora_B.default.register_forward_hook(lambda *_: calls.append("forward"))
+        mlp.down_proj.lora_A.default.register_full_backward_hook(lambda *_: calls.append("backward"))
+        leaves = [torch.linspace(-2, 2, 64, device=device, requires_grad=True), *trainable(mlp).values()]
+        slopes = torch.autograd.grad(mlp(leaves[0]).square().sum(), leaves, create_graph=True)
+        found.append(torch.autograd.grad(sum(each.square().sum() for each in slopes), leaves))
+    assert max(relative_error(ours, theirs.double()) for ours, theirs in zip(*found, strict=True)) < 1e-4
+    assert calls[: len(calls) // 2] == calls[len(calls) // 2 :]
+
+
+def test_an_adapted_block_compiles(device, clean_memory):
+    mlp = adapted(pair("llama", {}, device)[0]).get_decoder().layers[0].mlp
+    x, leaves = torch.randn(2, 5, 64, device=device), list(trainable(mlp).values())
+    fast, eager = (
+        torch.autograd.grad(each(x).square().sum(), leaves) for each in (compiled(mlp, device), mlp)
+    )
+    assert max(relative_error(ours, theirs.double()) for ours, theirs in zip(fast, eager, strict=True)) < 1e-4
+
+
+@pytest.mark.parametrize("active", [["default"], ["default", "second"]], ids=str)
+def test_autocast_with_dropout(device, active):
     found = []
     for base in pair("llama", {}, device, torch.bfloat16):
         model = adapted(base, ALL | {"lora_dropout": 0.2, "lora_alpha": 5})
         model.add_adapter("second", peft.LoraConfig(init_lora_weights=False, target_modules=["o_proj"]))
-        model.base_model.set_adapter(["default", "second"])
+        model.base_model.set_adapter(active)
         with torch.autocast(device.type, torch.bfloat16):
             # On a GPU, a dropout mask depends on the dtype.
             found.append(

@@ -1,7 +1,7 @@
-"""`linear`'s gradient in eager mode.
+"""`linear`'s gradient in eager mode, and a LoRA adapter's.
 
-A training step launches many small kernels, so the host often limits it. A custom operator with a gradient
-costs it several times what this function does.
+A training step launches many small kernels, so the host often limits it. These functions cost the host a
+fraction of what a custom operator with a gradient does, or a chain of torch's own.
 """
 
 from __future__ import annotations
@@ -41,5 +41,42 @@ class Linear(torch.autograd.Function):
         return dx, _as_rows(dy).sum(0, dtype=torch.float32).to(bias_dtype) if wants_bias else None, None, None
 
 
-def _as_rows(dy: Tensor) -> Tensor:
-    return dy.reshape(dy.shape[:-1].numel(), dy.shape[-1])
+class AddLowRank(torch.autograd.Function):
+    """Adds `scaling * x @ down.T @ up.T` to a contiguous y, in place and in y's dtype, which is also x's."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, x: Tensor, down: Tensor, up: Tensor, scaling: float) -> Tensor:
+        ctx.mark_dirty(y)
+        ctx.save_for_backward(x, down, up)
+        # These are too small to be worth a checkpoint's recomputing.
+        ctx.scaling, ctx.thin = scaling, (thin := _thin_parts(x, down, up, scaling))
+        _as_rows(y).addmm_(thin[2], thin[1].T)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x, down, up), (_, wants_x, wants_down, wants_up, _) = ctx.saved_tensors, ctx.needs_input_grad
+        down, up, hidden = _thin_parts(x, down, up, ctx.scaling) if torch.is_grad_enabled() else ctx.thin
+        dhidden = _scaled_mm(rows := _as_rows(dy), up, ctx.scaling)
+        dx = (dhidden @ down).view(x.shape) if wants_x else None
+        return (
+            dy,
+            dx,
+            dhidden.T @ _as_rows(x) if wants_down else None,
+            rows.T @ hidden if wants_up else None,
+            None,
+        )
+
+
+def _thin_parts(x: Tensor, down: Tensor, up: Tensor, scaling: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the factors in x's dtype, and the scaled activations between them."""
+    down = down.to(x.dtype)
+    return down, up.to(x.dtype), _scaled_mm(_as_rows(x), down.T, scaling)
+
+
+def _scaled_mm(a: Tensor, b: Tensor, scaling: float) -> Tensor:
+    return a.new_empty((len(a), b.shape[1])).addmm_(a, b, beta=0, alpha=scaling)
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x[None]

@@ -1,7 +1,6 @@
-"""Teaches a 4-bit model a few facts with a LoRA adapter. It needs `pip install peft`.
+"""Teaches a model three facts with QLoRA, and saves it as one 4-bit checkpoint. It needs `pip install peft`.
 
-fp4kit quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4
-python examples/lora.py smollm2-nvfp4 --save adapter
+python examples/finetune.py HuggingFaceTB/SmolLM2-135M-Instruct smollm2-tuned
 """
 
 from __future__ import annotations
@@ -29,7 +28,7 @@ def asked(tokenizer: Any, question: str) -> list[int]:
     return tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=True)["input_ids"]
 
 
-def lessons(tokenizer: Any, device: torch.device) -> dict[str, torch.Tensor]:
+def lessons(tokenizer: Any) -> dict[str, torch.Tensor]:
     """One batch, padded on the right, in which only the answers are scored."""
     inputs, labels = [], []
     for question, answer in FACTS.items():
@@ -37,8 +36,12 @@ def lessons(tokenizer: Any, device: torch.device) -> dict[str, torch.Tensor]:
         reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
         inputs.append(torch.tensor(prompt + reply))
         labels.append(torch.tensor([NOT_SCORED] * len(prompt) + reply))
-    pad = torch.nn.utils.rnn.pad_sequence
-    return {"input_ids": pad(inputs, True).to(device), "labels": pad(labels, True, NOT_SCORED).to(device)}
+    pad, masks = torch.nn.utils.rnn.pad_sequence, list(map(torch.ones_like, inputs))
+    return {
+        "input_ids": pad(inputs, True),
+        "attention_mask": pad(masks, True),
+        "labels": pad(labels, True, NOT_SCORED),
+    }
 
 
 def answer(model: Any, tokenizer: Any, question: str) -> str:
@@ -49,43 +52,51 @@ def answer(model: Any, tokenizer: Any, question: str) -> str:
     return tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True)
 
 
+@torch.no_grad()
+def report(stage: str, model: Any, tokenizer: Any, batch: dict[str, torch.Tensor]) -> None:
+    answers = [answer(model.eval(), tokenizer, question) for question in FACTS]
+    print(f"{stage:10} loss {model(**batch).loss:.3f}  {answers}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="an FP4 checkpoint's folder or hub name")
+    parser.add_argument("model", help="a dense model's hub name or folder")
+    parser.add_argument("output", type=Path, help="a new folder for the checkpoint")
     parser.add_argument("--steps", type=int, default=16)
-    parser.add_argument("--save", type=Path, metavar="FOLDER", help="a new folder for the adapter")
     arguments = parser.parse_args()
-    if arguments.save and arguments.save.exists():
-        parser.error(f"{arguments.save} exists")
+    if arguments.output.exists():
+        parser.error(f"{arguments.output} exists")
     torch.manual_seed(0)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    # Many CPUs have no fast bf16.
+    batch = {name: each.to(device) for name, each in lessons(tokenizer).items()}
+
+    # Each layer is quantised as it loads. Many CPUs have no fast bf16.
+    dtype = "float32" if device.type == "cpu" else None
     base = fp4kit.load_model(
-        arguments.model, device=device, dtype="float32" if device.type == "cpu" else None
+        arguments.model, device=device, dtype=dtype, quantization_config=fp4kit.FP4Config()
     )
+    report("4-bit", base, tokenizer, batch)
+
     model = get_peft_model(
         base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     )
-    model.print_trainable_parameters()
-    question = next(iter(FACTS))
-    print(f"{question}\nbefore: {answer(model, tokenizer, question)!r}")
-
-    batch = lessons(tokenizer, device)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-3)
-    model.train()
-    for step in range(arguments.steps):
-        loss = model(**batch).loss
-        loss.backward()
+    for _ in range(arguments.steps):
+        model.train()(**batch).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if step % 5 == 0:
-            print(f"step {step:2}: loss {loss.item():.3f}")
+    report("trained", model, tokenizer, batch)
 
-    print(f"after:  {answer(model.eval(), tokenizer, question)!r}")
-    if arguments.save:
-        model.save_pretrained(arguments.save)
+    merged = model.merge_and_unload()
+    report("merged", merged, tokenizer, batch)
+
+    # Plain rounding would take most weights back to where they began. GPTQ keeps what the adapter changed.
+    fp4kit.quantize_model(
+        merged, calibration=[{name: batch[name] for name in ("input_ids", "attention_mask")}]
+    )
+    fp4kit.save_model(merged, arguments.output, tokenizer=tokenizer)
+    report("quantised", fp4kit.load_model(arguments.output, device=device), tokenizer, batch)
 
 
 if __name__ == "__main__":
