@@ -29,6 +29,11 @@ ALL = {"target_modules": "all-linear"}
 # The model, how it is quantised, and the adapter.
 CASES = {
     "lora": ("llama", {}, ALL),
+    "lora with dropout and biases": (
+        "qwen2",
+        {},
+        ALL | {"lora_dropout": 0.3, "lora_alpha": 5, "bias": "all"},
+    ),
     "rotated": ("llama", {"format": "mxfp4", "rotation": 32}, ALL),
     "dora": ("qwen2", {}, ALL | {"use_dora": True}),
     "dora with dropout": ("qwen2", {}, ALL | {"use_dora": True, "lora_dropout": 0.3}),

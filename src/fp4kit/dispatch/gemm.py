@@ -181,12 +181,12 @@ def input_gradient(dy: Tensor, w: Packed, dtype: torch.dtype) -> Tensor:
     dy = dy.float() if dy.is_cpu or dy.dtype != dtype else dy
     elements = CPU_BAND_ELEMENTS if dy.is_cpu else GPU_BAND_ELEMENTS
     if (width := max(1, elements // max(n, 1) // BAND_ALIGNMENT) * BAND_ALIGNMENT) >= k:
-        dx = dy @ expand(w, dy.dtype)
+        dx = dy.mm(expand(w, dy.dtype))
         return dx if dx.dtype == dtype else dx.to(dtype)
-    dx = dy.new_empty((*dy.shape[:-1], k), dtype=dtype)
+    dx = dy.new_empty((len(dy), k), dtype=dtype)
     for first in range(0, k, width):
         columns = slice(first, first + width)
-        dx[..., columns] = dy @ dequantize(w, dy.dtype, columns)
+        dx[:, columns] = dy @ dequantize(w, dy.dtype, columns)
     return dx
 
 

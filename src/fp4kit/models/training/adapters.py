@@ -1,7 +1,7 @@
 """Teaches PEFT about packed layers. Each wrapper takes PEFT's own function first.
 
-A plain LoRA layer only calls the layer under it, and is wrapped just for speed. The rest of PEFT reads or
-writes the weight itself:
+A plain LoRA layer only calls the layer under it, and `lora_layer` just speeds it up. The rest of PEFT reads
+or writes the weight itself:
 
     merging             expands the layer, which is packed again if the adapter is unmerged
     PiSSA and its kin   see a dense copy; what they subtract from it becomes a frozen low-rank term
@@ -28,14 +28,12 @@ from torch import Tensor
 
 from fp4kit import nn
 from fp4kit.models import dequantize
-from fp4kit.models.decoding.survey import is_intercepted
 from fp4kit.models.dequantize import PackedState, dense_form, dense_weight
 from fp4kit.models.linears import is_conv1d
+from fp4kit.models.training import lora_layer
 from fp4kit.models.training.wrapping import wrap
 from fp4kit.nn.low_rank import LowRank
 from fp4kit.nn.state import FP4Module
-from fp4kit.ops.autograd import AddLowRank
-from fp4kit.ops.library import compute_dtype, is_traced
 from fp4kit.tensor import QuantizedTensor
 
 Stock = Callable[..., Any]
@@ -49,7 +47,7 @@ def install() -> None:
         wrap(kind, "merge", _merge)
         wrap(kind, "unmerge", _unmerge)
     wrap(tuners_utils.BaseTuner, "_unload_and_optionally_merge", _unload)
-    wrap(lora.Linear, "forward", _lora_forward)
+    wrap(lora.Linear, "forward", lora_layer.forward)
     for kind in (lora.LoraLayer, lora.Embedding):
         wrap(kind, "update_layer", _initialise)
     for kind in (dora.DoraLinearLayer, dora.DoraEmbeddingLayer):
@@ -65,39 +63,6 @@ def _subclasses(kind: type) -> Iterator[type]:
     children: list[type] = kind.__subclasses__()
     for each in children:
         yield from (each, *_subclasses(each))
-
-
-# --- Plain LoRA
-
-
-def _lora_forward(stock: Stock, tuner: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Adds the adapter in one step of autograd, which wins back the host time that a packed layer costs."""
-    if args or kwargs or (plain := _plain_adapter(tuner, x)) is None:
-        return stock(tuner, x, *args, **kwargs)
-    dropout, down, up, scaling = plain
-    y = tuner.base_layer(x)
-    return AddLowRank.apply(y, dropout(x).to(y.dtype), down, up, scaling)
-
-
-def _plain_adapter(tuner: Any, x: Tensor) -> tuple[Any, Tensor, Tensor, float] | None:
-    """Returns the dropout, factors and scaling of a packed layer's adapter, if those are all that it is."""
-    parts, names = tuner._modules, tuner.active_adapters
-    if type(parts["base_layer"]) is not nn.Linear or len(names) != 1:
-        return None
-    if tuner.lora_variant or tuner.merged_adapters or tuner.disable_adapters:
-        return None
-    down, up, dropout = (parts[key]._modules.get(names[0]) for key in ("lora_A", "lora_B", "lora_dropout"))
-    if not all(type(each) is torch.nn.Linear and each.bias is None for each in (down, up)):
-        return None
-    if any(_has_hooks(each) for each in (parts["base_layer"], down, up)) or is_traced(x, down.weight):
-        return None
-    # Outside autocast, PEFT computes in the adapter's dtype.
-    is_alike = compute_dtype(x) == compute_dtype(down.weight)
-    return (dropout, down.weight, up.weight, tuner.scaling[names[0]]) if is_alike else None
-
-
-def _has_hooks(module: Any) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks or is_intercepted(module))
 
 
 # --- Merging
