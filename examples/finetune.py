@@ -91,7 +91,7 @@ def main() -> None:
     merged = model.merge_and_unload()
     report("merged", merged, tokenizer, batch)
 
-    # Plain rounding would take most weights back to where they began. GPTQ keeps what the adapter changed.
+    # Calibration is optional. It keeps the result closer to the merged model.
     fp4kit.quantize_model(
         merged, calibration=[{name: batch[name] for name in ("input_ids", "attention_mask")}]
     )

@@ -1,11 +1,15 @@
-"""The training example."""
+"""The training examples."""
 
 import re
 import runpy
 import sys
 from pathlib import Path
 
+import pytest
 import torch
+
+import fp4kit
+from tests import tiny
 
 EXAMPLE = str(Path(__file__).parents[1] / "examples" / "train.py")
 
@@ -30,3 +34,19 @@ def test_the_quantised_weights_alone_can_learn(device, format):
             layer.weight.requires_grad_()
     losses = torch.tensor(example["train"](model, 100, device))
     assert losses[-10:].mean() < losses[:10].mean() / 3
+
+
+def test_fine_tuning_ends_in_a_checkpoint_that_has_learnt(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("peft")
+    for part in (tiny.model(), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    script = str(Path(EXAMPLE).with_name("finetune.py"))
+    monkeypatch.setattr(sys, "argv", [script, str(tmp_path / "base"), str(tmp_path / "tuned")])
+    runpy.run_path(script, run_name="__main__")
+    before, trained, merged, quantised = map(
+        float, re.findall(r"^\S+ +loss (\S+)", capsys.readouterr().out, re.M)
+    )
+    assert trained < before - 0.5
+    assert merged == pytest.approx(trained, abs=0.05)
+    assert quantised - trained < (before - trained) / 5
+    assert fp4kit.load_model(tmp_path / "tuned").model.layers[0].mlp.up_proj.weight.format == "nvfp4"

@@ -13,9 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fp4kit
+from fp4kit.models import small_updates
 from fp4kit.nn.state import FP4Module
 from tests import tiny
-from tests.drafts import Draft
+from tests.drafts import Draft, golden_folder
 from tests.graphs import compiled
 from tests.oracles import assert_same, relative_error
 
@@ -224,13 +225,48 @@ def test_another_kind_of_adapter_merges(device):
 
 def test_a_merged_model_saves_dense_and_quantises_again(device, tmp_path):
     folder = Draft.of().write(tmp_path / "base")
-    merged = adapted(fp4kit.load_model(folder, device=device)).merge_and_unload()
+    # The update is large enough to be rounded to nearest.
+    merged = adapted(fp4kit.load_model(folder, device=device), ALL | {"lora_alpha": 32}).merge_and_unload()
     assert not packed_layers(merged)
     merged.save_pretrained(tmp_path / "dense")
     dense = tiny.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").to(device)
     fp4kit.save_model(fp4kit.quantize_model(merged), tmp_path / "packed")
     again = fp4kit.load_model(tmp_path / "packed", device=device)
     assert_same(tiny.logits(again), tiny.logits(fp4kit.quantize_model(dense)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "adapter"),
+    [
+        ("llama", {}, ALL),
+        ("gpt2", {"format": "mxfp4", "rotation": 32}, ALL),
+        ("gpt_oss", {}, ON_STACKS),
+        ("llama", {"embeddings": "fp8"}, {"target_modules": ["lm_head"]}),
+    ],
+    ids=str,
+)
+def test_quantising_again_keeps_a_small_update(device, monkeypatch, kind, options, adapter):
+    monkeypatch.setattr(small_updates, "BAND_ELEMENTS", 1000)
+    packed, dense = pair(kind, options, device)
+    merged = adapted(packed, adapter | {"lora_alpha": 0.05}).merge_and_unload()
+    plain = copy.deepcopy(dense)
+    plain.load_state_dict(fp4kit.dequantize_model(copy.deepcopy(merged)).state_dict())
+
+    def change(model):
+        weights = fp4kit.dequantize_model(copy.deepcopy(model)).parameters()
+        return torch.cat(
+            [(new - old).flatten() for new, old in zip(weights, dense.parameters(), strict=True)]
+        )
+
+    update, state = change(merged), torch.get_rng_state()
+    results = [
+        change(fp4kit.quantize_model(each, **options)) for each in (copy.deepcopy(merged), merged, plain)
+    ]
+    first, _, nearest = (float(each @ update / update.square().sum()) for each in results)
+    assert 0.8 < first < 1.2
+    assert nearest < 0.3
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_layers_without_an_adapter_stay_packed_and_share_their_sets_scale(device, tmp_path):
@@ -391,3 +427,25 @@ def test_trainer_trains_an_adapter_that_loads_again(tmp_path, device):
     with pytest.raises(ValueError, match="PEFT adapters"):
         fp4kit.save_model(model, tmp_path / "out")
     fp4kit.save_model(model.unload(), tmp_path / "out")
+
+
+def test_transformers_own_adapter_calls_on_gpt_oss_as_released(tmp_path):
+    folder, config = (
+        golden_folder("gpt_oss_mxfp4"),
+        peft.LoraConfig(init_lora_weights=False, target_modules=["q_proj"], target_parameters=STACKS),
+    )
+    dense, model = (fp4kit.load_model(folder, dtype="float32") for _ in range(2))
+    fp4kit.dequantize_model(dense).add_adapter(config)
+    dense.save_pretrained(tmp_path)
+    model.load_adapter(tmp_path)
+    assert packed_layers(model)
+    tokens = tiny.TOKENS % model.config.vocab_size
+    assert relative_error(tiny.logits(model, tokens), tiny.logits(dense, tokens).double()) < 2e-5
+
+
+def test_an_adapter_on_a_packed_embedding_saves_and_loads(tmp_path):
+    base, _ = pair("llama", {"embeddings": "nvfp4"}, "cpu")
+    model = adapted(copy.deepcopy(base), {"target_modules": ["embed_tokens"]})
+    with pytest.warns(UserWarning, match="save_embedding_layers"):
+        model.save_pretrained(tmp_path)
+    assert_same(tiny.logits(peft.PeftModel.from_pretrained(base, tmp_path)), tiny.logits(model))

@@ -108,3 +108,34 @@ def test_generate_is_transformers_own_on_whichever_loop_it_takes(device, kind):
     logits, exact = (each.where(each != -torch.inf, 0) for each in (logits, exact))
     assert (logits - exact).norm() <= 1e-4 * exact.norm()
     assert torch.equal(tokens, expected)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+@pytest.mark.parametrize("kind", KINDS)
+def test_fine_tuning(kind):
+    peft = pytest.importorskip("peft")
+    if (original := architectures.miniature(kind)) is None:
+        pytest.skip("this transformers has no such model, or it does not shrink")
+    model = fp4kit.prepare_qat(copy.deepcopy(original.float()))
+    trained = architectures.logits(model)
+    twin = dense_twin(fp4kit.convert_qat(model), original)
+    assert relative_error(trained, architectures.logits(twin).double()) < 1e-4
+
+    # PEFT refuses some of Mamba's layers, and would not find every model's stacks by itself.
+    names = [name for name in packed(model) if not name.endswith("out_proj.weight")]
+    targets = {
+        "target_modules": [name.removesuffix(".weight") for name in names if name.endswith(".weight")],
+        "target_parameters": [name for name in names if not name.endswith(".weight")],
+    }
+    results, adapted = [], []
+    for base in (model, twin):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, init_lora_weights=False, **copy.deepcopy(targets))
+        adapted.append(peft.get_peft_model(base, config))
+        (logits := base(input_ids=architectures.TOKENS, use_cache=False).logits).square().mean().backward()
+        gradients = [each.grad.flatten() for each in base.parameters() if each.grad is not None]
+        results.append((logits.double(), torch.cat(gradients).double()))
+    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < 1e-3
+    fp4kit.dequantize_model(adapted[0].merge_and_unload())
+    assert relative_error(architectures.logits(model), results[0][0]) < 1e-3
+    assert list(map(type, model.modules())) == list(map(type, original.modules()))

@@ -8,7 +8,7 @@ import torch
 
 import fp4kit
 from fp4kit.nn.rotated import RotatedLinear
-from tests import tiny
+from tests import releases, tiny
 from tests.drafts import Draft
 from tests.models.test_adapters import pair
 from tests.oracles import assert_same, relative_error
@@ -90,3 +90,11 @@ def test_a_missing_operation_names_the_weight_and_remedies_that_work():
         tiny.logits(made())
     for model in (made(skip=["model.layers.1.mlp.down_proj"]), fp4kit.dequantize_model(made())):
         assert tiny.logits(model).isfinite().all()
+
+
+def test_the_first_releases_layers():
+    objects = torch.load(releases.FOLDER / "0.1.0" / "objects.pt", weights_only=False)
+    objects["linear"].activations = objects["linear"].input_scale = None
+    for layer, inputs in ((objects["linear"], ()), (objects["experts"], releases.ROUTING)):
+        expected = layer(releases.X, *inputs).double()
+        assert relative_error(fp4kit.dequantize_model(layer)(releases.X, *inputs), expected) < 1e-5

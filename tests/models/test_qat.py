@@ -101,6 +101,12 @@ def test_generate_and_checkpoints(device, tmp_path):
     assert relative_error(tiny.logits(again), tiny.logits(model).double()) < 1e-5
 
 
+def test_a_merged_model_exports_what_was_trained():
+    model = adapted(pair("llama", {}, "cpu")[0], {"target_modules": "all-linear", "lora_alpha": 0.1})
+    trained = tiny.logits(model := fp4kit.prepare_qat(model.merge_and_unload()))
+    assert relative_error(tiny.logits(fp4kit.convert_qat(model)), trained.double()) < 1e-5
+
+
 def test_tied_linears_stay_tied():
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32))
     model[1].weight = model[0].weight

@@ -146,7 +146,7 @@ class PackedState(NamedTuple):
     """What `expand` took from a layer."""
 
     kind: type[torch.nn.Module]
-    weights: dict[str, Tensor]
+    weights: dict[str, Any]
     input_scales: dict[str, Tensor | None]
     attributes: dict[str, Any]
     low_rank: LowRank | None

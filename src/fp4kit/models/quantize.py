@@ -13,7 +13,7 @@ from torch import Tensor
 from fp4kit import nn
 from fp4kit.checkpoints import CheckpointError
 from fp4kit.core import checks
-from fp4kit.models import budget, fused_sets
+from fp4kit.models import budget, fused_sets, small_updates
 from fp4kit.models.calibration import Calibration, Workspace, batches
 from fp4kit.models.calibration.batches import Batch
 from fp4kit.models.dequantize import fp8_expanded
@@ -47,7 +47,7 @@ def quantize_model(
 
     Routers and PEFT adapters stay dense, as does gpt-oss's attention in MXFP4. So do towers and layers that
     cannot be quantised, and a warning names them. If any weight is not finite, the call raises and the model
-    is unchanged.
+    is unchanged. Without calibration, a layer that a small adapter was merged into is rounded stochastically.
 
     Args:
         model: any module, on any devices.
@@ -280,16 +280,17 @@ def pack(unit: dict[Any, Target], calibration: Calibration | None, workspace: Wo
             # A weight that is on disk is quantised on the host.
             home = "cpu" if weight.is_meta and calibration else weight.device
             if id(weight) not in packed:
-                made = (
-                    result.weights[index]
-                    if result
-                    else recipe.quantize(to_nk_order(layer, workspace.read(weight)), global_scale)
-                )
+                if result:
+                    made = result.weights[index]
+                else:
+                    values, name = to_nk_order(layer, workspace.read(weight)), weight_names(layer)[index]
+                    made = small_updates.keep(layer, name, values, recipe.quantize(values, global_scale))
                 packed[id(weight)] = torch.nn.Parameter(made.to(home), False)
             scale = result.input_scales[index] if result else None
             scales.append(None if scale is None else scale.to(home, copy=True))
         # No checkpoint can hold NVFP4 activations without their scale.
         lacks_scale = calibration is not None and recipe.activations == "nvfp4" and scales[0] is None
+        vars(layer).pop(small_updates.MARK, None)
         adopter(layer)(
             [packed[id(each)] for each in weights], None if lacks_scale else recipe.activations, scales
         )

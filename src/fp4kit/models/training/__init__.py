@@ -27,7 +27,9 @@ class _AfterImport:
         self._package, self._action = package, action
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        others = (each for each in sys.meta_path if each is not self and name == self._package)
+        if name != self._package:
+            return None
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
         spec: Any = next(filter(None, (each.find_spec(name, path, target) for each in others)), None)
         if spec is not None and spec.loader is not None:
             spec.loader.exec_module = functools.partial(self._run, spec.loader.exec_module)

@@ -21,9 +21,12 @@ from fp4kit.tensor import QuantizedTensor
 
 
 def forward(stock: Callable[..., Tensor], tuner: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    base = tuner._modules["base_layer"]
-    if type(base) is not nn.Linear or args or kwargs or (adapter := _plain_adapter(tuner, base)) is None:
+    if args or kwargs or torch.compiler.is_compiling():
         return stock(tuner, x, *args, **kwargs)
+    if type(base := tuner._modules["base_layer"]) is not nn.Linear or not (
+        adapter := _plain_adapter(tuner, base)
+    ):
+        return stock(tuner, x)
     (dropout, down, up, scaling), weight, bias = adapter, base._parameters["weight"], base._parameters["bias"]
     if not isinstance(weight, QuantizedTensor) or is_traced(x, down):
         return stock(tuner, x)

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.models import quantize
+from fp4kit.models import quantize, small_updates
 from fp4kit.models.calibration import Workspace
 from fp4kit.models.layers import has_one_matrix, to_nk_order, weight_names
 from fp4kit.models.recipe import FP4Config, Recipe, Target
@@ -55,6 +55,8 @@ def prepare_qat(
     for unit in selection.units:
         layers = tuple(dict.fromkeys(modules[name] for name in unit))
         for layer in layers:
+            # Training rounds to nearest, and so must the export.
+            vars(layer).pop(small_updates.MARK, None)
             own: type = type(layer)
             layer._qat = Rounding(config._recipe, layers, is_servable, own)
             change_class(layer, _training_class(own))
