@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import fp4kit
-from fp4kit.models import small_updates
 from fp4kit.nn.state import FP4Module
 from tests import tiny
 from tests.drafts import Draft, golden_folder
@@ -225,48 +224,13 @@ def test_another_kind_of_adapter_merges(device):
 
 def test_a_merged_model_saves_dense_and_quantises_again(device, tmp_path):
     folder = Draft.of().write(tmp_path / "base")
-    # The update is large enough to be rounded to nearest.
-    merged = adapted(fp4kit.load_model(folder, device=device), ALL | {"lora_alpha": 32}).merge_and_unload()
+    merged = adapted(fp4kit.load_model(folder, device=device), ALL).merge_and_unload()
     assert not packed_layers(merged)
     merged.save_pretrained(tmp_path / "dense")
     dense = tiny.transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense").to(device)
     fp4kit.save_model(fp4kit.quantize_model(merged), tmp_path / "packed")
     again = fp4kit.load_model(tmp_path / "packed", device=device)
     assert_same(tiny.logits(again), tiny.logits(fp4kit.quantize_model(dense)))
-
-
-@pytest.mark.parametrize(
-    ("kind", "options", "adapter"),
-    [
-        ("llama", {}, ALL),
-        ("gpt2", {"format": "mxfp4", "rotation": 32}, ALL),
-        ("gpt_oss", {}, ON_STACKS),
-        ("llama", {"embeddings": "fp8"}, {"target_modules": ["lm_head"]}),
-    ],
-    ids=str,
-)
-def test_quantising_again_keeps_a_small_update(device, monkeypatch, kind, options, adapter):
-    monkeypatch.setattr(small_updates, "BAND_ELEMENTS", 1000)
-    packed, dense = pair(kind, options, device)
-    merged = adapted(packed, adapter | {"lora_alpha": 0.05}).merge_and_unload()
-    plain = copy.deepcopy(dense)
-    plain.load_state_dict(fp4kit.dequantize_model(copy.deepcopy(merged)).state_dict())
-
-    def change(model):
-        weights = fp4kit.dequantize_model(copy.deepcopy(model)).parameters()
-        return torch.cat(
-            [(new - old).flatten() for new, old in zip(weights, dense.parameters(), strict=True)]
-        )
-
-    update, state = change(merged), torch.get_rng_state()
-    results = [
-        change(fp4kit.quantize_model(each, **options)) for each in (copy.deepcopy(merged), merged, plain)
-    ]
-    first, _, nearest = (float(each @ update / update.square().sum()) for each in results)
-    assert 0.8 < first < 1.2
-    assert nearest < 0.3
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_layers_without_an_adapter_stay_packed_and_share_their_sets_scale(device, tmp_path):

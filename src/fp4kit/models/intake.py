@@ -13,6 +13,7 @@ from fp4kit.checkpoints.weights import STATIC_FP8
 from fp4kit.core import checks
 from fp4kit.core.activations import ACTIVATIONS
 from fp4kit.core.formats import stored_format
+from fp4kit.models import small_updates
 from fp4kit.models.layers import adopter, weight_names
 from fp4kit.models.quantize import Quantization
 from fp4kit.models.recipe import AS_STORED, FP4Config, with_fp8_weights
@@ -165,6 +166,7 @@ class Intake:
         # A spilled model is calibrated by whoever holds the spill.
         if self._job and self._config and (self._spill is None or self._config.calibration is None):
             self._job.run([unit.layers for unit in self._units if unit.missing])
+            small_updates.mark_qat(self._model, False)
 
     def _adopt(self, name: str) -> None:
         layer, names = self._modules[name], self._weights_of(name)

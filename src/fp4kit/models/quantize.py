@@ -47,7 +47,7 @@ def quantize_model(
 
     Routers and PEFT adapters stay dense, as does gpt-oss's attention in MXFP4. So do towers and layers that
     cannot be quantised, and a warning names them. If any weight is not finite, the call raises and the model
-    is unchanged. Without calibration, a layer that a small adapter was merged into is rounded stochastically.
+    is unchanged. A small update to a dequantised weight, such as a merged adapter, is rounded stochastically.
 
     Args:
         model: any module, on any devices.
@@ -81,6 +81,7 @@ def quantize_model(
         job = Quantization(model, config)
         _check_unquantised(model, has_work=bool(job.selection.layers))
         job.run(job.selection.units, report=True)
+    small_updates.mark_qat(model, False)
     guard_other_savers(model)
     return model
 
@@ -103,6 +104,7 @@ class Quantization:
         self._modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
         self._vocabulary = {name for unit in self.selection.vocabulary for name in unit}
         self._is_servable = any(map(is_from_transformers, self._modules.values()))
+        self._is_qat = small_updates.is_marked_qat(model)
         # The NVFP4 weights of each fused set that an earlier call began.
         self._earlier: dict[object, list[Any]] = {}
         for name, layer in self._modules.items():
@@ -119,7 +121,7 @@ class Quantization:
         return [self._modules[name] for name in unit]
 
     def recipe_of(self, unit: list[str]) -> Recipe:
-        return self._config._recipe_for(unit[0] in self._vocabulary)
+        return self._config._recipe_for(unit[0] in self._vocabulary, self._is_qat)
 
     def run(self, units: list[list[str]], workspace: Workspace | None = None, report: bool = False) -> None:
         """Quantises these of the selection's units, with the config's calibration if it has any."""
@@ -283,14 +285,12 @@ def pack(unit: dict[Any, Target], calibration: Calibration | None, workspace: Wo
                 if result:
                     made = result.weights[index]
                 else:
-                    values, name = to_nk_order(layer, workspace.read(weight)), weight_names(layer)[index]
-                    made = small_updates.keep(layer, name, values, recipe.quantize(values, global_scale))
+                    made = recipe.quantize(to_nk_order(layer, workspace.read(weight)), global_scale)
                 packed[id(weight)] = torch.nn.Parameter(made.to(home), False)
             scale = result.input_scales[index] if result else None
             scales.append(None if scale is None else scale.to(home, copy=True))
         # No checkpoint can hold NVFP4 activations without their scale.
         lacks_scale = calibration is not None and recipe.activations == "nvfp4" and scales[0] is None
-        vars(layer).pop(small_updates.MARK, None)
         adopter(layer)(
             [packed[id(each)] for each in weights], None if lacks_scale else recipe.activations, scales
         )

@@ -16,12 +16,15 @@ from fp4kit import dispatch, reference
 from fp4kit.core import checks
 from fp4kit.core.activations import ACTIVATIONS, AUTO, ActQuant
 from fp4kit.core.formats import FP8, WEIGHT_FORMATS, Format, format_named
+from fp4kit.models import small_updates
 from fp4kit.ops.quantize import quantize
 from fp4kit.tensor import QuantizedTensor
 
 # The value of `load_model`'s `activations` that uses whatever the checkpoint states for each layer.
 AS_STORED = "checkpoint"
 MAX_BITS = 16
+# The share of stochastic rounding's error that GPTQ makes up for. From a half, it would undo the rounding.
+NOISE_LEFT_TO_GPTQ = 1 / 3
 
 
 def with_fp8_weights(activations: str | None) -> str | None:
@@ -35,6 +38,8 @@ class Recipe:
     scale_rule: str
     rotation: int | None
     activations: str | None
+    # Whether to round even a small update to nearest, as quantisation-aware training does.
+    is_qat: bool = False
 
     def __post_init__(self) -> None:
         checks.scale_rule(self.scale_rule, format_named(self.format, known=WEIGHT_FORMATS))
@@ -59,10 +64,6 @@ class Recipe:
         """Returns the recipe of a layer that gets FP8 in place of this one."""
         return Recipe(FP8.name, "search", None, with_fp8_weights(self.activations))
 
-    def shared_scale(self, weights: Iterable[Tensor]) -> float:
-        """Returns the global scale that the weights would get as one matrix, reading one at a time."""
-        return self.scale_for(max(map(self.amax, weights)))
-
     def amax(self, weight: Tensor) -> float:
         return 0.0 if weight.is_meta else dispatch.amax(weight, self.rotation)
 
@@ -72,6 +73,20 @@ class Recipe:
         ).item()
 
     def quantize(self, weight: Tensor, global_scale: float | None) -> QuantizedTensor:
+        nearest = self._to_nearest(weight, global_scale)
+        return nearest if self.is_qat else small_updates.keep(weight, nearest)
+
+    def gptq_start(self, weight: Tensor, global_scale: float | None) -> Tensor:
+        """Returns the rotated fp32 values for GPTQ to round, with any small update already rounded in.
+
+        GPTQ would keep only as much of such an update as the calibration data brings out.
+        """
+        values, nearest = weight.float(), self._to_nearest(weight, global_scale)
+        if not self.is_qat and (kept := small_updates.keep(weight, nearest)) is not nearest:
+            values = kept.dequantize(torch.float32).lerp_(values, NOISE_LEFT_TO_GPTQ)
+        return reference.rotate(values, self.rotation)
+
+    def _to_nearest(self, weight: Tensor, global_scale: float | None) -> QuantizedTensor:
         return quantize(
             weight, self.format, scale_rule=self.scale_rule, global_scale=global_scale, rotation=self.rotation
         )
@@ -135,8 +150,8 @@ class FP4Config:
         )
         self.embeddings, self.skip, self.towers = embeddings, globs, towers
 
-    def _recipe_for(self, is_vocabulary: bool) -> Recipe:
-        return (is_vocabulary and self._embedding_recipe) or self._recipe
+    def _recipe_for(self, is_vocabulary: bool, is_qat: bool = False) -> Recipe:
+        return (is_vocabulary and self._embedding_recipe) or dataclasses.replace(self._recipe, is_qat=is_qat)
 
     @property
     def quant_method(self) -> str:
@@ -146,7 +161,8 @@ class FP4Config:
     def to_dict(self) -> dict[str, Any]:
         """Returns the arguments, except for the calibration data and the tokenizer."""
         extras = {key: value for key in ("bits", "embeddings") if (value := getattr(self, key)) is not None}
-        return {**dataclasses.asdict(self._recipe), **extras, "skip": list(self.skip), "towers": self.towers}
+        recipe = {key: value for key, value in vars(self._recipe).items() if key != "is_qat"}
+        return {**recipe, **extras, "skip": list(self.skip), "towers": self.towers}
 
     def __deepcopy__(self, memo: object) -> FP4Config:
         # transformers copies its arguments, and the calibration data may be a generator.

@@ -128,7 +128,7 @@ class Block:
         (recipe,) = {each.recipe for each in targets.values()}
         dense = [to_nk_order(layer, self._original[self._names[layer]["weight"]]) for layer in targets]
         heights, global_scales = list(map(len, dense)), [each.global_scale for each in targets.values()]
-        weight = reference.rotate(torch.cat(dense).float(), recipe.rotation)
+        weight = torch.cat(list(map(recipe.gptq_start, dense, global_scales)))
         per_row = torch.cat(
             [weight.new_full((n,), each or 1.0) for each, n in zip(global_scales, heights, strict=True)]
         )

@@ -77,8 +77,8 @@ class _StackQuantizer:
 
 
 def _by_gptq(weight: Tensor, hessian: Hessian, recipe: Recipe) -> QuantizedTensor:
-    scale = recipe.shared_scale([weight]) if recipe.has_global_scale else None
-    values = reference.rotate(weight.float(), recipe.rotation)
+    scale = recipe.scale_for(recipe.amax(weight)) if recipe.has_global_scale else None
+    values = recipe.gptq_start(weight, scale)
     problem = hessian.finish(values, NOISE_TOKENS)
     per_row = values.new_full((len(values),), scale or 1.0)
     parts = gptq.quantize(values, *problem, recipe.spec, recipe.scale_rule, per_row)

@@ -48,7 +48,7 @@ def with_stacks(
         if is_chosen := early and name in early.modules:
             experts.members = {key: entry.expanded() for key, entry in experts.members.items()}
         if early and is_chosen and early.recipe:
-            _quantise(experts, has_gate, early.recipe, checkpoint.dtype, early.device)
+            _quantise(experts, module, early.recipe, checkpoint.dtype, early.device)
         # transformers would stack most dense experts itself, but calibration must read them again.
         if (
             is_chosen
@@ -78,9 +78,10 @@ def with_stacks(
 
 
 def _quantise(
-    experts: SeparateExperts, has_gate: bool, recipe: Recipe, dtype: torch.dtype, device: torch.device
+    experts: SeparateExperts, module: Any, recipe: Recipe, dtype: torch.dtype, device: torch.device
 ) -> None:
     """Replaces the members by FP4 ones, with the values that they would get as part of a stack."""
+    axis = int(stacks.is_interleaved(module))
 
     @functools.lru_cache(1)
     def quantised(matrix: tuple[Entry, ...]) -> dict[str, Tensor]:
@@ -88,14 +89,21 @@ def _quantise(
         for entry, weight in weights.items():
             if cause := checks.why_not_finite(weight):
                 raise entry.error(cause)
-        scale = recipe.shared_scale(weights.values()) if recipe.has_global_scale else None
-        return {entry.name: recipe.quantize(weight, scale).cpu() for entry, weight in weights.items()}
+        joined = torch.stack(list(weights.values()), axis)
+        whole: Any = recipe.quantize(joined.flatten(0, 1), None).cpu()
+        parts = (each.unflatten(0, joined.shape[:2]).unbind(axis) for each in (whole.codes, whole.scales))
+        return {
+            entry.name: whole._like(codes, scales, whole.global_scale)
+            for entry, codes, scales in zip(matrix, *parts, strict=True)
+        }
 
     def read(matrix: tuple[Entry, ...], name: str) -> Tensor:
         return quantised(matrix).pop(name)
 
     scheme = Scheme(recipe.format, input_rotation=recipe.rotation)
-    matrix_of = {entry.name: tuple(matrix) for matrix in experts.matrices(has_gate) for entry in matrix}
+    matrix_of = {
+        entry.name: tuple(matrix) for matrix in experts.matrices(stacks.has_gate(module)) for entry in matrix
+    }
     for key, entry in experts.members.items():
         if matrix := matrix_of.get(entry.name):
             reader = functools.partial(read, matrix, entry.name)

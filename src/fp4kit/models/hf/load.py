@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
 from fp4kit.checkpoints.weights import dense
+from fp4kit.models import small_updates
 from fp4kit.models.hf import architecture, logs, rows
 from fp4kit.models.hf.experts import ToQuantise, with_stacks
 from fp4kit.models.hf.origin import remember_source
@@ -139,7 +140,8 @@ def _to_quantise(
 ) -> ToQuantise | None:
     if config is None:
         return None
-    recipe = config._recipe if config.calibration is None else None
+    is_qat = small_updates.is_marked_qat(skeleton)
+    recipe = config._recipe_for(False, is_qat) if config.calibration is None else None
     return ToQuantise(
         set(select(skeleton, config).layers), recipe, spill.device if spill else _first_gpu(device_map)
     )

@@ -27,9 +27,8 @@ from peft.utils import other
 from torch import Tensor
 
 from fp4kit import nn
-from fp4kit.models import dequantize, small_updates
+from fp4kit.models import dequantize
 from fp4kit.models.dequantize import PackedState, dense_form, dense_weight
-from fp4kit.models.layers import to_nk_order
 from fp4kit.models.linears import is_conv1d
 from fp4kit.models.training import lora_layer
 from fp4kit.models.training.wrapping import wrap
@@ -126,15 +125,7 @@ def _set_transposed(tuner: Any, is_dense: bool) -> None:
 
 def _unload(stock: Stock, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     dequantize.forget_decoders(tuner)
-    layers = [each for each in tuner.modules() if hasattr(each, "merged_adapters")]
     model = stock(tuner, *args, **kwargs)
-    merged = {
-        each.get_base_layer(): each._fp4kit_merge.state for each in layers if "_fp4kit_merge" in vars(each)
-    }
-    for base, state in merged.items():
-        for name, packed in state.weights.items():
-            if not (weight := getattr(base, name).detach()).is_meta:
-                small_updates.mark(base, name, to_nk_order(base, weight), packed)
     # No checkpoint could hold what PiSSA leaves of a packed layer.
     for layer in filter(dequantize.has_low_rank, model.modules()):
         dequantize.expand(layer)

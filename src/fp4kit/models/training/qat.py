@@ -55,11 +55,10 @@ def prepare_qat(
     for unit in selection.units:
         layers = tuple(dict.fromkeys(modules[name] for name in unit))
         for layer in layers:
-            # Training rounds to nearest, and so must the export.
-            vars(layer).pop(small_updates.MARK, None)
             own: type = type(layer)
-            layer._qat = Rounding(config._recipe, layers, is_servable, own)
+            layer._qat = Rounding(config._recipe_for(False, is_qat=True), layers, is_servable, own)
             change_class(layer, _training_class(own))
+    small_updates.mark_qat(model, True)
     return model
 
 
@@ -91,6 +90,7 @@ def convert_qat(model: Model) -> Model:
     for layer in targets:
         change_class(layer, vars(layer).pop("_qat").dense_class)
     quantize.pack(targets, None, Workspace())
+    small_updates.mark_qat(model, False)
     quantize.guard_other_savers(model)
     return model
 
