@@ -54,9 +54,12 @@ def test_a_small_update_is_kept(device, monkeypatch, recipe, dtype):
     monkeypatch.setattr(small_updates, "BAND_ELEMENTS", 10_000)
     weight, state = updated(base := dequantised(recipe, device, dtype), 0.006), torch.get_rng_state()
     nearest, kept = rounded(weight, recipe)
-    assert share_kept(nearest, weight, base) < 0.6
+    by_nearest = share_kept(nearest, weight, base)
+    assert by_nearest < 0.6
+    # If a block's amax slips under 4, "floor" halves the scale and clips it to 3, however it is rounded.
+    by_rule = by_nearest if recipe.get("scale_rule") == "floor" else 0
     # Up to a sixth of the values have the largest code, and are clipped.
-    assert 0.8 < share_kept(kept, weight, base) < 1.15
+    assert 0.8 < share_kept(kept, weight, base) - by_rule < 1.15
     assert (kept - weight).norm() < 0.1 * weight.float().norm()
     assert_same(rounded(weight.T.contiguous().T, recipe)[1], kept)
     assert torch.equal(torch.get_rng_state(), state)
