@@ -11,7 +11,7 @@ test: .venv/.has-test
 
 # vLLM pins torch and Numba, so it gets an environment of its own. The CPU kernels are tested on that Numba too.
 test-vllm: .venv-vllm/.has-test-vllm
-	.venv-vllm/bin/pytest -n auto --maxprocesses 4 tests/vllm tests/kernels/test_simd.py tests/kernels/test_decoding.py $(ARGS)
+	.venv-vllm/bin/pytest -n auto --maxprocesses 4 --dist loadgroup tests/vllm tests/kernels/test_simd.py tests/kernels/test_decoding.py $(ARGS)
 
 lint: .venv/.has-lint
 	$(BIN)/ruff check .
