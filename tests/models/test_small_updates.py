@@ -86,9 +86,18 @@ def test_rows_and_experts_without_an_update_keep_their_codes(device, recipe, dty
     assert_same(rounded(weight[1], recipe)[1], kept[1])
 
 
-@pytest.mark.parametrize("factor", [1, 1.04])
+@each_recipe
+@each_dtype
+@pytest.mark.parametrize("size", [0.01, 0.03, 0.08])
+def test_rescaled_rows_are_kept(device, recipe, dtype, size):
+    base = dequantised(recipe, device, dtype, (512, 320))
+    weight = (base * (1 + size * torch.randn(512, 1).to(device))).to(dtype)
+    assert share_kept(rounded(weight, recipe)[1], weight, base) > 0.6
+
+
+@pytest.mark.parametrize("factor", [1, 1.01, 1.04, 1.2, 1.45])
 def test_another_global_scale_is_no_update(factor):
-    packed = fp4kit.quantize(torch.randn(SHAPE).bfloat16())
+    packed = fp4kit.quantize((torch.randn(SHAPE) * (1 + torch.rand(SHAPE[0], 1))).bfloat16())
     weight = packed.dequantize().float()
     assert_same(*rounded(weight, {"format": "nvfp4"}, global_scale=packed.global_scale * factor))
 

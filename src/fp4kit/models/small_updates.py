@@ -31,6 +31,11 @@ DIFFERING_SHARE = 1 / 6
 NEAR_GRID = {"nvfp4": 0.7, "mxfp4": 0.85, "fp8": 0.85}
 # A sample of n values must be under that by this over sqrt(n), which is four standard errors.
 CHANCE = 4
+# A block is E2M1 values under some scale if it fits them to within two bf16 roundings of the largest, and has
+# more different values than the 7 of a 3-bit integer.
+FIT_ERROR, FIT_VALUES = 0.05, 8
+# Rows have been rescaled if their factors vary this many times more than by chance, and more than by bf16.
+ROW_VARIANCE_RATIO, BF16_VARIANCE = 4, 2.0**-18
 # The key in a transformers config that says that its weights were trained by `prepare_qat`.
 QAT_KEY = "fp4kit_qat"
 
@@ -69,14 +74,19 @@ def _rows_to_keep(
     noise = 0.0 if rotation is None else max(2 * torch.finfo(weight.dtype).eps, 1e-5)
     bands = _bands(*(each.flatten(0, 1) for each in sample))
     measures = (_measure(_scaled(format, rotation, *band), format, noise) for band in bands)
-    is_updated, errors = (torch.cat(each).view(weight.shape[:2]) for each in zip(*measures, strict=True))
+    is_updated, errors, factors = (
+        torch.cat(each).unflatten(0, weight.shape[:2]) for each in zip(*measures, strict=True)
+    )
+    is_updated |= _has_rescaled_rows(factors)[:, None]
     count = is_updated.sum(1, keepdim=True)
     error = (errors * is_updated).sum(1, keepdim=True) / count
     return is_updated & (error < NEAR_GRID[format.name] - CHANCE / (count * columns).sqrt())
 
 
-def _measure(blocks: Tensor, format: Format, noise: float) -> tuple[Tensor, Tensor]:
-    """Returns whether each row has been updated, and its squared rounding error over an even spread's."""
+def _measure(blocks: Tensor, format: Format, noise: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns whether each row has been updated, its squared rounding error over an even spread's, and the
+    factor by which each block is off its E2M1 values. That is NaN for a block that is no multiple of them.
+    """
     values = blocks.sort().values
     positions = _positions(values, format)
     nearest = positions.round()
@@ -84,7 +94,26 @@ def _measure(blocks: Tensor, format: Format, noise: float) -> tuple[Tensor, Tens
     errors = torch.where(nearest == 0, 1.0, 12 * (positions - nearest).square())
     pairs = nearest.copysign(values).diff() == 0
     differing = pairs & (values.diff() > noise)
-    return differing.sum((1, 2)) > DIFFERING_SHARE * pairs.sum((1, 2)), errors.mean((1, 2))
+    is_updated = differing.sum((1, 2)) > DIFFERING_SHARE * pairs.sum((1, 2))
+
+    elements = formats.round_to_e2m1(magnitudes := values.abs())
+    factors = (magnitudes * elements).sum(-1) / elements.square().sum(-1)
+    misfits = (magnitudes - factors[..., None] * elements).abs().amax(-1)
+    fits = (misfits < FIT_ERROR) & ((~pairs).sum(-1) + 1 >= FIT_VALUES)
+    return is_updated, errors.mean((1, 2)), factors.where(fits, torch.nan)
+
+
+def _has_rescaled_rows(factors: Tensor) -> Tensor:
+    """Marks the matrices [E] whose rows have only been rescaled, as by IA³, from factors [E, N, blocks].
+
+    Equal codes then still have equal values. Another global scale also moves blocks off the grid, but not row
+    by row, so this is an analysis of variance. FP8 has one block in a row, whose scale takes any factor.
+    """
+    counts, means = factors.isfinite().sum(2), factors.nanmean(2)
+    within = (factors - means[..., None]).square().nansum((1, 2)) / (counts - 1).clamp(min=0).sum(1)
+    between = (counts * (means - means.nanmean(1, keepdim=True)).square()).nanmean(1)
+    is_e2m1 = 3 * counts.sum(1) > factors[0].numel()
+    return is_e2m1 & (between > ROW_VARIANCE_RATIO * within + BF16_VARIANCE)
 
 
 def _bands(*matrices: Tensor) -> Iterator[tuple[Tensor, ...]]:
