@@ -9,9 +9,13 @@ from safetensors.torch import load_file
 import fp4kit
 from tests import public, releases
 
-each_release = pytest.mark.parametrize(
-    "folder", sorted(releases.FOLDER.iterdir()), ids=lambda path: path.name
-)
+
+def each_stored(pattern):
+    paths = sorted(releases.FOLDER.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize(
+        "path", paths, ids=lambda path: path.relative_to(releases.FOLDER).as_posix()
+    )
 
 
 def test_what_is_public_is_what_was_meant():
@@ -32,22 +36,21 @@ def assert_answers(folder, found):
         torch.testing.assert_close(answer, answers[name], rtol=1e-4, atol=1e-4)
 
 
-@each_release
-@pytest.mark.parametrize(("name", "weights_only"), [("tensors.pt", True), ("objects.pt", False)])
-def test_pickles_open(folder, name, weights_only):
-    things = torch.load(folder / name, weights_only=weights_only)
-    assert_answers(folder, {key: releases.answer_of(each) for key, each in things.items()})
+@each_stored("*.pt")
+def test_pickles_open(path):
+    things = torch.load(path, weights_only=path.name == "tensors.pt")
+    assert_answers(path.parent, {key: releases.answer_of(each) for key, each in things.items()})
 
 
-@each_release
-def test_state_dicts_load(folder):
+@each_stored("state*.safetensors")
+def test_state_dicts_load(path):
     torch.manual_seed(1)
-    modules = torch.nn.ModuleDict(releases.layers())
-    modules.load_state_dict(load_file(folder / "state.safetensors"))
-    assert_answers(folder, {key: releases.answer_of(each) for key, each in modules.items()})
+    state, layers = load_file(path), releases.layers()
+    modules = torch.nn.ModuleDict({name: layers[name] for name in {key.partition(".")[0] for key in state}})
+    modules.load_state_dict(state)
+    assert_answers(path.parent, {key: releases.answer_of(each) for key, each in modules.items()})
 
 
-@each_release
-@pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt", "gpt-oss"])
-def test_checkpoints_load(folder, dialect):
-    assert_answers(folder, {dialect: releases.logits_of(folder / dialect)})
+@each_stored("*/config.json")
+def test_checkpoints_load(path):
+    assert_answers(path.parents[1], {path.parent.name: releases.logits_of(path.parent)})

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import fp4kit
 from fp4kit import CheckpointError, FP4Tensor
-from fp4kit.models import stacks
 from fp4kit.models.evaluation import evaluate
+from fp4kit.models.layers import stacks
 from fp4kit.nn import Experts
 from tests import tiny
 from tests.drafts import CT, MO, golden_answers, golden_folder

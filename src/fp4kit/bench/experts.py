@@ -114,15 +114,11 @@ def measure(
         return torch.randn(shape, generator=generator, device=device, dtype=options.dtype)
 
     dense = [normal(experts, n, k).mul_(k**-0.5) for n, k in ((2 * inner, hidden), (hidden, inner))]
-    stacks, inputs = (
-        [quantize(weight, format) for weight in dense],
-        [normal(tokens * top_k, k) for k in (hidden, inner)],
-    )
-    states, shares, choices = (
-        normal(tokens, hidden),
-        normal(tokens, top_k).softmax(-1),
-        routings(layer, tokens, device),
-    )
+    stacks = [quantize(weight, format) for weight in dense]
+    inputs = [normal(tokens * top_k, k) for k in (hidden, inner)]
+    states = normal(tokens, hidden)
+    shares = normal(tokens, top_k).softmax(-1)
+    choices = routings(layer, tokens, device)
     all_offsets = [route(states[:, :1], chosen, experts).offsets for chosen in choices]
 
     contenders: dict[str, list[GroupedGemm]] = {

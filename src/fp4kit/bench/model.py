@@ -88,13 +88,13 @@ def subject(source: str | None, device: torch.device) -> Subject:
     """Returns a checkpoint's architecture, without reading its weights, or else the suite's default."""
     import transformers
 
-    from fp4kit.models.hf import architecture, chat
+    from fp4kit.models.hf import architecture, prompts
 
     if source == "gpt-oss-20b" and not os.path.exists(source):
         return Subject(source, transformers.GptOssForCausalLM, transformers.GptOssConfig(**GPT_OSS_20B))
     if source is not None:
         skeleton = architecture.skeleton(open_checkpoint(source, headers_only=True), False)
-        chat.check_takes_text(skeleton)
+        prompts.check_takes_text(skeleton)
         if skeleton.config.is_encoder_decoder:
             raise ValueError(f"--model must be a decoder alone, and {source} has an encoder")
         return Subject(source, type(skeleton), skeleton.config)
@@ -190,10 +190,8 @@ def measure(
     )
     # The dense model is built last, since each of the others starts out just as large.
     models = [_built(subject, kind, options) for kind in reversed(kinds)][::-1]
-    graphed, eager = (
-        [functools.partial(generate, models[0]), *(each.generate for each in models[1:])],
-        [functools.partial(each.generate, disable_compile=True) for each in models],
-    )
+    graphed = [functools.partial(generate, models[0]), *(each.generate for each in models[1:])]
+    eager = [functools.partial(each.generate, disable_compile=True) for each in models]
     advance()
 
     def rates(runs: Sequence[Callable[..., Tensor]], batch: int, count: int) -> list[float]:

@@ -108,10 +108,8 @@ class SeparateExperts:
 
         def member(index: int, role: int) -> Entry:
             if (entry := self.members.get((index, role, part))) is None:
-                found_part, name = (
-                    next(iter(self.members.values())),
-                    f"{self.layer}.{index}.{self.names[role]}.{part}",
-                )
+                found_part = next(iter(self.members.values()))
+                name = f"{self.layer}.{index}.{self.names[role]}.{part}"
                 raise CheckpointError(f"is missing, though {found_part.name} is there", found_part.file, name)
             return entry
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fp4kit._version import __version__
-from fp4kit.cli import bench, chat, checkpoint, eval, generate, info, tune
+from fp4kit.cli import bench, chat, checkpoint, eval, generate, info, quantize, tune
 from fp4kit.cli.common import Command, Group
 
 app = typer.Typer(
@@ -20,9 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _add = functools.partial(app.command, cls=Command)
-_add(short_help="Quantise a model into a new checkpoint.", epilog=checkpoint.QUANTIZE_EXAMPLES)(
-    checkpoint.quantize
-)
+_add(short_help="Quantise a model into a new checkpoint.", epilog=quantize.EXAMPLES)(quantize.quantize)
 _add(short_help="Answer a prompt.", epilog=generate.EXAMPLES)(generate.generate)
 _add(short_help="Hold a conversation.", epilog=chat.EXAMPLES)(chat.chat)
 _add(short_help="Measure what a quantised model has lost.", epilog=eval.EXAMPLES)(eval.eval)

@@ -34,7 +34,7 @@ def chat(
     """Hold a conversation, with one message on each line. Only what is new in a turn is computed."""
     opened = generate.OpenedModel(model, temperature, activations, dtype, device, revision, trust_remote_code)
 
-    from fp4kit.models.hf.dialogue import Dialogue
+    from fp4kit.models.hf.chat import Dialogue
 
     dialogue = Dialogue(opened.tokenizer, opened.skeleton, system, max_new_tokens)
     loaded = opened.load(seed)

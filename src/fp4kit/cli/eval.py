@@ -21,6 +21,7 @@ from fp4kit.core.environment import describe, find_device, require_transformers
 from fp4kit.models import texts
 from fp4kit.models.evaluation import Report, evaluate
 from fp4kit.models.recipe import check_activations
+from fp4kit.models.structure import vocabulary_size
 from fp4kit.nn.state import FP4Module
 
 EXAMPLES = """\b
@@ -70,15 +71,15 @@ def eval(
     quantised = open_checkpoint(model, revision, dtype=chosen)
     original = open_checkpoint(reference, dtype=quantised.dtype)
 
-    from fp4kit.models.hf import architecture, chat
+    from fp4kit.models.hf import architecture, prompts
     from fp4kit.models.hf.load import load_checkpoint, without_progress_bars
 
     skeleton, other = (architecture.skeleton(each, trust_remote_code) for each in (quantised, original))
     _check_comparable(skeleton, other)
-    holder = original if chat.has_tokenizer(original) else quantised
-    tokenizer = chat.load_tokenizer(holder, other.config, trust_remote_code)
+    holder = original if prompts.has_tokenizer(original) else quantised
+    tokenizer = prompts.load_tokenizer(holder, other.config, trust_remote_code)
     windows = texts.read_windows(data, tokenizer, tokens, texts.window_for(skeleton, window), field)
-    chat.check_token_id(max(map(max, windows)), skeleton)
+    prompts.check_token_id(max(map(max, windows)), skeleton)
     if all(len(each) < 2 for each in windows):
         raise ValueError(f"{text} has no text of more than one token, so there is nothing to predict")
 
@@ -125,7 +126,7 @@ def _check_comparable(model: Any, reference: Any) -> None:
             raise ValueError(
                 f"eval takes models that predict the next token of a text, got {type(each).__name__}"
             )
-    own, other = (each.get_input_embeddings().weight.shape[0] for each in (model, reference))
+    own, other = map(vocabulary_size, (model, reference))
     if own != other:
         raise ValueError(f"the model knows {own} tokens and the reference {other}, so it is not its original")
 

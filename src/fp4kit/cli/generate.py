@@ -61,11 +61,11 @@ class OpenedModel:
             name, revision, dtype=None if dtype is None else options.dtype_named(dtype)
         )
 
-        from fp4kit.models.hf import architecture, chat
+        from fp4kit.models.hf import architecture, prompts
 
         self.skeleton = architecture.skeleton(checkpoint, trust_remote_code)
-        self.tokenizer = chat.load_tokenizer(checkpoint, self.skeleton.config, trust_remote_code)
-        chat.check_special_tokens(checkpoint)
+        self.tokenizer = prompts.load_tokenizer(checkpoint, self.skeleton.config, trust_remote_code)
+        prompts.check_special_tokens(checkpoint)
         self._checkpoint, self._arguments = checkpoint, (name, self.device, activations, trust_remote_code)
 
     def load(self, seed: int | None) -> Any:
@@ -97,13 +97,13 @@ def generate(
     prompt = _prompt(prompt)
     opened = OpenedModel(model, temperature, activations, dtype, device, revision, trust_remote_code)
 
-    from fp4kit.models.hf import chat
+    from fp4kit.models.hf import prompts, replies
 
-    chat.check_length(opened.tokenizer, prompt, opened.skeleton)
-    tokens = chat.encode(opened.tokenizer, prompt, system, not raw)
-    limit = chat.max_new_tokens(tokens, opened.skeleton, max_new_tokens)
+    prompts.check_length(opened.tokenizer, prompt, opened.skeleton)
+    tokens = prompts.encode(opened.tokenizer, prompt, system, not raw)
+    limit = prompts.max_new_tokens(tokens, opened.skeleton, max_new_tokens)
     printer = (lambda text: None) if as_json else show
-    reply = chat.answer(opened.load(seed), opened.tokenizer, tokens, limit, temperature, printer)
+    reply = replies.answer(opened.load(seed), opened.tokenizer, tokens, limit, temperature, printer)
 
     name = describe(opened.device)["device"]
     if as_json:

@@ -28,6 +28,11 @@ def dense_tensor(value: object, name: str) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
 
 
+def module(model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+
+
 def float_dtype(dtype: object, name: str) -> None:
     if dtype not in DTYPES:
         raise TypeError(f"{name} must be torch.bfloat16, torch.float16 or torch.float32, got {dtype!r}")

@@ -276,10 +276,8 @@ class Backend(ABC):
         out, clipped = x.new_empty(shape), x.new_empty((*shape[:-1], shape[-1] // 8), dtype=torch.uint8)
         if x.numel():
             matrices, n, k = as_matrices(shape)
-            scales, outputs = (
-                row_scales(global_scale, shape),
-                (out.view(matrices, n, k), clipped.view(matrices, n, k // 8)),
-            )
+            scales = row_scales(global_scale, shape)
+            outputs = (out.view(matrices, n, k), clipped.view(matrices, n, k // 8))
             with self.current():
                 self._converters.fake_quantize(
                     x.reshape(matrices, n, k), format, rule, scales, rotation, *outputs

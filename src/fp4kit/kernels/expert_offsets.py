@@ -60,10 +60,8 @@ def scan_experts(
     offsets: ExpertOffsets, experts: tl.tensor, before: Cumulative, BLOCK_M: tl.constexpr
 ) -> tl.tuple:
     """Returns where consecutive experts' rows and tiles start, where they end, and the new total."""
-    first_rows, end_rows = (
-        _clamped_ends(offsets, experts - 1, before.rows),
-        _clamped_ends(offsets, experts, before.rows),
-    )
+    first_rows = _clamped_ends(offsets, experts - 1, before.rows)
+    end_rows = _clamped_ends(offsets, experts, before.rows)
     tiles = (end_rows - first_rows + (BLOCK_M - 1)) // BLOCK_M
     end_tiles = before.tiles + tl.cumsum(tiles, 0)
     total = Cumulative(tl.max(end_rows, 0), before.tiles + tl.sum(tiles, 0))

@@ -251,10 +251,8 @@ def dot_fp4(
 ) -> tl.tensor:
     """Accumulates one W4A4 step into acc [n, m]."""
     if FORMAT.scale_type == "e4m3":
-        w_scales, x_scales = (
-            w_scales.to(tl.float8e4nv, bitcast=True),
-            x_scales.to(tl.float8e4nv, bitcast=True),
-        )
+        w_scales = w_scales.to(tl.float8e4nv, bitcast=True)
+        x_scales = x_scales.to(tl.float8e4nv, bitcast=True)
     return tl.dot_scaled(w, w_scales, "e2m1", x.T, x_scales, "e2m1", acc)
 
 

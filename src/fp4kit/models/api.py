@@ -81,10 +81,8 @@ def load(source: str | os.PathLike[str], allows_adapter: bool = False, **options
     checkpoint = open_checkpoint(
         source, dtype=dtype, tensors_only=allows_adapter, without_fp4=config is not None, **where
     )
-    device_map, trust_remote_code = (
-        options.pop("device_map", None),
-        bool(options.pop("trust_remote_code", False)),
-    )
+    device_map = options.pop("device_map", None)
+    trust_remote_code = bool(options.pop("trust_remote_code", False))
     return loader_for(checkpoint, "load_model")(
         checkpoint, os.fspath(source), device_map, activations, trust_remote_code, **options
     )

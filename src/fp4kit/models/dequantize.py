@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4kit import nn, reference
+from fp4kit.core import checks
 from fp4kit.models.decoding.survey import KEPT
 from fp4kit.models.layers import weight_names
 from fp4kit.models.sharding import is_sharded
+from fp4kit.models.structure import Model
+from fp4kit.nn import low_rank
 from fp4kit.nn.dense_experts import DenseExperts
 from fp4kit.nn.embedding import Embedding
 from fp4kit.nn.low_rank import LowRank
@@ -20,7 +23,6 @@ from fp4kit.nn.offload import offloaded_tensors
 from fp4kit.nn.state import FP4Module, change_class
 from fp4kit.tensor import FP8Tensor, QuantizedTensor
 
-Model = TypeVar("Model", bound=torch.nn.Module)
 # What only a packed layer has, beside its weights and their input scales.
 _PACKED_ATTRIBUTES = (
     "activations",
@@ -41,8 +43,7 @@ def dequantize_model(model: Model) -> Model:
     The weights get the values that the packed layers multiplied by, and tied weights stay tied. They are
     trainable, unless the rest of the model is frozen or it has PEFT adapters.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checks.module(model)
     if is_sharded(model):
         raise ValueError(
             "the model is sharded, and this rank holds only a slice; dequantise it before shard_model"
@@ -89,35 +90,6 @@ def _is_ours(value: object) -> bool:
     return getattr(value, "__module__", "").startswith("fp4kit.")
 
 
-# --- A frozen low-rank term, as PiSSA leaves on a Linear
-
-
-def add_low_rank(layer: Any, term: LowRank) -> None:
-    """Adds `term` to a packed Linear's weight for good. Rounding the sum to 4 bits would double the error."""
-    if (held := _low_rank_of(layer)) is None:
-        layer.register_forward_hook(_with_low_rank)
-    else:
-        term = LowRank(torch.cat((held.down, term.down)), torch.cat((held.up, term.up), 1))
-    for name, factor in term._asdict().items():
-        layer.register_buffer(f"_low_rank_{name}", factor.detach().clone(), persistent=False)
-
-
-def has_low_rank(layer: torch.nn.Module) -> bool:
-    return "_low_rank_down" in layer._buffers
-
-
-def _low_rank_of(layer: Any) -> LowRank | None:
-    return LowRank(layer._low_rank_down, layer._low_rank_up) if has_low_rank(layer) else None
-
-
-def _with_low_rank(layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-    """Pickles name this function."""
-    return output + LowRank(layer._low_rank_down, layer._low_rank_up).linear(inputs[0]).to(output.dtype)
-
-
-# --- One layer
-
-
 def dense_form(layer: Any) -> tuple[type, bool]:
     """Returns a packed layer's dense class, and whether that holds its weights as [..., K, N]."""
     if (known := vars(layer).get("_dense_form")) is not None:
@@ -129,7 +101,7 @@ def dense_form(layer: Any) -> tuple[type, bool]:
 
 def dense_weight(layer: Any, name: str = "weight") -> Tensor:
     """Returns the [..., N, K] values that a packed layer multiplies by, with all that it does around them."""
-    weight, term = getattr(layer, name), _low_rank_of(layer)
+    weight, term = getattr(layer, name), low_rank.attached(layer)
     rotations = [getattr(layer, f"{side}_rotation", None) for side in ("input", "output")]
     if term is None and not any(rotations):
         return weight.dequantize()
@@ -149,7 +121,7 @@ class PackedState(NamedTuple):
     weights: dict[str, Any]
     input_scales: dict[str, Tensor | None]
     attributes: dict[str, Any]
-    low_rank: LowRank | None
+    term: LowRank | None
 
 
 def expand(layer: Any, tied: dict[int, Tensor] | None = None, is_trainable: bool = False) -> PackedState:
@@ -167,14 +139,13 @@ def expand(layer: Any, tied: dict[int, Tensor] | None = None, is_trainable: bool
     attributes = {key: vars(layer).pop(key) for key in _PACKED_ATTRIBUTES if key in vars(layer)}
     if kind is DenseExperts:
         layer._gate = attributes["_gating"]
-    state = PackedState(type(layer), weights, scales, attributes, _low_rank_of(layer))
+    state = PackedState(type(layer), weights, scales, attributes, low_rank.attached(layer))
     change_class(layer, kind)
     for name, weight in weights.items():
         setattr(layer, name, tied[id(weight)])
-    for name in (*scales, *["_low_rank_down", "_low_rank_up"] * has_low_rank(layer)):
+    for name in scales:
         delattr(layer, name)
-    for key in [key for key, hook in layer._forward_hooks.items() if hook is _with_low_rank]:
-        del layer._forward_hooks[key]
+    low_rank.detach(layer)
     return state
 
 
@@ -190,8 +161,8 @@ def restore(layer: Any, state: PackedState) -> None:
         layer.register_buffer(name, None)
         setattr(layer, name, None if scale is None else scale.to(dense.device))
     _rotate_bias(layer, getattr(layer, "output_rotation", None))
-    if state.low_rank is not None:
-        add_low_rank(layer, LowRank(*(each.to(dense.device) for each in state.low_rank)))
+    if state.term is not None:
+        low_rank.attach(layer, LowRank(*(each.to(dense.device) for each in state.term)))
 
 
 def _rotate_bias(layer: Any, size: int | None) -> None:

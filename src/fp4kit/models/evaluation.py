@@ -13,8 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import nn
-from fp4kit.models import linears, stacks
-from fp4kit.models.layers import to_nk_order, weight_names
+from fp4kit.models.layers import linears, stacks, to_nk_order, weight_names
 from fp4kit.models.structure import size_of
 
 # How many tokens' full distributions are held in fp32 at once.
@@ -122,12 +121,10 @@ def evaluate(
     by_layer: bool = True,
 ) -> Report:
     """Compares the models on right-padded batches. Perplexity covers the tokens after each row's first."""
-    layers, totals, tokens, predicted = (
-        _LayerComparison(model, reference),
-        torch.zeros(4, dtype=torch.float64),
-        0,
-        0,
-    )
+    layers = _LayerComparison(model, reference)
+    totals = torch.zeros(4, dtype=torch.float64)
+    tokens = 0
+    predicted = 0
     for batch in batches:
         inputs = {name: value.to(model.device) for name, value in batch.items()}
         real = inputs["attention_mask"].bool()

@@ -6,9 +6,6 @@ write a checkpoint. So the first FP4 layer to be built wraps their methods. Othe
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +15,10 @@ from fp4kit.checkpoints import aux_files, staging
 from fp4kit.checkpoints.write import SHARD_BYTES, Destination, parse_size
 from fp4kit.models.api import check_not_sharded, save
 from fp4kit.models.structure import are_equal
-from fp4kit.nn.state import FP4Module, local
+from fp4kit.models.wrapping import Stock, once_needed, wrap
+from fp4kit.nn.state import local
 from fp4kit.tensor import PackedTensor
 
-_MODEL_CLASSES = {
-    "transformers.modeling_utils": "PreTrainedModel",
-    "diffusers.models.modeling_utils": "ModelMixin",
-}
 # Arguments of `save_pretrained` that must have these values, or None.
 _FIXED = {
     "safe_serialization": True,
@@ -46,41 +40,22 @@ def register() -> None:
     register.install()
 
 
-def _wrap_methods() -> None:
-    for module, name in _MODEL_CLASSES.items():
-        kind = getattr(sys.modules.get(module), name, None)
-        if kind is not None and not hasattr(kind.save_pretrained, "_knows_fp4"):
-            kind.save_pretrained = _saving_fp4(kind.save_pretrained)
-            kind.get_memory_footprint = _counting_fp4(kind.get_memory_footprint)
-
-
 def _packed_weights(model: torch.nn.Module) -> list[PackedTensor]:
     return [weight for weight in map(local, model.parameters()) if isinstance(weight, PackedTensor)]
 
 
-def _counting_fp4(stock: Callable[..., int]) -> Callable[..., int]:
-    @functools.wraps(stock)
-    def get_memory_footprint(model: Any, *args: Any, **kwargs: Any) -> int:
-        saved = sum(each.numel() * each.element_size() - each.nbytes for each in _packed_weights(model))
-        return stock(model, *args, **kwargs) - saved
-
-    return get_memory_footprint
+def _get_memory_footprint(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> int:
+    saved = sum(each.numel() * each.element_size() - each.nbytes for each in _packed_weights(model))
+    return stock(model, *args, **kwargs) - saved
 
 
-def _saving_fp4(stock: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock)
-    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
-        # transformers saves only the adapter of such a model.
-        has_adapter = getattr(model, "_hf_peft_config_loaded", False) and hasattr(
-            model, "get_adapter_state_dict"
-        )
-        (stock if has_adapter or not _packed_weights(model) else _save_pretrained)(model, *args, **kwargs)
-
-    save_pretrained._knows_fp4 = True  # type: ignore[attr-defined]
-    return save_pretrained
+def _save_pretrained(stock: Stock, model: Any, *args: Any, **kwargs: Any) -> None:
+    # transformers saves only the adapter of such a model.
+    has_adapter = getattr(model, "_hf_peft_config_loaded", False) and hasattr(model, "get_adapter_state_dict")
+    (stock if has_adapter or not _packed_weights(model) else _save_packed)(model, *args, **kwargs)
 
 
-def _save_pretrained(
+def _save_packed(
     model: Any,
     save_directory: str | Path,
     is_main_process: bool = True,
@@ -117,4 +92,10 @@ def _users_tokenizer(path: Path) -> list[str]:
     return names if set(names) - staging.owned_files(folder) else []
 
 
-FP4Module._observers.append(_wrap_methods)
+def _wrap_methods(kind: type) -> None:
+    wrap(kind, "save_pretrained", _save_pretrained)
+    wrap(kind, "get_memory_footprint", _get_memory_footprint)
+
+
+once_needed("transformers.modeling_utils", lambda module: _wrap_methods(module.PreTrainedModel))
+once_needed("diffusers.models.modeling_utils", lambda module: _wrap_methods(module.ModelMixin))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -13,18 +13,17 @@ from torch import Tensor
 from fp4kit import nn
 from fp4kit.checkpoints import CheckpointError
 from fp4kit.core import checks
-from fp4kit.models import budget, fused_sets, small_updates
-from fp4kit.models.calibration import Calibration, Workspace, batches
+from fp4kit.models import small_updates
+from fp4kit.models.calibration import Calibration, Workspace, batches, budget
 from fp4kit.models.calibration.batches import Batch
 from fp4kit.models.dequantize import fp8_expanded
-from fp4kit.models.layers import adopter, has_one_matrix, to_nk_order, weight_names
+from fp4kit.models.layers import adopter, fused_sets, has_one_matrix, to_nk_order, weight_names
 from fp4kit.models.recipe import FP4Config, Recipe, Target
 from fp4kit.models.selection import by_reason, select
 from fp4kit.models.sharding import is_sharded
-from fp4kit.models.structure import is_from_diffusers, is_from_transformers
+from fp4kit.models.structure import Model, is_from_diffusers, is_from_transformers
 from fp4kit.nn.state import FP4Module
 
-Model = TypeVar("Model", bound=torch.nn.Module)
 # In a model that no engine serves, a layer whose amax is this many times below its set's keeps its own scale.
 MAX_SPREAD = 256
 
@@ -86,9 +85,8 @@ def quantize_model(
     return model
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+def check_model(model: torch.nn.Module) -> None:
+    checks.module(model)
     if is_sharded(model):
         raise ValueError("the model is sharded, so its slices would get different scales; quantise it first")
     if any(hasattr(type(each), "_is_qat") for each in model.modules()):
@@ -125,12 +123,10 @@ class Quantization:
 
     def run(self, units: list[list[str]], workspace: Workspace | None = None, report: bool = False) -> None:
         """Quantises these of the selection's units, with the config's calibration if it has any."""
-        model, config, is_in_memory, workspace = (
-            self._model,
-            self._config,
-            workspace is None,
-            workspace or Workspace(),
-        )
+        model = self._model
+        config = self._config
+        is_in_memory = workspace is None
+        workspace = workspace or Workspace()
         amaxes = [self._checked_amaxes(unit, workspace) for unit in units]
         if (
             config.calibration is not None

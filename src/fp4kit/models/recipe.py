@@ -143,11 +143,9 @@ class FP4Config:
             self._embedding_recipe = Recipe(
                 embeddings, scale_rule if scale_rule in rules else "search", None, None
             )
-        self.calibration, self.tokenizer, self.bits = (
-            calibration,
-            tokenizer,
-            None if bits is None else float(bits),
-        )
+        self.calibration = calibration
+        self.tokenizer = tokenizer
+        self.bits = None if bits is None else float(bits)
         self.embeddings, self.skip, self.towers = embeddings, globs, towers
 
     def _recipe_for(self, is_vocabulary: bool, is_qat: bool = False) -> Recipe:

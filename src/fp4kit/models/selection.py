@@ -17,11 +17,10 @@ from fp4kit.checkpoints.dialects import GptOss
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.checkpoints.readers import mixed_set_warning
 from fp4kit.core.formats import DTYPES
-from fp4kit.models import embeddings, fused_sets, linears, roles, stacks
-from fp4kit.models.layers import to_nk_order
+from fp4kit.models.layers import embeddings, fused_sets, linears, roles, stacks, to_nk_order
+from fp4kit.models.layers.weight_uses import direct_users
 from fp4kit.models.recipe import FP4Config, Recipe
 from fp4kit.models.structure import owner_of, ties_of, weight_of, without_peft_wrappers
-from fp4kit.models.weight_uses import direct_users
 from fp4kit.nn.state import FP4Module
 
 
@@ -84,24 +83,20 @@ def select(model: Module, config: FP4Config) -> Selection:
     recipe, modules = config._recipe, dict(model.named_modules(remove_duplicate=False))
     vocabulary = roles.vocabulary_of(model) if config.embeddings else set()
     skipped, unmatched_globs = _skipped(modules, config.skip)
-    by_design, in_towers = (
-        {
-            layer: why
-            for layer, why in _left_by_design(model, modules, recipe).items()
-            if layer not in vocabulary
-        },
-        set() if config.towers else roles.towers_of(model),
-    )
+    by_design = {
+        layer: why
+        for layer, why in _left_by_design(model, modules, recipe).items()
+        if layer not in vocabulary
+    }
+    in_towers = set() if config.towers else roles.towers_of(model)
     tied, users = ties_of(model), direct_users(modules)
     chosen: dict[str, None] = {}
     experts: list[str] = []
     refused: dict[str, str] = {}
     spared: dict[str, str] = {}
     for name, module in modules.items():
-        is_linear, own = (
-            linears.is_linear(module) or module in vocabulary,
-            config._recipe_for(module in vocabulary),
-        )
+        is_linear = linears.is_linear(module) or module in vocabulary
+        own = config._recipe_for(module in vocabulary)
         if isinstance(module, FP4Module) or not (is_linear or stacks.holds_experts(name, module)):
             continue
         if name in skipped or module in by_design:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
 from fp4kit import nn
 from fp4kit.checkpoints.errors import abbreviate
+from fp4kit.core import checks
+from fp4kit.models.structure import Model
 from fp4kit.nn import collectives, parallel, slicing
 from fp4kit.nn.embedding import Embedding
 from fp4kit.nn.experts import PresortedExperts
@@ -23,7 +25,6 @@ from fp4kit.nn.parallel import (
 )
 from fp4kit.nn.state import FP4Module
 
-Model = TypeVar("Model", bound=Module)
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 MLP = ("gate_proj", "up_proj", "down_proj")
 
@@ -53,8 +54,7 @@ def shard_model(model: Model, mesh: Any) -> Model:
         model: from `load_model` or `quantize_model`, the same on every rank, and best on the CPU.
         mesh: a `torch.distributed.DeviceMesh` of one dimension.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checks.module(model)
     ranks = parallel.share_in(mesh).ranks
     if is_sharded(model):
         raise ValueError("the model is already sharded")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from fp4kit.tensor import PackedTensor
+
+Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def is_from_transformers(model: object) -> bool:
@@ -20,6 +22,17 @@ def is_from_transformers(model: object) -> bool:
 def is_from_diffusers(model: object) -> bool:
     modeling = sys.modules.get("diffusers.models.modeling_utils")
     return modeling is not None and isinstance(model, modeling.ModelMixin)
+
+
+def context_length(model: Any) -> int | None:
+    """Returns the most positions that the model takes, if its config says."""
+    config = model.config.get_text_config() if is_from_transformers(model) else None
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    return positions if positions > 0 else None
+
+
+def vocabulary_size(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
 
 
 def tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:

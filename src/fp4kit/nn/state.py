@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from fp4kit.core import checks
+from fp4kit.core import checks, row_bytes
 from fp4kit.core.formats import FORMATS, FP8
 from fp4kit.nn import offload
 from fp4kit.ops import fsdp
@@ -192,8 +192,7 @@ def _from_whole(value: Tensor, held: Any) -> Tensor:
         return held
     if isinstance(value, QuantizedTensor):
         return value
-    codes, scales, *global_scale = fsdp.parts_in(value, held)
-    return held._like(codes, scales, fsdp.shared_scale(*global_scale) if global_scale else None)
+    return held._like(*row_bytes.whole_parts(*fsdp.parts_in(value, held)))
 
 
 def _unflatten(

@@ -30,8 +30,7 @@ def warm_up(
         top_k: the experts that each token is sent to. By default it is the `top_k` of each layer's router.
         dtype: the dtype of the layers' inputs. By default it is the weights'.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checks.module(model)
     _check_count(max_tokens, "max_tokens")
     if top_k is not None:
         _check_count(top_k, "top_k")

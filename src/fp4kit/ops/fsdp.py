@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import dispatch
+from fp4kit.core import row_bytes
 from fp4kit.core.layouts import PORTABLE
 from fp4kit.core.packed import Packed
 from fp4kit.tensor import FP4Tensor, FP8Tensor, PackedTensor, QuantizedTensor, unsupported_op
@@ -60,12 +61,12 @@ class RowShard(PackedTensor):
     ) -> tuple[QuantizedTensor, list[Tensor]] | None:
         """Refills `out`, or returns the whole weight and the parts that FSDP should free with the outputs."""
         own, whole = self._packed, self._whole
-        codes, scales, *global_scale = (each[: whole.rows] for each in outputs)
+        parts = [each[: whole.rows] for each in outputs]
         if out is not None and whole.is_scanned:
             shape = out._packed.shape
-            dispatch.repack_into(out._packed, Packed(own.format, PORTABLE, shape, codes, scales, None))
+            dispatch.repack_into(out._packed, Packed(own.format, PORTABLE, shape, parts[0], parts[1], None))
             return None
-        multiplier = shared_scale(*global_scale) if global_scale else None
+        codes, scales, multiplier = row_bytes.whole_parts(*parts)
         packed = dispatch.from_portable(codes, scales, own.format, multiplier, own.rotation)
         whole.is_scanned = True
         if out is not None:
@@ -82,42 +83,23 @@ def _shard(packed: Packed, dtype: torch.dtype, whole: Whole, size: Sequence[int]
     return shard
 
 
-def shared_scale(per_row: Tensor) -> Tensor:
-    """Returns a copy of a shard's global scales, as one number if they are a matrix's and all equal."""
-    is_shared = per_row.dim() == 2 and bool((per_row == per_row[0]).all())
-    return (per_row[0, 0] if is_shared else per_row).clone()
-
-
 # --- A shard as plain bytes, for a state dict
 
 
 def to_bytes(shard: RowShard) -> Tensor:
-    """Returns uint8 [rows, bytes]. A row holds its codes, scales, any global scales, rotation and version."""
-    parts = [each.flatten(1).view(torch.uint8) for each in shard._packed.tensors.values()]
-    tail = parts[0].new_tensor([shard._rotation or 0, VERSION])
-    return torch.cat([*parts, tail.expand(len(shard), -1)], 1)
+    """Returns the shard's `row_bytes`, with the rotation's size and the version at the end of each row."""
+    rows = row_bytes.join(shard._packed)
+    return torch.cat([rows, rows.new_tensor([shard._rotation or 0, VERSION]).expand(len(shard), -1)], 1)
 
 
 def parts_in(rows: Tensor, like: QuantizedTensor | RowShard) -> list[Tensor]:
     """Returns the portable parts in `to_bytes`' result, which must be of a tensor like `like`."""
-    format, (count, *inner, k) = like._packed.format, like.shape
-    codes, scales = format.row_widths(k)
-    scale_dtype = torch.float32 if format.is_fp8 else torch.uint8
-    sizes = [math.prod(inner) * codes, math.prod(inner) * scales * scale_dtype.itemsize]
-    spare = rows.shape[-1] - sum(sizes) - 2
-    if rows.shape[:-1] != (count,) or spare not in (
-        (4, 4 * math.prod(inner)) if format.has_global_scale else (0,)
-    ):
+    if rows.shape[:-1] != like.shape[:1]:
         raise ValueError(f"bytes of shape {list(rows.shape)} are not the rows of {like}")
-    *stored, tail = rows.split([*sizes, spare, 2], 1)
-    if (found := tail[:1].tolist()) not in ([], [wanted := [like._rotation or 0, VERSION]]):
+    parts = row_bytes.split(rows[:, :-2], like._packed.format, like.shape[1:])
+    if (found := rows[:1, -2:].tolist()) not in ([], [wanted := [like._rotation or 0, VERSION]]):
         raise ValueError(f"the layer needs a rotation and a version of {wanted}, got {found[0]}")
-    shapes = (*inner, codes), (*inner, scales), (*[spare // 4] * len(inner), 1)
-    return [
-        part.flatten().clone().view(dtype).view(count, *shape)
-        for part, dtype, shape in zip(stored, (torch.uint8, scale_dtype, torch.float32), shapes, strict=True)
-        if part.shape[1]
-    ]
+    return parts
 
 
 # --- The operations that FSDP uses
@@ -128,11 +110,7 @@ def _as_shard(weight: PackedTensor, operation: str, is_along_rows: bool) -> RowS
         raise unsupported_op(weight, operation)
     if isinstance(weight, RowShard):
         return weight
-    packed = replace(weight._portable(), row_exponents=None)
-    if (scale := packed.global_scale) is not None:
-        scale = scale.view((1,) * (weight.dim() - scale.dim()) + scale.shape)
-        packed.global_scale = scale.expand(len(weight), *scale.shape[1:]).contiguous()
-    return _shard(packed, weight.dtype, Whole(len(weight)))
+    return _shard(row_bytes.standing_alone(weight._portable()), weight.dtype, Whole(len(weight)))
 
 
 def _slice(

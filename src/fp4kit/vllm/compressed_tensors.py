@@ -90,10 +90,8 @@ class CompressedTensorsConfig(Fp4kitConfig, compressed_tensors.CompressedTensors
         return Fp4kitRotatedMethod(method, prefix, sides) if sides else method
 
     def _rotated_experts(self, layer: Any, prefix: str, scheme: Scheme | None) -> Any:
-        (gate_up, down), shape = (
-            _expert_names(layer, prefix),
-            (layer.moe_config.intermediate_size, layer.hidden_size),
-        )
+        (gate_up, down) = _expert_names(layer, prefix)
+        shape = (layer.moe_config.intermediate_size, layer.hidden_size)
         stacks = (
             self.rotations.around(prefix, dict.fromkeys(gate_up, shape)),
             self.rotations.around(prefix, dict.fromkeys(down, shape[::-1])),

@@ -187,10 +187,8 @@ class NVFP4Weights(Weights):
         residual_scales: Tensor | None = None,
     ) -> None:
         k, n = _sizes(shape, NVFP4)
-        codes, scales = (
-            _shaped(packed, "packed", k // 2, n),
-            _shaped(block_scales, "block_scales", k // 16, n),
-        )
+        codes = _shaped(packed, "packed", k // 2, n)
+        scales = _shaped(block_scales, "block_scales", k // 16, n)
         scale = checks.fp32_number(
             tensor_scale.item() if isinstance(tensor_scale, Tensor) else tensor_scale, "tensor_scale"
         )

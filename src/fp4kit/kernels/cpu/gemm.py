@@ -228,10 +228,8 @@ def _fused_tile(
                         total.value = fma(total.value, weight, values)
         reduced = dequant.rescaled(ir.reduce_lanes([total.value for own in totals for total in own]), format)
         for m in range(tile.m):
-            address, own = (
-                acc + (job.block_n * m + top - first_row) * 4,
-                range(m * tile.n, (m + 1) * tile.n),
-            )
+            address = acc + (job.block_n * m + top - first_row) * 4
+            own = range(m * tile.n, (m + 1) * tile.n)
             address.store(address.load(vector(F32, tile.n)) + reduced.shuffle(own))
 
 
@@ -254,11 +252,9 @@ def fused_kernel(isa: Isa, format: Format) -> Kernel:
         while m < m1:
             while height > m1 - m:
                 height //= 2
-            x, own, band = (
-                job.packed_x + m * job.pitch,
-                acc + 4 * (m - m0) * job.block_n,
-                band_steps // height,
-            )
+            x = job.packed_x + m * job.pitch
+            own = acc + 4 * (m - m0) * job.block_n
+            band = band_steps // height
             for step in range(0, steps, band):
                 sweep(height, job, x, own, first_row, end_row, step, min(step + band, steps))
             m += height

@@ -140,10 +140,8 @@ def multiply_in(
     tensors = dict(
         codes=w.codes, scales=w.scales, global_scales=w.outer_scale, x=x, bias=bias, offsets=offsets, out=out
     )
-    addresses, memory = (
-        {name: address_of(each) for name, each in tensors.items()},
-        graph.scratch(launch.all_bytes),
-    )
+    addresses = {name: address_of(each) for name, each in tensors.items()}
+    memory = graph.scratch(launch.all_bytes)
     job = launch.job._replace(
         **addresses, packed_x=memory, scratch=memory + launch.packed_x_bytes, out_stride=out.stride(0)
     )

@@ -102,16 +102,12 @@ def flash_attention_kernel(
     HEADS: tl.constexpr = KEY_HEADS * GROUP
     blocks = tl.cdiv(tokens, BLOCK_QUERIES)
     across = tl.num_programs(0) // blocks
-    index, top = (
-        (tl.program_id(0) % across).to(tl.int64),
-        (blocks - 1 - tl.program_id(0) // across) * BLOCK_QUERIES,
-    )
+    index = (tl.program_id(0) % across).to(tl.int64)
+    top = (blocks - 1 - tl.program_id(0) // across) * BLOCK_QUERIES
     sequence, head = index // HEADS, index % HEADS
     rows, ds = top + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_SIZE)[None, :]
-    at, mask = (
-        ((sequence * tokens + rows[:, None]) * HEADS + head) * SIZE + ds,
-        (rows[:, None] < tokens) & (ds < SIZE),
-    )
+    at = ((sequence * tokens + rows[:, None]) * HEADS + head) * SIZE + ds
+    mask = (rows[:, None] < tokens) & (ds < SIZE)
     start = index // GROUP * capacity * SIZE
     cache = keys_ptr + start, values_ptr + start, visible_ptr + sequence * capacity
     pdl.pdl_wait(PDL)

@@ -112,10 +112,8 @@ def chunk_factors(
 ) -> gl.tuple:
     """Returns a pair of factors for each of a chunk's four fragments, from lane c's scale word."""
     if FORMAT.scale_type == "e8m0":
-        left, right = (
-            _e8m0_factors(scales, 0, row_max_exp, DTYPE),
-            _e8m0_factors(scales, 1, row_max_exp, DTYPE),
-        )
+        left = _e8m0_factors(scales, 0, row_max_exp, DTYPE)
+        right = _e8m0_factors(scales, 1, row_max_exp, DTYPE)
         return left, left, right, right
     else:
         # A row's four lanes need the same four pairs, so each computes one and shares it.
@@ -150,10 +148,8 @@ def _code_pairs(word: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
         placed = word, by_3, ptx.rotate_right(word, 6), left_over * 0x6010 + 0x6020 * HALVES
     else:
         # fp16 needs a magnitude three bits nearer its sign. One merge does that for both pairs 1 and 2.
-        first, merged = (
-            ptx.lop3_select(SIGNS, word, word << 3),
-            ptx.lop3_select(SIGNS | SIGNS_BY_3, by_3, word),
-        )
+        first = ptx.lop3_select(SIGNS, word, word << 3)
+        merged = ptx.lop3_select(SIGNS | SIGNS_BY_3, by_3, word)
         placed = first, merged, ptx.rotate_right(merged, 3), left_over * 0x607C + 0x6170 * HALVES
     MASK: gl.constexpr = BF16_CODES if DTYPE == gl.bfloat16 else FP16_CODES
     return placed[0] & MASK, placed[1] & MASK, placed[2] & MASK, placed[3] & MASK

@@ -465,10 +465,8 @@ def _work_tile(
     group_m = gl.minimum(gl.cdiv(m, TILE.block_m) - group * GROUP_M, GROUP_M)
     first_chunk = gl.program_id(1) * chunks_per_split
     num_columns = gl.minimum(k - first_chunk * 64, chunks_per_split * 64)
-    first_m, first_n = (
-        (group * GROUP_M + in_group % group_m) * TILE.block_m,
-        in_group // group_m * TILE.block_n,
-    )
+    first_m = (group * GROUP_M + in_group % group_m) * TILE.block_m
+    first_n = in_group // group_m * TILE.block_n
     return WorkTile(first_m, first_n, first_chunk, gl.cdiv(num_columns, 64), num_columns)
 
 

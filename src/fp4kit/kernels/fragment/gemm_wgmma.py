@@ -218,10 +218,8 @@ def _load_e4m3(
 ) -> None:
     producer_acquire(state, TILE.code_bytes)
     for box in gl.static_range(len(rows)):
-        codes, column = (
-            state.stage + (TILE.x_bytes + box * TILE.code_bytes // len(rows)),
-            step * TILE.chunks * 64,
-        )
+        codes = state.stage + (TILE.x_bytes + box * TILE.code_bytes // len(rows))
+        column = step * TILE.chunks * 64
         ptx.tma_load_2d(codes, codes_map, rows[box], column, state.full_barrier, TILE.fusion.streams_weight)
 
 
@@ -649,10 +647,8 @@ def _cluster_scatter(acc: gl.tuple, TILE: gl.constexpr) -> None:
         addresses = ptx.mapa(target, owner) + _partial_offsets(TILE)
         ptx.st_async_f32x4(addresses, acc[band], ptx.mapa(received, owner))
         wraps = owner + 1 == size
-        owner, target = (
-            gl.where(wraps, 0, owner + 1),
-            gl.where(wraps, target + size * TILE.band_bytes, target),
-        )
+        owner = gl.where(wraps, 0, owner + 1)
+        target = gl.where(wraps, target + size * TILE.band_bytes, target)
     ptx.mbarrier_wait(received, 0)
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fp4kit.checkpoints.errors import abbreviate, one_line
 from fp4kit.models import texts
-from fp4kit.models.structure import is_from_transformers
+from fp4kit.models.structure import context_length, is_from_transformers, vocabulary_size
 
 # These limits also stop an endless generator.
 MAX_TOKENS = 1 << 24
@@ -164,11 +164,10 @@ def _checked(tokens: Tensor, model: Any) -> Tensor:
         raise ValueError(
             f"must have integer input_ids [batch, length], got {tokens.dtype} {list(tokens.shape)}"
         )
-    tokens, count = tokens.long(), model.get_input_embeddings().weight.shape[0]
+    tokens, count = tokens.long(), vocabulary_size(model)
     for token in map(int, tokens.aminmax()):
         if not 0 <= token < count:
             raise ValueError(f"has token {token}, and the model knows 0 to {count - 1}")
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if positions and 0 < positions < tokens.shape[1]:
+    if (positions := context_length(model)) and positions < tokens.shape[1]:
         raise ValueError(f"is {tokens.shape[1]} tokens long, and the model takes at most {positions}")
     return tokens

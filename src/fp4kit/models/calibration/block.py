@@ -13,12 +13,11 @@ from torch.nn import Module
 
 from fp4kit import reference
 from fp4kit.core.activations import ActQuant
-from fp4kit.models import linears, stacks
 from fp4kit.models.calibration import experts, gptq
 from fp4kit.models.calibration.capture import Call, Result, StopForward, replacing_forward, tensors_in
 from fp4kit.models.calibration.gptq import Hessian, gemm_input
 from fp4kit.models.calibration.workspace import Workspace
-from fp4kit.models.layers import to_nk_order, weight_names
+from fp4kit.models.layers import linears, stacks, to_nk_order, weight_names
 from fp4kit.models.recipe import Recipe, Target
 from fp4kit.nn.experts import presorted_choices
 from fp4kit.tensor import from_parts

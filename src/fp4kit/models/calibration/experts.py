@@ -10,10 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
-from fp4kit.models import stacks
 from fp4kit.models.calibration import gptq
 from fp4kit.models.calibration.gptq import Hessian, gemm_input
-from fp4kit.models.layers import to_nk_order
+from fp4kit.models.layers import stacks, to_nk_order
 from fp4kit.models.recipe import Recipe
 from fp4kit.tensor import QuantizedTensor, from_parts
 
@@ -68,10 +67,8 @@ class _StackQuantizer:
 
     def packed(self, dtype: torch.dtype) -> Any:
         first, parts = self._matrices[0], [each._portable() for each in self._matrices]
-        codes, scales = (
-            torch.stack([each.codes for each in parts]),
-            torch.stack([each.scales for each in parts]),
-        )
+        codes = torch.stack([each.codes for each in parts])
+        scales = torch.stack([each.scales for each in parts])
         outer = [each.global_scale.view(1, 1) for each in parts if each.global_scale is not None]
         return first._like(codes, scales, torch.stack(outer) if outer else None).to(dtype)
 

@@ -23,8 +23,8 @@ from fp4kit.models.calibration.block import Block, Calibrated, unpadded_rows
 from fp4kit.models.calibration.capture import Call, Result, copy_to, replacing_forward, tensors_in
 from fp4kit.models.calibration.sequential import blocks_of, evaluating
 from fp4kit.models.calibration.workspace import Workspace
+from fp4kit.models.layers.roles import heads_of
 from fp4kit.models.recipe import Recipe
-from fp4kit.models.roles import heads_of
 from fp4kit.models.structure import home_of, tensors_of
 
 # Returns a layer's recipe and its quantised weights.

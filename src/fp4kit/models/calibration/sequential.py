@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fp4kit.models import linears, stacks
 from fp4kit.models.calibration.batches import Batch
 from fp4kit.models.calibration.block import Block, Calibrated, InputHook, Sample
 from fp4kit.models.calibration.capture import BatchState, InputCapture
 from fp4kit.models.calibration.workspace import Workspace
-from fp4kit.models.layers import weight_names
+from fp4kit.models.layers import linears, stacks, weight_names
+from fp4kit.models.layers.roles import heads_of
 from fp4kit.models.recipe import Recipe, Target
-from fp4kit.models.roles import heads_of
 
 
 def blocks_of(module: Module, layers: Container[Module]) -> Iterator[Module]:
@@ -126,10 +125,8 @@ class Calibration:
     def _calibrate_block(
         self, module: Module, pairs: list[tuple[Any, Any]], advance: Callable[[], None]
     ) -> None:
-        block, layers = (
-            Block(module, self._workspace),
-            [each for each in module.modules() if each in self._targets],
-        )
+        block = Block(module, self._workspace)
+        layers = [each for each in module.modules() if each in self._targets]
         samples = [
             Sample(original.call, quantised.call, original.batch.mask) for original, quantised in pairs
         ]

@@ -21,7 +21,7 @@ def _silently(description: str, steps: int) -> Iterator[Callable[[], None]]:
 
 
 class Workspace:
-    """Everything is in memory. `models/streaming.py` has the counterpart for a model that is on disk."""
+    """Everything is in memory. `streaming.py` has the counterpart for a model that is on disk."""
 
     def __init__(self, device: torch.device | None = None, progress: Progress = _silently) -> None:
         self._device, self.progress = device, progress

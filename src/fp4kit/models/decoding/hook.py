@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextvars
 import functools
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,10 @@ from torch import Tensor
 
 from fp4kit.core.environment import warn_once
 from fp4kit.models.decoding.loop import Conversation, Unsupported
+from fp4kit.models.wrapping import Stock, once_needed, wrap
 from fp4kit.nn.state import FP4Module
+
+_MODULE = "transformers.generation.utils"
 
 
 @dataclass
@@ -33,42 +35,36 @@ class _Request:
 _request: contextvars.ContextVar[_Request | None] = contextvars.ContextVar("request", default=None)
 
 
-def install() -> None:
-    """Wraps `_sample`, if transformers has been imported. Models without FP4 layers are not affected."""
-    mixin = getattr(sys.modules.get("transformers.generation.utils"), "GenerationMixin", None)
-    if mixin is not None and (stock := getattr(mixin, "_sample", None)) and not hasattr(stock, "_knows_fp4"):
-        mixin._sample = _sampling_fast(stock)
+@functools.cache
+def _wrap_sample(utils: Any) -> None:
+    wrap(utils.GenerationMixin, "_sample", _sample)
 
 
-def _sampling_fast(stock: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def _sample(model: Any, *args: Any, **options: Any) -> Any:
-        # An assistant model, or a logits processor, may generate inside the call that was asked for.
-        if (request := _request.get()) and not any(each is model for each in request.model.modules()):
-            request = None
-        if request is None and not any(isinstance(each, FP4Module) for each in model.modules()):
-            return stock(model, *args, **options)
-        from fp4kit.models.hf.generate import sample
+def _sample(stock: Stock, model: Any, *args: Any, **options: Any) -> Any:
+    # An assistant model, or a logits processor, may generate inside the call that was asked for.
+    if (request := _request.get()) and not any(each is model for each in request.model.modules()):
+        request = None
+    if request is None and not any(isinstance(each, FP4Module) for each in model.modules()):
+        return stock(model, *args, **options)
+    from fp4kit.models.hf.generate import sample
 
-        is_asked, conversation, reason = request is not None, request.conversation if request else None, None
-        try:
-            result = sample(model, is_asked, conversation, *args, **options)
-        except Unsupported as unsupported:
-            reason = str(unsupported)
-        if request is not None:
-            request.reason = reason
-        # By now the exception has let go of any decoder's memory.
-        return result if reason is None else stock(model, *args, **options)
-
-    _sample._knows_fp4 = True  # type: ignore[attr-defined]
-    return _sample
+    is_asked, conversation, reason = request is not None, request.conversation if request else None, None
+    try:
+        result = sample(model, is_asked, conversation, *args, **options)
+    except Unsupported as unsupported:
+        reason = str(unsupported)
+    if request is not None:
+        request.reason = reason
+    # By now the exception has let go of any decoder's memory.
+    return result if reason is None else stock(model, *args, **options)
 
 
 def generate(
     model: Any, inputs: Tensor | None, options: dict[str, Any], conversation: Conversation | None = None
 ) -> Any:
     """Runs `model.generate` on the fast loop, for a dense model too. On a GPU, it warns if it cannot."""
-    install()
+    if utils := sys.modules.get(_MODULE):
+        _wrap_sample(utils)
     token = _request.set(request := _Request(model, conversation))
     try:
         result = model.generate(inputs=inputs, **options)
@@ -79,4 +75,4 @@ def generate(
     return result
 
 
-FP4Module._observers.append(install)
+once_needed(_MODULE, _wrap_sample)

@@ -20,11 +20,11 @@ from fp4kit.core import environment
 from fp4kit.models.entries import entries_of
 from fp4kit.models.intake import Intake
 from fp4kit.models.layers import has_one_matrix
+from fp4kit.models.layers.weight_uses import direct_users
 from fp4kit.models.recipe import FP4Config
 from fp4kit.models.selection import select, why_not_packed
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import owner_of, tensors_of
-from fp4kit.models.weight_uses import direct_users
 
 CLASS_KEY = "_class_name"
 

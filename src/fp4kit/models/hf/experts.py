@@ -16,9 +16,8 @@ from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.checkpoints.experts import STACKS, SeparateExperts, restacked
 from fp4kit.checkpoints.weights import dense
 from fp4kit.core import checks
-from fp4kit.models import stacks
 from fp4kit.models.hf.weight_map import WeightMap
-from fp4kit.models.layers import to_nk_order
+from fp4kit.models.layers import stacks, to_nk_order
 from fp4kit.models.recipe import Recipe
 
 

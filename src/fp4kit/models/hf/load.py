@@ -16,18 +16,19 @@ from torch import Tensor
 
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry
 from fp4kit.checkpoints.weights import dense
+from fp4kit.core import row_bytes
 from fp4kit.models import small_updates
-from fp4kit.models.hf import architecture, logs, rows
+from fp4kit.models.hf import architecture, logs
 from fp4kit.models.hf.experts import ToQuantise, with_stacks
 from fp4kit.models.hf.origin import remember_source
 from fp4kit.models.hf.quantizer import Plan
 from fp4kit.models.hf.weight_map import WeightMap
 from fp4kit.models.layers import to_nk_order
+from fp4kit.models.layers.weight_uses import direct_users
 from fp4kit.models.recipe import FP4Config
 from fp4kit.models.selection import by_reason, select, why_not_packed
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import are_equal, owner_of
-from fp4kit.models.weight_uses import direct_users
 
 _AUTOMATIC = ("auto", "balanced", "balanced_low_0", "sequential")
 
@@ -234,8 +235,9 @@ def _dequantized(entry: Entry, layer: Any) -> Tensor:
 
 
 def _as_rows(entry: Entry) -> Tensor:
+    """transformers moves the rows of plain tensors only. Bytes are exact in any dtype that it casts to."""
     weight: Any = entry.read()
-    return rows.encode(weight)
+    return row_bytes.join(weight._portable())
 
 
 def _restore_ties(model: Any, weight_map: WeightMap, packed: list[str]) -> None:

@@ -17,13 +17,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4kit.checkpoints import Entry
 from fp4kit.checkpoints.headers import Reader
-from fp4kit.models.hf import rows
+from fp4kit.core import row_bytes
+from fp4kit.core.formats import stored_format
 from fp4kit.models.intake import Intake
 from fp4kit.models.recipe import FP4Config
 from fp4kit.models.spill import Spill
 from fp4kit.models.structure import owner_of
 from fp4kit.nn.state import FP4Module, parts_of
-from fp4kit.tensor import QuantizedTensor
+from fp4kit.tensor import QuantizedTensor, from_parts
 
 METHOD = "fp4kit"
 
@@ -103,7 +104,7 @@ class Quantizer(HfQuantizer):
                 rest[name] = tensor
                 continue
             if name in stored and not isinstance(tensor, QuantizedTensor):
-                tensor = rows.decode(tensor, stored[name], dtype)
+                tensor = _from_rows(tensor, stored[name], dtype)
             on_disk = list(filter(self._is_on_disk, done := intake.take(name, tensor)))
             rest |= {
                 each + end: part for each in on_disk for end, part in parts_of(intake.weight(each)).items()
@@ -134,6 +135,14 @@ class Quantizer(HfQuantizer):
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         """Keeps transformers' own writer from the model. `models/pretrained.py` sends it to `save_model`."""
         return False
+
+
+def _from_rows(rows: Tensor, like: Entry, dtype: torch.dtype) -> QuantizedTensor:
+    """Returns the weight whose `row_bytes` transformers has split, joined or reordered."""
+    assert like.scheme is not None
+    format = stored_format(like.scheme.format)
+    parts = row_bytes.split(rows.to(torch.uint8), format, like.shape[-1:])
+    return from_parts(format, *row_bytes.whole_parts(*parts), like.scheme.fused_rotation, dtype)
 
 
 def _check_dense(files: Iterable[str]) -> None:

@@ -12,9 +12,9 @@ import torch
 from fp4kit.checkpoints import CheckpointError, Entry
 from fp4kit.checkpoints.dialects import CompressedTensors, ModelOpt
 from fp4kit.checkpoints.write import Layers
-from fp4kit.models import linears, stacks
 from fp4kit.models.hf import architecture
 from fp4kit.models.hf.weight_map import WeightMap
+from fp4kit.models.layers import linears, stacks
 from fp4kit.models.structure import owner_of
 
 

@@ -12,7 +12,6 @@ import functools
 import importlib
 import importlib.util
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from fp4kit.checkpoints.config import CONFIG_FILE, Section
 from fp4kit.checkpoints.read import declares_fp4, find_quant_config, open_checkpoint
 from fp4kit.models.api import load
 from fp4kit.models.recipe import FP4Config
+from fp4kit.models.wrapping import Stock, wrap
 
 # Whether this call has been left to the library's own loader.
 _is_stock = contextvars.ContextVar("is_stock", default=False)
@@ -36,35 +36,25 @@ def install() -> None:
     if importlib.util.find_spec("transformers"):
         import transformers
 
-        _wrap(transformers.PreTrainedModel, "from_pretrained", _from_pretrained)
-        _wrap(transformers.quantizers.AutoQuantizationConfig, "from_dict", _config_from_dict)
+        wrap(transformers.PreTrainedModel, "from_pretrained", _from_pretrained)
+        wrap(transformers.quantizers.AutoQuantizationConfig, "from_dict", _config_from_dict)
     # A diffusers that does not import has no models to load.
     with contextlib.suppress(ImportError, RuntimeError):
-        _wrap(importlib.import_module("diffusers").ModelMixin, "from_pretrained", _from_pretrained)
+        wrap(importlib.import_module("diffusers").ModelMixin, "from_pretrained", _from_pretrained)
 
 
-def _wrap(kind: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    stock = getattr(kind, name).__func__
-
-    @functools.wraps(stock)
-    def method(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(functools.partial(stock, cls), cls, *args, **kwargs)
-
-    setattr(kind, name, classmethod(method))
-
-
-def _config_from_dict(stock: Callable[..., Any], cls: Any, quantization_config_dict: dict[str, Any]) -> Any:
+def _config_from_dict(stock: Stock, cls: Any, quantization_config_dict: dict[str, Any]) -> Any:
     """Spares an FP4 config from transformers' parsers. lm-eval parses it, and passes the result back in."""
     from fp4kit.models.hf.quantizer import Plan
 
     is_ours = not _is_stock.get() and dialects.states_fp4(
         Section(quantization_config_dict, Path(CONFIG_FILE))
     )
-    return Plan() if is_ours else stock(quantization_config_dict)
+    return Plan() if is_ours else stock(cls, quantization_config_dict)
 
 
 def _from_pretrained(
-    stock: Callable[..., Any], cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
+    stock: Stock, cls: Any, pretrained_model_name_or_path: Any, *args: Any, **options: Any
 ) -> Any:
     source, asked = pretrained_model_name_or_path, options.get("quantization_config")
     is_diffusers, is_ours = not hasattr(cls, "config_class"), False
@@ -89,7 +79,7 @@ def _from_pretrained(
     if not is_ours:
         token = _is_stock.set(True)
         try:
-            return stock(pretrained_model_name_or_path, *args, **options)
+            return stock(cls, pretrained_model_name_or_path, *args, **options)
         finally:
             _is_stock.reset(token)
 

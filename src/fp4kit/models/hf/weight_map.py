@@ -20,8 +20,7 @@ from fp4kit import nn
 from fp4kit.checkpoints import Checkpoint, CheckpointError, Entry, drafts, kv_cache, shards
 from fp4kit.checkpoints.errors import abbreviate
 from fp4kit.checkpoints.experts import PROJECTION_NAMES, STACKS, Style
-from fp4kit.models import linears, stacks
-from fp4kit.models.layers import has_one_matrix, to_nk_order
+from fp4kit.models.layers import has_one_matrix, linears, stacks, to_nk_order
 from fp4kit.models.structure import owner_of, tensors_of, ties
 
 # Older files hold these, and models now compute them.

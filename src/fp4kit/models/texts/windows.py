@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fp4kit.checkpoints.errors import one_line
-from fp4kit.models.structure import is_from_transformers
+from fp4kit.models.structure import context_length
 from fp4kit.models.texts import records
 from fp4kit.models.texts.records import Content, Unclear
 from fp4kit.models.texts.source import Source
@@ -30,11 +30,10 @@ MAX_BLANKS = 100_000
 
 
 def window_for(model: Any, asked: int | None) -> int:
-    config = model.config.get_text_config() if is_from_transformers(model) else None
-    positions = getattr(config, "max_position_embeddings", None) or 0
+    positions = context_length(model)
     if asked is None:
-        return positions if 0 < positions < WINDOW else WINDOW
-    if 0 < positions < asked:
+        return min(positions or WINDOW, WINDOW)
+    if positions and positions < asked:
         raise ValueError(f"--window must be at most the model's {positions} positions, got {asked}")
     return asked
 

@@ -15,7 +15,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,19 +29,18 @@ from torch import Tensor
 from fp4kit import nn
 from fp4kit.models import dequantize
 from fp4kit.models.dequantize import PackedState, dense_form, dense_weight
-from fp4kit.models.linears import is_conv1d
+from fp4kit.models.layers.linears import is_conv1d
 from fp4kit.models.training import lora_layer
-from fp4kit.models.training.wrapping import wrap
+from fp4kit.models.wrapping import Stock, wrap
+from fp4kit.nn import low_rank
 from fp4kit.nn.low_rank import LowRank
 from fp4kit.nn.state import FP4Module
 from fp4kit.tensor import QuantizedTensor
 
-Stock = Callable[..., Any]
 # The values of `init_lora_weights` that never look at the weight.
 BLIND_INITS = ("gaussian", "orthogonal", "eva", "nora")
 
 
-@functools.cache
 def install() -> None:
     for kind in set(_subclasses(tuners_utils.BaseTunerLayer)):
         wrap(kind, "merge", _merge)
@@ -127,7 +126,7 @@ def _unload(stock: Stock, tuner: Any, *args: Any, **kwargs: Any) -> Any:
     dequantize.forget_decoders(tuner)
     model = stock(tuner, *args, **kwargs)
     # No checkpoint could hold what PiSSA leaves of a packed layer.
-    for layer in filter(dequantize.has_low_rank, model.modules()):
+    for layer in filter(low_rank.attached, model.modules()):
         dequantize.expand(layer)
     dequantize.forget_quantisation(model)
     return model
@@ -157,7 +156,7 @@ def _initialise(stock: Stock, tuner: Any, adapter: str, *args: Any, **kwargs: An
         base.weight = packed
     if not dense.is_meta and not torch.equal(dense, values):
         down, up = tuner.lora_A[adapter].weight.float(), tuner.lora_B[adapter].weight.float()
-        dequantize.add_low_rank(base, LowRank(down, -tuner.scaling[adapter] * up))
+        low_rank.attach(base, LowRank(down, -tuner.scaling[adapter] * up))
 
 
 def _dora_forward(stock: Stock, magnitude: Any, x: Tensor, *, base_layer: Any, **kwargs: Any) -> Any:
@@ -202,10 +201,8 @@ def _factors(tuner: Any, adapter: str) -> LowRank:
     a, b = tuner.lora_A[adapter].weight, tuner.scaling[adapter] * tuner.lora_B[adapter].weight
     is_transposed = dense_form(base := tuner.get_base_layer())[1]
     if isinstance(base, nn.Experts):
-        a, b = (
-            a.unflatten(0, (tuner.num_experts, -1)),
-            b.unflatten(1, (-1, tuner.num_experts)).permute(2, 0, 1),
-        )
+        a = a.unflatten(0, (tuner.num_experts, -1))
+        b = b.unflatten(1, (-1, tuner.num_experts)).permute(2, 0, 1)
         # B @ A has the dense stack's order if PEFT swapped the stack's two sides, and else the other.
         is_transposed ^= not getattr(tuner, "_did_swap_in_out_features", False)
     return LowRank(b.mT, a.mT) if is_transposed else LowRank(a, b)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,19 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fp4kit.models.training.wrapping import wrap
+from fp4kit.models.wrapping import Stock, wrap
 from fp4kit.tensor import QuantizedTensor
 
 
-def wrap_ddp() -> None:
-    if dist.is_available():
-        from torch.distributed import utils
-
-        wrap(utils, "_sync_params_and_buffers", _sync_states)
+def wrap_ddp(utils: Any) -> None:
+    wrap(utils, "_sync_params_and_buffers", _sync_states)
 
 
-def wrap_accelerate() -> None:
-    wrap(sys.modules["accelerate"].Accelerator, "_prepare_fsdp2", _prepare_fsdp2)
+def wrap_accelerate(accelerate: Any) -> None:
+    wrap(accelerate.Accelerator, "_prepare_fsdp2", _prepare_fsdp2)
 
 
 def _broadcast(tensor: Tensor, send: Callable[[list[Tensor]], None]) -> None:
@@ -34,20 +30,16 @@ def _broadcast(tensor: Tensor, send: Callable[[list[Tensor]], None]) -> None:
     tensor.copy_(tensor._like(parts[0], parts[1], parts[2] if tensor.global_scale is not None else None))
 
 
-def _sync_states(
-    stock: Callable[..., None], group: Any, states: list[Tensor], *args: Any, **kwargs: Any
-) -> None:
+def _sync_states(stock: Stock, group: Any, states: list[Tensor], *args: Any, **kwargs: Any) -> None:
     stock(group, [each for each in states if not isinstance(each, QuantizedTensor)], *args, **kwargs)
     for weight in (each for each in states if isinstance(each, QuantizedTensor)):
         _broadcast(weight, lambda parts: stock(group, parts, *args, **kwargs))
 
 
-def _prepare_fsdp2(stock: Callable[..., Any], accelerator: Any, *objects: Any) -> Any:
+def _prepare_fsdp2(stock: Stock, accelerator: Any, *objects: Any) -> Any:
     """Does the work of `cpu_ram_efficient_loading`, which expects sharding to keep the state dict's keys."""
-    plugin, models = (
-        accelerator.state.fsdp_plugin,
-        [each for each in objects if isinstance(each, torch.nn.Module)],
-    )
+    plugin = accelerator.state.fsdp_plugin
+    models = [each for each in objects if isinstance(each, torch.nn.Module)]
     tensors = [each for model in models for each in itertools.chain(model.parameters(), model.buffers())]
     if not (plugin.cpu_ram_efficient_loading and any(isinstance(each, QuantizedTensor) for each in tensors)):
         return stock(accelerator, *objects)

@@ -9,24 +9,23 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import reference
+from fp4kit.core import checks
 from fp4kit.models import quantize, small_updates
 from fp4kit.models.calibration import Workspace
 from fp4kit.models.layers import has_one_matrix, to_nk_order, weight_names
 from fp4kit.models.recipe import FP4Config, Recipe, Target
 from fp4kit.models.selection import select
 from fp4kit.models.sharding import is_sharded
-from fp4kit.models.structure import is_from_transformers, without_peft_wrappers
+from fp4kit.models.structure import Model, is_from_transformers, without_peft_wrappers
 from fp4kit.nn.state import FP4Module, change_class
 from fp4kit.ops.quantize import fake_quantize, matrix_amax
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def prepare_qat(
@@ -68,8 +67,7 @@ def convert_qat(model: Model) -> Model:
     Each packed weight is exactly the one that a forward pass uses at this moment. If any weight is not
     finite, the call raises and the model is unchanged.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    checks.module(model)
     layers: dict[str, Any] = {
         name: each for name, each in model.named_modules() if hasattr(type(each), "_is_qat")
     }

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fp4kit import nn
 from fp4kit.core import checks
-from fp4kit.models import probes
+from fp4kit.models.layers import probes
 from fp4kit.nn import experts
 from fp4kit.nn.experts import PROJECTIONS, CustomGating, OutputNorm, PresortedExperts, UngatedExperts
 from fp4kit.reference.experts import GATINGS, Gating, gate

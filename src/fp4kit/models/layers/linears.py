@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4kit import nn
-from fp4kit.models import probes
+from fp4kit.models.layers import probes
 from fp4kit.nn.subclasses import fp4_subclass
 from fp4kit.ops.quantize import quantize
 

@@ -15,7 +15,7 @@ import torch
 from torch.nn import Module
 
 from fp4kit.core.formats import E2M1_MAX, E4M3_MAX
-from fp4kit.models import linears
+from fp4kit.models.layers import linears
 from fp4kit.models.structure import owner_of, weight_of, without_peft_wrappers
 from fp4kit.tensor import FP4Tensor
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fp4kit.models import probes
+from fp4kit.models.layers import probes
 from fp4kit.nn.embedding import Embedding
 from fp4kit.nn.subclasses import fp4_subclass
 from fp4kit.ops.quantize import quantize

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from fp4kit.models import linears, stacks
+from fp4kit.models.layers import linears, stacks
 from fp4kit.models.structure import is_from_transformers, owner_of, without_peft_wrappers
 
 TASK_HEADS = ("score", "classifier", "qa_outputs")

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4kit.models import embeddings, linears, stacks
+from fp4kit.models.layers import embeddings, linears, stacks
 
 # Gives a layer its packed weights, its `activations` and an input scale for each weight.
 Adopter = Callable[[Sequence[Any], str | None, Sequence[Tensor | None]], None]
