@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+# Nothing is byte-compiled as it is installed, and many processes import torch.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-vllm lint clean
+.PHONY: run test test-all test-vllm lint clean
 
 run: .venv/.has-plot
 	$(BIN)/fp4kit bench $(ARGS)
 
 test: .venv/.has-test
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
+	$(PYTEST) -m "not (slow or compile)" $(ARGS)
+
+test-all: .venv/.has-test
+	$(PYTEST) $(ARGS)
 
 # vLLM pins torch and Numba, so it gets an environment of its own. The CPU kernels are tested on that Numba too.
 test-vllm: .venv-vllm/.has-test-vllm

@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.slow
 def test_names_depend_on_neither_the_clock_nor_the_process(request):
     # Workers start together, so by themselves they seldom trip on a name that has the time in it.
     listing = subprocess.run(

@@ -33,6 +33,7 @@ def timings(script, constants):
     return {"environment": {}, "gpu": dataclasses.asdict(H100), "microseconds": times}
 
 
+@pytest.mark.slow
 def test_it_finds_the_constants_of_another_gpu(script):
     random = np.random.default_rng(0)
     truth = {key: value * random.uniform(1.1, 1.6) for key, value in script.current_constants().items()}

@@ -154,6 +154,7 @@ def test_bad_input(args, message, cache_folder):
 
 
 @pytest.mark.compile
+@pytest.mark.slow
 def test_other_processes_fill_the_cache_that_this_one_reads(monkeypatch, tmp_path):
     # Gluon cannot be imported once the interpreter's setting differs from the one that Triton saw.
     pytest.importorskip("triton.experimental.gluon")

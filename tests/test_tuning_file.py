@@ -186,6 +186,7 @@ def write_many(file, writer):
         assert f"{writer} {index}" in tuning.read(file)["card"]
 
 
+@pytest.mark.slow
 def test_processes_that_write_at_once_lose_nothing(cache_folder):
     file = tuning.path()
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:

@@ -65,6 +65,7 @@ def test_children_and_their_parent_go_on_multiplying():
     assert output_of(script, PYTHONUNBUFFERED="1").count("fused") == 5
 
 
+@pytest.mark.slow
 def test_the_cache_is_read_mended_and_done_without(tmp_path):
     script = """
         import numba, pathlib
@@ -99,6 +100,7 @@ def test_the_cache_is_read_mended_and_done_without(tmp_path):
     ],
     ids=["absent", "disabled"],
 )
+@pytest.mark.slow
 def test_torch_takes_over_from_numba(before, environment, reason):
     lines = output_of("print(check())", before, **environment).splitlines()
     assert any(line.startswith("torch tiles: ") and reason in line for line in lines)

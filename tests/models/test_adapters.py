@@ -332,6 +332,7 @@ def test_a_dense_model_is_prepared_as_before():
     assert not prepare_model_for_kbit_training(tiny.model()).is_gradient_checkpointing
 
 
+@pytest.mark.slow
 def test_peft_may_be_imported_after_the_model_is_made():
     program = """
 import importlib.util, sys, torch, fp4kit

@@ -66,6 +66,7 @@ def share_packed(model):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_from_end_to_end(kind):
     if (miniature := architectures.miniature(kind)) is None:
         pytest.skip("this transformers has no such model, or it does not shrink")
@@ -112,6 +113,7 @@ def test_generate_is_transformers_own_on_whichever_loop_it_takes(device, kind):
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_fine_tuning(kind):
     peft = pytest.importorskip("peft")
     if (original := architectures.miniature(kind)) is None:

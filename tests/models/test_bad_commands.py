@@ -112,6 +112,7 @@ def test_a_skip_pattern_that_was_meant_otherwise():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on a process's data")
+@pytest.mark.slow
 def test_a_huge_prompt_is_refused_under_a_cap_on_memory():
     cap = "resource.setrlimit(resource.RLIMIT_DATA, (2 << 30,) * 2)"
     program = f"import resource, fp4kit.cli; {cap}; fp4kit.cli.main()"

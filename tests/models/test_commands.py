@@ -150,6 +150,7 @@ def in_a_process(setup, *args):
     return subprocess.run([sys.executable, "-c", program, *map(str, args)], capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_nothing_that_loads():
     before = contents(source(Draft.dense(), shards=3))
     dying = "writing.save_file = lambda *a, save=writing.save_file: (save(*a), os.kill(os.getpid(), 9))"
@@ -163,6 +164,7 @@ def test_a_kill_leaves_nothing_that_loads():
     assert sorted(os.listdir()) == ["in", "out"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_old_checkpoint():
     run("convert", source(Draft.of()), OUT, "--dialect", MO)
     before = contents(Path())

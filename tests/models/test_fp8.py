@@ -275,6 +275,7 @@ def test_lora_trains_over_fp8_and_a_packed_embedding():
 
 @pytest.mark.parametrize("kind", architectures.KINDS if EVERY else SAMPLE)
 @pytest.mark.parametrize("embeddings", [None, "fp8", "nvfp4"])
+@pytest.mark.slow
 def test_each_architecture_comes_back_and_transformers_is_right_or_raises(kind, embeddings, tmp_path):
     pytest.importorskip("compressed_tensors")
     model = miniature(kind)

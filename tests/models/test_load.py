@@ -457,6 +457,7 @@ def test_bad_options(tmp_path, options, message):
         fp4kit.load_model(tmp_path, **options)
 
 
+@pytest.mark.slow
 def test_transformers_is_left_as_it_was(tmp_path):
     program = f"""
 import json, sys, fp4kit, fp4kit.cli

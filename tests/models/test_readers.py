@@ -50,6 +50,7 @@ def from_pretrained(folder):
 
 
 @pytest.mark.parametrize("kind", architectures.KINDS if EVERY else SAMPLE)
+@pytest.mark.slow
 def test_transformers_is_right_or_raises(tmp_path, kind, format):
     model = fp4kit.quantize_model(miniature(kind), "mxfp4" if kind == "gpt_oss" else format)
     if not any(isinstance(weight, FP4Tensor) for weight in model.parameters()):

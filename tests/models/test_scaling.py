@@ -48,6 +48,7 @@ def from_dense_and_back(model, folder, shards):
     return job
 
 
+@pytest.mark.slow
 def test_layers_and_shards(tmp_path):
     def job_of_size(count):
         return from_dense_and_back(tiny.model(num_hidden_layers=count), tmp_path / str(count), 4 * count)
@@ -55,6 +56,7 @@ def test_layers_and_shards(tmp_path):
     assert_proportional(job_of_size, 5)
 
 
+@pytest.mark.slow
 def test_experts(tmp_path):
     def job_of_size(count):
         model = tiny.mixture("qwen3_moe", num_experts=1 + count, num_hidden_layers=1)
@@ -85,6 +87,7 @@ def test_a_name_to_skip_for_each_layer():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_the_benchmark_runs(device, monkeypatch, capsys):
     main = runpy.run_path(str(SCRIPT))["main"]
     script = main.__globals__

@@ -14,6 +14,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 
 
 @pytest.mark.parametrize("module", ["tests.ranks", "tests.ranks_training"])
+@pytest.mark.slow
 def test_two_ranks_agree_with_one_process(device, tmp_path, module):
     checks = pytest.importorskip(module).CHECKS
     result = subprocess.run(

@@ -183,6 +183,7 @@ def test_hunyuans_router_stays_dense():
 
 
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4", "llama4", "phi4_multimodal", "git"])
+@pytest.mark.slow
 def test_towers_stay_dense_unless_they_are_asked_for(kind):
     def in_towers(model):
         return [
@@ -255,6 +256,7 @@ def test_llama_4_reads_only_the_chosen_experts(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", UNUSUAL)
+@pytest.mark.slow
 def test_unusual_layers_calibrate(device, kind):
     original = miniature(kind).float().to(device)
     batch = {"input_ids": (tokens := text(2).to(device)), "attention_mask": torch.ones_like(tokens)}
