@@ -3,6 +3,7 @@
 The models are very narrow, so that what is done for each tensor counts for more than its arithmetic.
 Host memory is read from Linux's /proc.
 
+pip install peft
 python benchmarks/scaling.py > scaling.json
 """
 
@@ -23,6 +24,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import peft
 import torch
 import transformers
 
@@ -59,6 +61,8 @@ def on_disk(folder: Path, device: str) -> Steps:
     yield "inspect", lambda: command("inspect", packed)
     yield "convert", lambda: command("convert", packed, folder / "converted", "--dialect", "modelopt")
     yield "load_model", lambda: fp4kit.load_model(packed, device=device)
+    config = fp4kit.FP4Config(embeddings="fp8")
+    yield "FP4Config", lambda: fp4kit.load_model(dense, device=device, quantization_config=config)
 
 
 def whole_model(config: Any, folder: Path, device: str) -> Steps:
@@ -72,6 +76,29 @@ def whole_model(config: Any, folder: Path, device: str) -> Steps:
     prompt = batches[0].to(device)
     fp4kit.generate(model, prompt, min_new_tokens=2, max_new_tokens=2)
     yield "generate", lambda: fp4kit.generate(model, prompt, min_new_tokens=8, max_new_tokens=8)
+    yield "warm_up", lambda: fp4kit.warm_up(model, 64)
+    yield from fine_tuning(model, prompt)
+    fresh = fp4kit.load_model(folder / "dense", device=device)
+    yield "bits", lambda: fp4kit.quantize_model(fresh, calibration=[prompt], bits=5.5)
+
+
+def fine_tuning(model: Any, tokens: torch.Tensor) -> Steps:
+    def step() -> None:
+        model(input_ids=tokens, labels=tokens).loss.backward()
+
+    def adapt() -> None:
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        adapted.append(peft.get_peft_model(model, config))
+
+    adapted: list[Any] = []
+    yield "get_peft_model", adapt
+    yield "LoRA step", step
+    yield "merge_and_unload", adapted.pop().merge_and_unload
+    yield "quantize_model", lambda: fp4kit.quantize_model(model)
+    yield "dequantize_model", lambda: fp4kit.dequantize_model(model)
+    yield "prepare_qat", lambda: fp4kit.prepare_qat(model.requires_grad_())
+    yield "QAT step", step
+    yield "convert_qat", lambda: fp4kit.convert_qat(model)
 
 
 def layers(count: int, folder: Path, device: str) -> Steps:

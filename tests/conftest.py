@@ -73,6 +73,15 @@ def pytest_configure():
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes a second for a small GEMM."""
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if any(isinstance(each, str) and each.startswith("interpreter") for each in values):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_collection_finish():
     # What the imports made lives to the end, so the collector need not walk it again and again.
     gc.freeze()

@@ -313,8 +313,8 @@ class FP8Tensor(QuantizedTensor):
             block_size: the elements of a row that share a scale. By default, all do.
             dtype: the dtype that the tensor reports, and dequantises to by default.
         """
-        if block_size is not None and not (isinstance(block_size, int) and block_size > 0):
-            raise ValueError(f"block_size must be a positive whole number or None, got {block_size!r}")
+        if block_size is not None and not (type(block_size) is int and 0 < block_size <= checks.MAX_EXTENT):
+            raise ValueError(f"block_size must be an int from 1 to 2^30, or None, got {block_size!r}")
         checks.float_tensor(scales, "scales")
         return cast(FP8Tensor, from_parts(fp8_format(1, block_size or 0), codes, scales, None, None, dtype))
 

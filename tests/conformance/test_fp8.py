@@ -207,6 +207,8 @@ CODES, SCALES = torch.zeros(4, 32, dtype=torch.uint8), torch.ones(4, 1)
             r"scales of shape \[4, 2\], got \[4, 1\]",
         ),
         (lambda: FP8Tensor.from_packed(CODES, SCALES, block_size=0), "block_size must be .* got 0"),
+        (lambda: FP8Tensor.from_packed(CODES, SCALES, block_size=10**30), "block_size must be .* got 1000"),
+        (lambda: F.embedding([1], fp8(4, 32)), "indices must be a torch.Tensor, got list"),
         (lambda: FP8Tensor.from_packed(CODES.float(), SCALES), "codes must be .* got torch.float32"),
         (lambda: FP8Tensor.from_packed(CODES, SCALES.int()), "scales must be .* got torch.int32"),
         (lambda: fp4kit.quantize(SCALES, "fp8", rotation=32), "fp8 takes no rotation"),

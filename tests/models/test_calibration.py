@@ -335,6 +335,7 @@ def test_a_model_on_the_host_visits_the_gpu_a_block_at_a_time(fragment_gpu):
     ("calibration", "error", "message"),
     [
         ([], ValueError, "holds no tokens"),
+        ([[], {"input_ids": []}], ValueError, "holds no tokens"),
         ([{"input_ids": text(0), "attention_mask": 0 * text(0)}], ValueError, "holds no tokens"),
         ("some text", TypeError, "iterable of texts or token batches, got str"),
         (7, TypeError, "got int"),
@@ -362,3 +363,10 @@ def test_bad_data(calibration, error, message, monkeypatch):
     with pytest.raises(error, match=message):
         fp4kit.quantize_model(model, calibration=calibration)
     assert not any(isinstance(module, fp4kit.nn.Linear) for module in model.modules())
+
+
+def test_a_tokenised_datasets_blank_rows_are_passed_over():
+    model, blank = tiny.model(), {"input_ids": [], "attention_mask": []}
+    expected = fp4kit.quantize_model(copy.deepcopy(model), calibration=[text(0)])
+    fp4kit.quantize_model(model, calibration=[blank, text(0), []])
+    assert torch.equal(tiny.logits(model), tiny.logits(expected))

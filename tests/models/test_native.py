@@ -6,6 +6,7 @@ import pickle
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -173,8 +174,18 @@ def test_load_model_passes_on_transformers_arguments():
     assert not report["missing_keys"]
     with pytest.raises(TypeError, match="no_such_option"):
         fp4kit.load_model(IN / "inner", no_such_option=1)
+    with pytest.raises(TypeError, match="subfolder must be a path, got 1"):
+        fp4kit.load_model(IN, subfolder=1)
     with pytest.raises(CheckpointError, match="already quantised"):
         fp4kit.load_model(IN / "inner", quantization_config=FP4Config())
+
+
+def test_numpy_numbers_are_taken_as_plain_ones():
+    tiny.model().save_pretrained(IN)
+    config = FP4Config(rotation=np.int64(16))
+    assert json.loads(json.dumps(config.to_dict()))["rotation"] == 16
+    from_pretrained(IN, quantization_config=config).save_pretrained(OUT)
+    assert fp4kit.load_model(OUT).model.layers[0].mlp.up_proj.weight.rotation == 16
 
 
 # --- Opening by path
@@ -317,8 +328,10 @@ def test_save_pretrained_writes_what_save_model_does():
         {"safe_serialization": False},
         {"push_to_hub": True},
         {"state_dict": {}},
+        {"state_dict": True},
+        {"max_shard_size": 0},
     ):
-        with pytest.raises(ValueError, match=next(iter(options))):
+        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             model.save_pretrained("elsewhere", **options)
     assert not Path("elsewhere").exists()
 

@@ -65,6 +65,14 @@ def test_experts(tmp_path):
     assert_proportional(job_of_size, 12)
 
 
+def test_training_and_packing_again():
+    def job_of_size(count):
+        model = torch.nn.Sequential(*(torch.nn.Linear(32, 1) for _ in range(count)))
+        return lambda: fp4kit.dequantize_model(fp4kit.convert_qat(fp4kit.prepare_qat(model, "mxfp4")))
+
+    assert_proportional(job_of_size, 30)
+
+
 def test_a_rule_for_each_layer(tmp_path):
     def job_of_size(count):
         draft = Draft.of(QUARK, "mxfp4", tiny.model(num_hidden_layers=count))
@@ -89,6 +97,7 @@ def test_a_name_to_skip_for_each_layer():
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 @pytest.mark.slow
 def test_the_benchmark_runs(device, monkeypatch, capsys):
+    pytest.importorskip("peft")
     main = runpy.run_path(str(SCRIPT))["main"]
     script = main.__globals__
     monkeypatch.setitem(script, "USUAL", dict.fromkeys(script["USUAL"], 1) | {script["rows"]: 32})

@@ -149,6 +149,8 @@ def locate(
     """
     if not isinstance(source, (str, os.PathLike)):
         raise TypeError(f"a checkpoint is given by its path or hub name, got {type(source).__name__}")
+    if not isinstance(subfolder, (str, os.PathLike)):
+        raise TypeError(f"subfolder must be a path, got {subfolder!r}")
     if not os.fspath(source):
         raise CheckpointError("a checkpoint's path must not be empty")
     path = Path(os.path.expanduser(source))

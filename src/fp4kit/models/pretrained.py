@@ -6,6 +6,7 @@ write a checkpoint. So the first FP4 layer to be built wraps their methods. Othe
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,12 +76,15 @@ def _save_packed(
         raise ValueError("an FP4 model is saved with its own weights; load the state_dict into it first")
     if is_main_process:
         # One shard is held in memory, so transformers' default of 50 GB only counts as a limit.
-        size = min(SHARD_BYTES, parse_size(str(max_shard_size or SHARD_BYTES), "max_shard_size"))
+        asked = SHARD_BYTES if max_shard_size is None else max_shard_size
+        size = min(SHARD_BYTES, parse_size(str(asked), "max_shard_size"))
         path = Path(save_directory)
         save(model, Destination(path, None, True, size, keeps=_users_tokenizer(path)), dialect, None)
 
 
-def _is_own_state(model: Any, state: dict[str, Any]) -> bool:
+def _is_own_state(model: Any, state: object) -> bool:
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state_dict must be a dict of tensors, got {type(state).__name__}")
     own = model.state_dict()
     return own.keys() == state.keys() and all(are_equal(each, state[key]) for key, each in own.items())
 

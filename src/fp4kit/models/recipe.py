@@ -43,7 +43,8 @@ class Recipe:
 
     def __post_init__(self) -> None:
         checks.scale_rule(self.scale_rule, format_named(self.format, known=WEIGHT_FORMATS))
-        checks.rotation(self.rotation, 0)
+        # A NumPy integer becomes a plain one, which a config can hold.
+        object.__setattr__(self, "rotation", checks.rotation(self.rotation, 0))
         if self.activations is not None:
             checks.activations(self.activations, 0)
 

@@ -38,6 +38,7 @@ def _embedding(
     """Of `F.embedding`'s options, only `max_norm` changes the result. The others are for the gradient."""
     if not isinstance(weight, QuantizedTensor) or max_norm is not None:
         raise _unsupported("F.embedding except as the weight, and with no max_norm", input, weight)
+    checks.dense_tensor(input, "an embedding's indices")
     if input.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"an embedding's indices must be torch.int32 or torch.int64, got {input.dtype}")
     if len(weight._shape) != 2:

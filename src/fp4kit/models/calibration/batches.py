@@ -35,7 +35,10 @@ class Batch(NamedTuple):
 
 def _token_count(batch: Batch) -> int | None:
     first = next((each for each in tree_leaves(batch[:2]) if isinstance(each, Tensor)), None)
-    return None if first is None else first.shape[:-1].numel() if first.is_floating_point() else first.numel()
+    if first is None:
+        return None
+    # An empty list of token ids becomes a floating-point tensor too.
+    return first.shape[:-1].numel() if first.is_floating_point() and first.numel() else first.numel()
 
 
 def first_tokens(batches: Sequence[Batch], tokens: int) -> Sequence[Batch]:

@@ -75,13 +75,14 @@ def convert_qat(model: Model) -> Model:
         raise ValueError(
             f"the {type(model).__name__} has no layer from prepare_qat; call that before training"
         )
+    is_split = is_sharded(model)
     for name, layer in layers.items():
         if not has_one_matrix(layer) and name != without_peft_wrappers(name):
             raise ValueError(
                 f"{name} was trained with its adapter inside the rounding; merge the adapter first"
             )
         for leaf in weight_names(layer):
-            if is_sharded(model) or type(weight := getattr(layer, leaf)) is not torch.nn.Parameter:
+            if is_split or type(weight := getattr(layer, leaf)) is not torch.nn.Parameter:
                 raise ValueError(f"{name} is sharded; load its state into a prepared model that is not")
             quantize.check_weight(layer, weight, f"{name}.{leaf}".lstrip("."))
     targets = {layer: layer._qat.target(layer) for layer in layers.values()}
