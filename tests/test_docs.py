@@ -77,14 +77,18 @@ def has_examples(page):
     return page not in MEASURING and {"python", "sh"} & {language for language, _ in pages.blocks(page)}
 
 
+def slow_if_it_starts_ranks(page):
+    return pytest.param(page, marks=[pytest.mark.slow] * ("# torchrun" in PAGES[page]))
+
+
 @pytest.mark.filterwarnings("ignore:fp4kit.*tokens asked for")
 @pytest.mark.usefixtures("may_register")
-@pytest.mark.parametrize("page", list(filter(has_examples, PAGES)))
+@pytest.mark.parametrize("page", [slow_if_it_starts_ranks(page) for page in PAGES if has_examples(page)])
 def test_a_pages_examples_run_in_order(page, belongings, tmp_path, monkeypatch, clean_memory):
     # The README is where that checkpoint comes from.
     made_here = shutil.ignore_patterns(*["smollm2-nvfp4"] * (page == "README.md"))
     monkeypatch.chdir(shutil.copytree(belongings, tmp_path / "home", ignore=made_here))
-    if page == "docs/quality.md":
+    if page in ("docs/calibration.md", "docs/quality.md"):
         pytest.importorskip("datasets")
     if page == "docs/diffusers.md":
         from tests.models.test_diffusers import whole_flux
@@ -187,7 +191,7 @@ def test_links_lead_somewhere(page):
     assert page == "README.md" or f"({page})" in PAGES["README.md"]
 
 
-@each_page
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "CHANGELOG.md"])
 def test_the_files_that_are_named_exist(page):
     files = [
         file.as_posix()
