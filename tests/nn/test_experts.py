@@ -133,6 +133,10 @@ def test_gradients_with_low_rank_terms(backend, gating, dtype):
     ]
     exact = mixture(x, chosen, shares, *weights, module.gate_up_proj_bias, module.down_proj_bias, gating)
     dy = torch.randn_like(y)
+    if gating == "gpt-oss":
+        # The gradient jumps at a clamp, so a token within fp32's rounding of one has no right answer.
+        both = x.double() @ weights[0].mT + module.gate_up_proj_bias[:, None]
+        dy[((both.abs() - 7).abs() < 1e-5).any(2).any(0)] = 0
     ours, theirs = torch.autograd.grad(y, leaves, dy), torch.autograd.grad(exact, leaves, dy.to(exact))
     errors = [relative_error(*pair) for pair in zip((y, *ours), (exact, *theirs), strict=True)]
     assert max(errors) < 2 * BOUNDS[dtype]
