@@ -163,7 +163,7 @@ def check_fsdp_refusals(mesh):
     full = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
     for other, cause in (
         ({"rotation": 32}, "needs a rotation"),
-        ({"format": "mxfp4"}, "are not the rows of"),
+        ({"format": "mxfp4"}, r"rows of 40 bytes do not hold \[64\] mxfp4 values"),
     ):
         with pytest.raises(RuntimeError, match=cause):
             adapted(mesh, *MODELS[0][:2], MODELS[0][2] | other, MODELS[0][3]).load_state_dict(full)

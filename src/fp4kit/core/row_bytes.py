@@ -51,7 +51,7 @@ def split(rows: Tensor, format: Format, row_shape: Sequence[int]) -> list[Tensor
     sizes = [height * codes, height * scales * scale_dtype.itemsize]
     spare = rows.shape[1] - sum(sizes)
     if spare not in ((4, 4 * height) if format.has_global_scale else (0,)):
-        raise ValueError(f"{rows.shape[1]} bytes are not {list(row_shape)} values in {format.name}")
+        raise ValueError(f"rows of {rows.shape[1]} bytes do not hold {list(row_shape)} {format.name} values")
     shapes = (*inner, codes), (*inner, scales), (*[spare // 4] * len(inner), 1)
     parts = zip(
         rows.split([*sizes, spare], 1), (torch.uint8, scale_dtype, torch.float32), shapes, strict=True
