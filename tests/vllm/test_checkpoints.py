@@ -116,13 +116,26 @@ def test_modelopts_fp8_experts_with_row_scales_are_refused(engine, tmp_path):
     assert_refuses(engine, tmp_path, "has no FP8_PER_CHANNEL_PER_TOKEN experts")
 
 
+@pytest.mark.parametrize("name", [DOWN, "lm_head"])
+def test_a_linear_whose_algorithm_vllm_lacks_is_refused(engine, tmp_path, name):
+    draft = Draft.of(MO)
+    layers = {name.removesuffix(".weight"): "NVFP4" for name in draft.values if name.endswith("proj.weight")}
+    listed = {each: {"quant_algo": algorithm} for each, algorithm in (layers | {name: "FP6"}).items()}
+    body = {"quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    draft.config["quantization_config"] = {"quant_method": MO, **body}
+    assert_refuses(engine, draft.write(tmp_path), f"{name} for dense, as it has no FP6 Linears")
+
+
 @pytest.mark.parametrize(("dialect", "kind"), [(CT, "llama"), (MO, "llama"), (CT, "qwen3_moe")])
 def test_a_budgets_fp8_layers(engine, tmp_path, dialect, kind):
     if kind != "llama" and not HAS_GPU:
         pytest.skip("vLLM has no kernel for FP8 experts on this CPU")
     model = fp4kit.quantize_model(tiny.mixture(kind), calibration=[tiny.TOKENS], bits=7.5)
     fp4kit.save_model(model, tmp_path, dialect=dialect)
-    assert_answers(engine("run", tmp_path, PROMPTS, dtype="bfloat16"), model.float(), "bfloat16")
+    if dialect == MO and IS_OLD:
+        assert_refuses(engine, tmp_path, "has no FP8_PER_CHANNEL_PER_TOKEN Linears")
+    else:
+        assert_answers(engine("run", tmp_path, PROMPTS, dtype="bfloat16"), model.float(), "bfloat16")
 
 
 def test_amds_gpt_oss(engine, tmp_path):

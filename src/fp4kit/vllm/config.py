@@ -50,10 +50,13 @@ class Fp4kitConfig:
             self._engine = Engine(get_current_vllm_config())
         return self._engine
 
-    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
-        """A tied head is the embedding, whatever the config says of it."""
+    def is_gemm(self, layer: Any) -> bool:
+        """A tied head does not count: it is the embedding, whatever the config says of it."""
         is_tied = isinstance(layer, ParallelLMHead) and self.engine.has_tied_head
-        return self.stated_scheme(layer, prefix) if isinstance(layer, GEMM_LAYERS) and not is_tied else None
+        return isinstance(layer, GEMM_LAYERS) and not is_tied
+
+    def scheme_of(self, layer: Any, prefix: str) -> Scheme | None:
+        return self.stated_scheme(layer, prefix) if self.is_gemm(layer) else None
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return list(DTYPES)

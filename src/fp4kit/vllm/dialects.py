@@ -6,6 +6,7 @@ import copy
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.quantization import modelopt, mxfp4
 from vllm.model_executor.layers.quantization.quark import quark
 from vllm.model_executor.layers.quantization.quark.utils import should_ignore_layer
@@ -56,16 +57,21 @@ class MixedModelOptConfig(Fp4kitConfig, modelopt.ModelOptMixedPrecisionConfig):
         self.has_packed_embedding = any(map(EMBEDDING.fullmatch, self.quantized_layers))
         return self
 
+    def stated_algorithm(self, prefix: str) -> str | None:
+        return None if self.is_layer_excluded(prefix) else self._resolve_quant_algo(prefix)
+
     def stated_scheme(self, layer: Any, prefix: str) -> Scheme | None:
-        algorithm = None if self.is_layer_excluded(prefix) else self._resolve_quant_algo(prefix)
+        algorithm = self.stated_algorithm(prefix)
         return Scheme(*FP4_ALGORITHMS[algorithm]) if algorithm in FP4_ALGORITHMS else None
 
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        """vLLM leaves a layer dense if it does not know the algorithm, and then loads codes as values."""
         method = super().get_quant_method(layer, prefix)
-        is_missed = method is None and isinstance(layer, RoutedExperts) and not self.is_layer_excluded(prefix)
-        if is_missed and (algorithm := self._resolve_quant_algo(prefix)):
+        is_dense = self.is_gemm(layer) and isinstance(method, UnquantizedLinearMethod | None)
+        if is_dense and (algorithm := self.stated_algorithm(prefix)):
+            kind = "experts" if isinstance(layer, RoutedExperts) else "Linears"
             raise ValueError(
-                f"vLLM would take {prefix} for dense, as it has no {algorithm} experts; "
+                f"vLLM would take {prefix} for dense, as it has no {algorithm} {kind}; "
                 "run `fp4kit convert --dialect compressed-tensors`"
             )
         return method
