@@ -161,9 +161,8 @@ def _quantised(dense: Tensor, format: str, options: Options) -> tuple[PackedTens
     """Returns the quantised weight, and the public call that multiplies by it."""
     if format == RESIDUAL.name:
         return quantize_residual(dense), residual_linear
-    return quantize(dense, format, rotation=options.rotation), functools.partial(
-        linear, activations=options.activations
-    )
+    multiply = functools.partial(linear, activations=options.activations)
+    return quantize(dense, format, rotation=options.rotation), multiply
 
 
 def measure(case: Case, format: str, options: Options, peer: Peer | None = None) -> Result:

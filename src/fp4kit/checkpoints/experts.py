@@ -86,9 +86,8 @@ class SeparateExperts:
         """Raises unless there are exactly `count` experts, each complete and of the right shape."""
         layout = self._layout(has_gate)
         for (index, role, part), entry in self.members.items():
-            n, k = (hidden_size, intermediate_size * (2 if role == GATE_UP else 1))[
-                :: 1 if role == DOWN else -1
-            ]
+            inner = intermediate_size * (2 if role == GATE_UP else 1)
+            n, k = (hidden_size, inner) if role == DOWN else (inner, hidden_size)
             if not any(role in roles for roles in layout.values()):
                 raise entry.error(f"has no place in experts that are made of {' and '.join(layout)}")
             if index >= count:

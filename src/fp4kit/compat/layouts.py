@@ -15,7 +15,7 @@ from torch import Tensor
 from fp4kit import dispatch
 from fp4kit.core import checks
 from fp4kit.core.layouts import AITER_CODES, AITER_SCALES, BLOCKED_SCALES, TILED_LAYOUTS, Tiling
-from fp4kit.ops.quantize import _check_arguments
+from fp4kit.ops.quantize import check_arguments
 
 __all__ = [
     "Quantized",
@@ -111,7 +111,7 @@ def quantize(
     """
     if not isinstance(layout, str) or layout not in TILED_LAYOUTS:
         raise ValueError(f"layout must be one of {', '.join(map(repr, TILED_LAYOUTS))}, got {layout!r}")
-    x, spec, rule, multiplier, rotation = _check_arguments(x, format, scale_rule, global_scale, rotation)
+    x, spec, rule, multiplier, rotation = check_arguments(x, format, scale_rule, global_scale, rotation)
     if x.dim() < 2:
         raise ValueError(f"x must have at least two dimensions, got shape {list(x.shape)}")
     if layout == "aiter":

@@ -91,7 +91,7 @@ def _backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 def _tangent(y: Tensor, primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Tensor:
     (a, b, _, alpha, beta), (da, db, dc, *_) = primals, tangents
-    total = _matmul(library._or_zeros(da, a), b, dc, alpha, 0.0 if dc is None else beta)
+    total = _matmul(library.or_zeros(da, a), b, dc, alpha, 0.0 if dc is None else beta)
     return total if db is None else _matmul(a, db, total, alpha, 1.0)
 
 

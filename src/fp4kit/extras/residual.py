@@ -11,7 +11,7 @@ from fp4kit import dispatch
 from fp4kit.core import checks
 from fp4kit.core.formats import NVFP4, RESIDUAL
 from fp4kit.ops.linear import packed_linear
-from fp4kit.ops.quantize import _check_arguments
+from fp4kit.ops.quantize import check_arguments
 from fp4kit.tensor import PackedTensor, finish_unpickling
 
 PICKLE_VERSION = 1
@@ -57,7 +57,7 @@ class ResidualTensor(PackedTensor):
 
 def quantize_residual(x: Tensor, *, scale_rule: str = "search") -> ResidualTensor:
     """Quantises x [..., N, K] as `quantize` does to NVFP4, and keeps what each code misses in E4M3."""
-    x, _, rule, _, _ = _check_arguments(x, NVFP4.name, scale_rule, None, None)
+    x, _, rule, _, _ = check_arguments(x, NVFP4.name, scale_rule, None, None)
     return ResidualTensor(dispatch.quantize(x, RESIDUAL, rule, None, None), x.dtype)
 
 

@@ -205,7 +205,7 @@ FP32_MIN_NORMAL = tl.constexpr(formats.FP32_MIN_NORMAL)
 E4M3_ONE_BYTE = tl.constexpr(formats.E4M3_ONE_BYTE)
 E8M0_MAX_FINITE_BYTE = tl.constexpr(formats.E8M0_MAX_FINITE_BYTE)
 E4M3_LAST_UNHALVABLE_BYTE = tl.constexpr(quantization.E4M3_LAST_UNHALVABLE_BYTE)
-SEARCH_LEAST_PEAK = tl.constexpr(quantization.SEARCH_MIN_AMAX)
+SEARCH_MIN_AMAX = tl.constexpr(quantization.SEARCH_MIN_AMAX)
 
 
 @triton.constexpr_function
@@ -299,7 +299,7 @@ def _choose_scales(
             scales = power_of_two(amax, RULE)
     else:
         if RULE == "search":
-            largest = _fitting(amax, SEARCH_LEAST_PEAK, global_scale)
+            largest = _fitting(amax, SEARCH_MIN_AMAX, global_scale)
             largest = tl.maximum(largest, E4M3_LAST_UNHALVABLE_BYTE)
             scales = _search(magnitudes, largest, global_scale, FORMAT)
         elif RULE == "four_over_six":

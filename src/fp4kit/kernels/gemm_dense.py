@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fp4kit.kernels import pdl
-from fp4kit.kernels.problem import DenseProblem, DeviceInfo
+from fp4kit.kernels.problem import DenseProblem, DeviceInfo, ceil_div
 from fp4kit.kernels.runtime import (
     FP32,
     I32,
@@ -37,7 +37,7 @@ class DenseTile:
         return f"TMA {self.block_m}x{self.block_n}x{COLUMNS}"
 
     def num_tiles(self, m: int, n: int) -> int:
-        return -(-m // self.block_m) * -(-n // self.block_n)
+        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
 
     def stages(self, gpu: DeviceInfo) -> int:
         """Returns how many stages fit beside one band of c and one band of the result."""
@@ -55,7 +55,7 @@ TILES = {
 
 def choose_tile(m: int, n: int, gpu: DeviceInfo) -> DenseTile:
     """Returns the tile whose waves take the least time."""
-    return min(TILES, key=lambda tile: -(-tile.num_tiles(m, n) // gpu.num_sms) * TILES[tile])
+    return min(TILES, key=lambda tile: ceil_div(tile.num_tiles(m, n), gpu.num_sms) * TILES[tile])
 
 
 # --- Kernel

@@ -24,7 +24,7 @@ from fp4kit.core.packed import ExactDtype, Packed, row_scales
 from fp4kit.kernels import act_quant, codecs, epilogue, layouts
 from fp4kit.kernels.act_quant import SCALE_VECTOR, encode_activations
 from fp4kit.kernels.layouts import tiling_of
-from fp4kit.kernels.problem import DeviceInfo, GemmProblem
+from fp4kit.kernels.problem import DeviceInfo, GemmProblem, ceil_div
 from fp4kit.kernels.quantize import repack
 from fp4kit.kernels.variants import launch
 
@@ -49,7 +49,7 @@ class ScaledTile:
         return layout is not AITER or self.block_k % 256 == 0
 
     def num_tiles(self, m: int, n: int) -> int:
-        return -(-m // self.block_m) * -(-n // self.block_n)
+        return ceil_div(m, self.block_m) * ceil_div(n, self.block_n)
 
 
 @dataclass(frozen=True)
@@ -171,10 +171,10 @@ def choose_config(problem: GemmProblem, gpu: DeviceInfo) -> ScaledConfig:
     for candidate in wider:
         if m > max(tile.block_m, candidate.block_m // 2) and tile.num_tiles(m, n) > gpu.num_sms // 2:
             tile = candidate
-    steps = -(-problem.k // tile.block_k)
+    steps = ceil_div(problem.k, tile.block_k)
     splits = max(1, min(gpu.num_sms // tile.num_tiles(m, n), steps // MIN_STEPS_PER_SPLIT, MAX_SPLIT_K))
     # Equal splits may cover K with fewer of them.
-    return ScaledConfig(x_kind, tile, -(-steps // -(-steps // splits)))
+    return ScaledConfig(x_kind, tile, ceil_div(steps, ceil_div(steps, splits)))
 
 
 # --- Loads

@@ -67,7 +67,7 @@ def _unpack_dual(argument: Any) -> tuple[Any, Tensor | None]:
     return (argument, None) if tangent is None else (primal, tangent.to(primal.dtype))
 
 
-def _or_zeros(tangent: Tensor | None, primal: Tensor) -> Tensor:
+def or_zeros(tangent: Tensor | None, primal: Tensor) -> Tensor:
     return torch.zeros_like(primal) if tangent is None else tangent
 
 
@@ -226,7 +226,7 @@ def _grouped_input_gradient_backward(ctx: Any, ddx: Tensor) -> tuple[Tensor | No
 
 def _linear_tangent(y: Tensor, primals: Arguments, tangents: Arguments) -> Tensor:
     (x, *_), (dx, dbias, *_) = primals[NUM_OPERANDS:], tangents[NUM_OPERANDS:]
-    return linear(*primals[:NUM_OPERANDS], _or_zeros(dx, x), dbias, None, None, y.dtype)
+    return linear(*primals[:NUM_OPERANDS], or_zeros(dx, x), dbias, None, None, y.dtype)
 
 
 def _linear_of_packed_tangent(y: Tensor, primals: Arguments, tangents: Arguments) -> Tensor:
@@ -235,7 +235,7 @@ def _linear_of_packed_tangent(y: Tensor, primals: Arguments, tangents: Arguments
 
 def _grouped_linear_tangent(y: Tensor, primals: Arguments, tangents: Arguments) -> Tensor:
     (x, offsets, *_), (dx, _, dbias, *_) = primals[NUM_OPERANDS:], tangents[NUM_OPERANDS:]
-    return grouped_linear(*primals[:NUM_OPERANDS], _or_zeros(dx, x), offsets, dbias, None, None, y.dtype)
+    return grouped_linear(*primals[:NUM_OPERANDS], or_zeros(dx, x), offsets, dbias, None, None, y.dtype)
 
 
 def _tangent_of_linear_op(operator: Any) -> Callable[..., Tensor]:

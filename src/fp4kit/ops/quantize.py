@@ -37,12 +37,12 @@ def quantize(
             spreads outliers. `linear` rotates its input to match, and `dequantize` undoes it.
     """
     packed = dispatch.quantize(
-        *_check_arguments(x, format, scale_rule, global_scale, rotation, WEIGHT_FORMATS)
+        *check_arguments(x, format, scale_rule, global_scale, rotation, WEIGHT_FORMATS)
     )
     return (FP8Tensor if packed.format.is_fp8 else FP4Tensor)(packed, x.dtype)
 
 
-def _check_arguments(
+def check_arguments(
     x: Tensor,
     format: str,
     scale_rule: str,
@@ -85,7 +85,7 @@ def with_clipped_bits(
     x: Tensor, format: str, scale_rule: str, global_scale: float | Tensor | None, rotation: int | None
 ) -> tuple[Tensor, Tensor]:
     """Returns `fake_quantize`'s result, and a bit mask of the values whose gradient is zero."""
-    _, spec, _, multiplier, rotation = _check_arguments(x, format, scale_rule, global_scale, rotation)
+    _, spec, _, multiplier, rotation = check_arguments(x, format, scale_rule, global_scale, rotation)
     # Reading a GPU tensor would cost a sync, and reading any tensor would break a compiled graph.
     if isinstance(global_scale, Tensor) and global_scale.is_cpu and not torch.compiler.is_compiling():
         checks.positive_global_scale_tensor(global_scale)

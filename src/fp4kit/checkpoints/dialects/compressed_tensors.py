@@ -312,11 +312,7 @@ class CompressedTensors(WritableLayeredDialect):
         if not self.groups and packing in PACKINGS:
             self.formats.add(PACKINGS[packing])
         cache = quant_config.child("kv_cache_scheme").values
-        is_fp8 = (cache.get("num_bits"), cache.get("type"), cache.get("strategy", "tensor")) == (
-            8,
-            "float",
-            "tensor",
-        )
+        is_fp8 = _is_float8(cache) and cache.get("strategy", "tensor") == "tensor"
         # Scales that were measured on rotated keys do not suit keys that are not.
         self.has_fp8_cache = is_fp8 and not self.transforms.attention_holders
 
@@ -349,8 +345,7 @@ class CompressedTensors(WritableLayeredDialect):
         )
 
     def quantises_fp8_inputs(self, layer: str) -> bool:
-        kinds = (group.activations.values for group in _groups_of(layer, self.fp8_groups))
-        return any((kind.get("num_bits"), kind.get("type")) == (8, "float") for kind in kinds)
+        return any(_is_float8(group.activations.values) for group in _groups_of(layer, self.fp8_groups))
 
     def take_weights(self, pool: Pool) -> list[Entry]:
         return self.transforms.resolve(pool, super().take_weights(pool))
@@ -402,6 +397,10 @@ class CompressedTensors(WritableLayeredDialect):
         for reader, mistake in misreadings.items():
             sections[reader][f"{reader} would {mistake}; {remedy(mistake)}"] = True
         return {}
+
+
+def _is_float8(stated: Mapping[str, Any]) -> bool:
+    return (stated.get("num_bits"), stated.get("type")) == (8, "float")
 
 
 def _groups_of(layer: str, groups: list[Group]) -> list[Group]:

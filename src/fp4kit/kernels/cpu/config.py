@@ -13,6 +13,7 @@ from fp4kit.core.formats import Format
 # The columns dequantised in one step: two halves, each 8 bytes of codes under one scale.
 STEP = 32
 HALF = STEP // 2
+CACHE_LINE = 64
 
 
 class RegisterTile(NamedTuple):

@@ -17,10 +17,9 @@ from torch import Tensor
 from fp4kit.core import formats
 from fp4kit.core.formats import Format
 from fp4kit.kernels.cpu import config, floats, ir
-from fp4kit.kernels.cpu.config import HALF, STEP, Isa
+from fp4kit.kernels.cpu.config import CACHE_LINE, HALF, STEP, Isa
 from fp4kit.kernels.cpu.ir import F32, I64, U8, U16, U32, Value, vector
 
-CACHE_LINE = 64
 # FP8 weights are dequantised in units of this.
 FP8_UNIT = 256.0
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fp4kit.core.formats import DTYPES
 from fp4kit.kernels.cpu import compiler, floats, ir, rows
-from fp4kit.kernels.cpu.config import BLOCKS_PER_THREAD
+from fp4kit.kernels.cpu.config import BLOCKS_PER_THREAD, CACHE_LINE
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.kernels.cpu.ir import F32, Value, Variable, vector
 from fp4kit.kernels.cpu.job import CLAIMED, address_of, as_pointer, fetch_add, inline_ir
@@ -40,7 +40,7 @@ def dots(dtype: torch.dtype, x: Value, matrix: Value, out: Value, count: Value, 
         totals = [Variable(count.constant(vector(F32, LANES), None)) for _ in starts]
         with ir.loop(size.like(0), size, LANES) as d:
             # Rows are too short for the hardware prefetcher, so prefetch the next eight.
-            for offset in range(0, LANES * LANES * dtype.itemsize, rows.CACHE_LINE):
+            for offset in range(0, LANES * LANES * dtype.itemsize, CACHE_LINE):
                 starts[0].prefetch((size + d) * LANES * dtype.itemsize + offset)
             part = x.load(vector(F32, LANES), d * 4)
             for total, start in zip(totals, starts, strict=True):

@@ -14,11 +14,10 @@ from torch import Tensor
 from fp4kit.core.formats import DTYPES
 from fp4kit.core.packed import Packed, global_scale_strides
 from fp4kit.kernels.cpu import compiler, config, gemm, parallel, torch_tiles
-from fp4kit.kernels.cpu.config import STEP, CpuConfig, Isa
+from fp4kit.kernels.cpu.config import CACHE_LINE, STEP, CpuConfig, Isa
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.kernels.cpu.job import COUNTERS_BYTES, SUBNORMALS, Job, address_of, words_of
 
-CACHE_LINE = 64
 EXPANDED_ROWS_EACH = 16
 # Allocating costs about as much as a small GEMM, so scratch buffers of this size are reused.
 KEPT_BYTES = 1 << 20

@@ -12,11 +12,10 @@ from numba import njit
 
 from fp4kit.core.formats import DTYPES
 from fp4kit.kernels.cpu import floats
+from fp4kit.kernels.cpu.config import CACHE_LINE
 from fp4kit.kernels.cpu.graph import Graph
 from fp4kit.kernels.cpu.job import ARRIVED, INLINED, as_pointer, fetch_add, inline_llvm
 from fp4kit.reference.decode import Norm
-
-CACHE_LINE = 64
 
 # --- Arguments
 
