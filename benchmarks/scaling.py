@@ -141,7 +141,8 @@ def rows(count: int, folder: Path, device: str) -> Steps:
         yield name, step
 
 
-USUAL = {layers: 32, shards: 160, experts: 128, rows: 8192}
+# Dense experts train on torch's grouped GEMM, which on a GPU takes at most 1024.
+USUAL = {layers: 32, shards: 160, experts: 100, rows: 8192}
 
 
 def resident_bytes(field: str) -> int:
